@@ -1,0 +1,193 @@
+"""Flash attention over cache pages: one kernel for single tokens and one for runs of them."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tp_plugins.batch import PAGE, QUERY_BLOCK, Batch
+from tp_plugins.contract import Tensors
+from tp_plugins.primitives import release, wait
+
+_NOTHING = tl.constexpr(-1e30)  # finite, so that a row which sees no key in a page gives no NaN
+
+
+@triton.jit
+def _attend(
+    q: tl.tensor, state: tuple, cache: tuple, first_page: tl.tensor, end_page: tl.tensor,
+    positions: tl.tensor, length: tl.tensor, SHAPE: tl.constexpr, MASKED: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """Fold a range of pages into the running (sum of values, largest score, sum of weights) of each query."""
+    KV_HEADS: tl.constexpr = SHAPE[0]
+    D: tl.constexpr = SHAPE[1]
+    PAGE: tl.constexpr = SHAPE[2]
+    WINDOW: tl.constexpr = SHAPE[3]
+    SCALE: tl.constexpr = SHAPE[4]
+    total, top, weight = state
+    keys, values, blocks, head = cache
+    p, d = tl.arange(0, PAGE), tl.arange(0, q.shape[1])
+    for page in range(first_page, end_page):
+        offset = (tl.load(blocks + page).to(tl.int64) * KV_HEADS + head) * (PAGE * D) + (p[:, None] * D + d[None, :])
+        seen = page * PAGE + p
+        if MASKED or q.shape[1] != D:
+            written = (seen[:, None] < length) & (d[None, :] < D)
+            k, v = tl.load(keys + offset, written, 0.0), tl.load(values + offset, written, 0.0)
+        else:
+            k, v = tl.load(keys + offset), tl.load(values + offset)
+        score = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee") * SCALE
+        if MASKED:
+            visible = seen[None, :] <= positions[:, None]
+            if WINDOW > 0:
+                visible &= seen[None, :] > positions[:, None] - WINDOW
+            score = tl.where(visible, score, -float("inf"))
+        new_top = tl.maximum(top, tl.max(score, 1))
+        share, fade = tl.exp2(score - new_top[:, None]), tl.exp2(top - new_top)
+        total = tl.dot(share.to(q.dtype), v.to(q.dtype), total * fade[:, None], input_precision="ieee")
+        weight = weight * fade + tl.sum(share, 1)
+        top = new_top
+    return total, top, weight
+
+
+@triton.jit
+def _empty_state(ROWS: tl.constexpr, BD: tl.constexpr) -> tuple[tl.tensor, ...]:
+    return tl.zeros((ROWS, BD), tl.float32), tl.full((ROWS,), _NOTHING, tl.float32), tl.zeros((ROWS,), tl.float32)
+
+
+@triton.jit
+def _combine(
+    partials: tl.tensor, log_sums: tl.tensor, out: tl.tensor, splits: tl.tensor,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, BG: tl.constexpr, BD: tl.constexpr,
+) -> None:  # fmt: skip
+    """Merge the splits of one KV head's queries, four at a time."""
+    g, d = tl.arange(0, BG), tl.arange(0, BD)
+    total, top, weight = _empty_state(BG, BD)
+    for first in range(0, splits, 4):
+        s = first + tl.arange(0, 4)
+        index, there = s[:, None] * HEADS + g[None, :], (s[:, None] < splits) & (g[None, :] < GROUP)
+        log_sum = tl.load(log_sums + index, there, -float("inf"), cache_modifier=".cg")
+        mask = there[:, :, None] & (d[None, None, :] < D)
+        part = tl.load(partials + index[:, :, None] * D + d[None, None, :], mask, 0.0, cache_modifier=".cg")
+        new_top = tl.maximum(top, tl.max(log_sum, 0))
+        share, fade = tl.exp2(log_sum - new_top[None, :]), tl.exp2(top - new_top)
+        total = total * fade[:, None] + tl.sum(part * share[:, :, None], 0)
+        weight = weight * fade + tl.sum(share, 0)
+        top = new_top
+    result = total / tl.maximum(weight, 1e-30)[:, None]
+    tl.store(out + g[:, None] * D + d[None, :], result, (g[:, None] < GROUP) & (d[None, :] < D))
+
+
+@triton.jit
+def _decode(
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor, partials: tl.tensor, log_sums: tl.tensor,
+    items: tl.tensor, blocks: tl.tensor, counters: tl.tensor,
+    SHAPE: tl.constexpr, GROUP: tl.constexpr, BG: tl.constexpr, BD: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """A block takes one KV head with all its queries, and one split of one context.
+
+    The split that ends last merges the others, which saves a second kernel.
+    """
+    KV_HEADS: tl.constexpr = SHAPE[0]
+    D: tl.constexpr = SHAPE[1]
+    PAGE: tl.constexpr = SHAPE[2]
+    WINDOW: tl.constexpr = SHAPE[3]
+    HEADS: tl.constexpr = KV_HEADS * GROUP
+    ROWS: tl.constexpr = max(BG, 16)
+    release(PDL)
+    head, item = tl.program_id(0), tl.program_id(1)
+    row, length, table = tl.load(items + item * 8), tl.load(items + item * 8 + 1), tl.load(items + item * 8 + 2)
+    split, splits = tl.load(items + item * 8 + 3), tl.load(items + item * 8 + 4)
+    if length > 0 or item == 0:
+        wait(PDL)
+    if length > 0:
+        oldest = tl.maximum(length - WINDOW, 0) // PAGE if WINDOW > 0 else 0
+        pages = tl.cdiv(length, PAGE) - oldest
+        g, d = tl.arange(0, ROWS), tl.arange(0, BD)
+        mask = (g[:, None] < GROUP) & (d[None, :] < D)
+        first_query = (row.to(tl.int64) * HEADS + head * GROUP) * D
+        q = tl.load(queries + first_query + g[:, None] * D + d[None, :], mask, 0.0)
+        total, top, weight = _attend(
+            q, _empty_state(ROWS, BD), (keys, values, blocks + table, head),
+            oldest + pages * split // splits, oldest + pages * (split + 1) // splits,
+            tl.zeros((ROWS,), tl.int32) + length - 1, length, SHAPE, True,
+        )  # fmt: skip
+        weight = tl.maximum(weight, 1e-30)
+        result = total / weight[:, None]
+        if splits == 1:
+            tl.store(out + first_query + g[:, None] * D + d[None, :], result, mask)
+        else:
+            index = item * HEADS + head * GROUP + g
+            tl.store(partials + index[:, None] * D + d[None, :], result, mask)
+            tl.store(log_sums + index, top + tl.log2(weight), g < GROUP)
+            tl.debug_barrier()
+            counter = counters + (item - split) * KV_HEADS + head
+            if tl.atomic_add(counter, 1, sem="acq_rel") == splits - 1:
+                tl.store(counter, 0)
+                first = (item - split) * HEADS + head * GROUP
+                _combine(partials + first * D, log_sums + first, out + first_query, splits, HEADS, GROUP, D, BG, BD)
+
+
+@triton.jit
+def _prefill(
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor, items: tl.tensor, blocks: tl.tensor,
+    SHAPE: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, BD: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """A block takes ROWS queries of one head. Pages that all of them see whole go through without masks."""
+    D: tl.constexpr = SHAPE[1]
+    PAGE: tl.constexpr = SHAPE[2]
+    WINDOW: tl.constexpr = SHAPE[3]
+    release(PDL)
+    head, item = tl.program_id(0), items + tl.program_id(1) * 4
+    first, count, start, table = tl.load(item), tl.load(item + 1), tl.load(item + 2), tl.load(item + 3)
+    if count > 0 or tl.program_id(1) == 0:
+        wait(PDL)
+    if count > 0:
+        t, d = tl.arange(0, ROWS), tl.arange(0, BD)
+        offset = ((first + t).to(tl.int64)[:, None] * (SHAPE[0] * GROUP) + head) * D + d[None, :]
+        mask = (t[:, None] < count) & (d[None, :] < D)
+        q = tl.load(queries + offset, mask, 0.0)
+        cache, length = (keys, values, blocks + table, head // GROUP), start + count
+        state = _empty_state(ROWS, BD)
+        if WINDOW > 0:
+            masked_from = tl.maximum(start + 1 - WINDOW, 0) // PAGE
+        else:
+            masked_from = start // PAGE
+            state = _attend(q, state, cache, 0, masked_from, start + t, length, SHAPE, False)
+        total, _, weight = _attend(q, state, cache, masked_from, tl.cdiv(length, PAGE), start + t, length, SHAPE, True)
+        tl.store(out + offset, total / tl.maximum(weight, 1e-30)[:, None], mask)
+
+
+def _constants(inputs: Tensors, window: int) -> dict[str, object]:
+    _, kv_heads, _, head_dim = inputs["keys"].shape
+    return {
+        "SHAPE": (kv_heads, head_dim, PAGE, window, math.log2(math.e) / math.sqrt(head_dim)),
+        "GROUP": inputs["q"].shape[1] // (kv_heads * head_dim),
+        "BD": max(16, triton.next_power_of_2(head_dim)),
+    }
+
+
+def _stages(inputs: Tensors) -> int:
+    """Pages in flight. Wide heads and float32 leave shared memory for one."""
+    return 3 if inputs["keys"].shape[3] * inputs["q"].element_size() <= 256 else 1
+
+
+def decode(batch: Batch, inputs: Tensors, out: Tensor, workspace: Tensor, window: int) -> None:
+    q, keys, items = inputs["q"], inputs["keys"], len(batch.decodes)
+    if not items:
+        return
+    scratch, constants = workspace.view(torch.float32), _constants(inputs, window)
+    batch.launcher(
+        _decode, (keys.shape[1], items), q, keys, inputs["values"], out, scratch, scratch[items * q.shape[1] :],
+        batch.decodes, batch.blocks, batch.counters,
+        **constants, BG=triton.next_power_of_2(constants["GROUP"]), num_warps=4, num_stages=_stages(inputs),
+    )  # fmt: skip
+
+
+def prefill(batch: Batch, inputs: Tensors, out: Tensor, window: int) -> None:
+    q, keys = inputs["q"], inputs["keys"]
+    batch.launcher(
+        _prefill, (q.shape[1] // keys.shape[3], len(batch.prefills)), q, keys, inputs["values"], out,
+        batch.prefills, batch.blocks,
+        **_constants(inputs, window), ROWS=QUERY_BLOCK, num_warps=8, num_stages=_stages(inputs),
+    )  # fmt: skip

@@ -1,0 +1,71 @@
+"""What a plugin knows about the tokens that it runs on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import msgspec
+from torch import Tensor
+
+from tp_plugins.adapter_table import AdapterTable
+from tp_plugins.launcher import Launcher
+
+PAGE = 64  # tokens in one block of the KV cache
+QUERY_BLOCK = 128  # queries in one item of prefill attention
+RANK_BLOCK = 16  # LoRA ranks in one item of the shrink
+
+
+@dataclass(frozen=True)
+class Span:
+    """One sequence's tokens in a batch."""
+
+    rows: slice
+    start: int
+    slot: int
+    blocks: list[int]
+
+
+class Sequences(msgspec.Struct, frozen=True, array_like=True):
+    """The sequences of a batch, a column for each property. Their tokens lie back to back.
+
+    Neighbours that share an adapter share its reads, so callers sort by slot.
+    """
+
+    tokens: list[int]  # -1 - i stands for the i-th token that the previous step sampled
+    counts: list[int]
+    starts: list[int]  # the position of each sequence's first token here
+    slots: list[int]
+    blocks: list[list[int]]  # empty for a network without attention
+
+    def spans(self) -> Iterator[Span]:
+        row = 0
+        for count, start, slot, blocks in zip(self.counts, self.starts, self.slots, self.blocks, strict=True):
+            yield Span(slice(row, row + count), start, slot, blocks)
+            row += count
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A batch as references read it (`sequences`) and as kernels do (int32 tensors on the device).
+
+    Work lists have a fixed length under a CUDA graph; unused items are zero.
+    """
+
+    sequences: Sequences
+    adapters: AdapterTable
+    launcher: Launcher
+    tile: int  # the most tokens in a tile: neighbouring rows with one adapter
+
+    tokens: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    slots: Tensor  # [tokens]
+    cache_rows: Tensor  # [tokens] block * PAGE + offset
+    tiles: Tensor  # [n, 4] first row, rows, slot, unused
+    shrinks: Tensor  # [n, 4] first row, rows, slot, first rank; the first item holds only the number of items
+    decodes: Tensor  # [n, 8] row, context length, offset in `blocks`, split, splits, unused
+    prefills: Tensor  # [n, 4] first row, rows, first position, offset in `blocks`
+    blocks: Tensor  # every sequence's block numbers
+
+    previous: Tensor  # the tokens that the previous step sampled
+    counters: Tensor  # zeros; a kernel that counts in them sets them back

@@ -1,0 +1,26 @@
+"""A linear layer's bias."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from tp_plugins.batch import Batch
+from tp_plugins.contract import Plugin, Specs, Tensors, TensorSpec
+
+
+class Bias(Plugin, frozen=True):
+    """`y` [tokens, N] and `bias` [N] -> y + bias."""
+
+    def outputs(self, inputs: Specs) -> tuple[TensorSpec, ...]:
+        return (inputs["y"],)
+
+    def reference(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
+        return (inputs["y"] + inputs["bias"],)
+
+    def launch(self, batch: Batch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
+        from tp_plugins.epilogue.kernels import Stages, store_plain
+
+        y = inputs["y"]
+        store_plain(batch, Stages(y, (y.shape[1],), bias=inputs["bias"]), outputs[0])

@@ -1,0 +1,85 @@
+"""What an engine may ask of a plugin."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import msgspec
+import torch
+from torch import Tensor
+
+from tp_plugins.batch import Batch
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """The shape and type of a contiguous tensor."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> TensorSpec:
+        return cls(tuple(tensor.shape), tensor.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def empty(self, device: torch.device) -> Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device=device)
+
+
+Specs = Mapping[str, TensorSpec]
+Tensors = Mapping[str, Tensor]
+
+
+class Plugin(msgspec.Struct, frozen=True, tag=True):
+    """An operator. Its fields are its whole configuration, so it serialises as plain data.
+
+    Inputs are contiguous and named by role. Activations have one row a token; rows past the batch's last token
+    are padding that may hold anything and must not affect other rows.
+    """
+
+    def outputs(self, inputs: Specs) -> tuple[TensorSpec, ...]:
+        raise NotImplementedError
+
+    def workspace(self, batch: Batch, inputs: Specs) -> int:
+        """Bytes of scratch memory that `launch` needs."""
+        return 0
+
+    def reference(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
+        """The result in plain PyTorch. The CPU engine runs this, and the kernels are tested against it."""
+        raise NotImplementedError
+
+    def launch(self, batch: Batch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
+        """Enqueue the kernels on the current stream.
+
+        A CUDA graph replays them for other batches, so only the batch's device tensors may decide the result.
+        """
+        raise NotImplementedError
+
+    def run(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
+        """Allocate the outputs and the workspace, and launch."""
+        device = batch.tokens.device
+        specs = {role: TensorSpec.of(tensor) for role, tensor in inputs.items()}
+        outputs = tuple(spec.empty(device) for spec in self.outputs(specs))
+        workspace = torch.empty(self.workspace(batch, specs), dtype=torch.uint8, device=device)
+        self.launch(batch, inputs, outputs, workspace)
+        return outputs
+
+
+class MatrixProduct(Plugin, frozen=True, kw_only=True):
+    """A plugin that multiplies by a stored weight of shape [N, K].
+
+    With `partials`, it may return [tokens, splits, N] for the epilogue to sum. That shape is also a promise: the last
+    kernel launched releases its dependents only after its own wait, so the LoRA shrink can run in its shadow.
+    """
+
+    partials: bool = False
+
+    def dense_rows(self, inputs: Tensors, start: int, stop: int) -> Tensor:
+        """Rows of the weight that the product really uses, as floats. DoRA takes its norms from these."""
+        raise NotImplementedError

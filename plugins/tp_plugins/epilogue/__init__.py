@@ -1,0 +1,53 @@
+"""Everything between a matrix product and the next one, in a single pass over the product's output."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from tp_plugins.activation import SiluMul
+from tp_plugins.batch import Batch
+from tp_plugins.contract import Plugin, Specs, Tensors, TensorSpec
+from tp_plugins.dora import Dora
+from tp_plugins.lora import Lora, shrunk_bytes
+from tp_plugins.rope import Rope
+
+
+class Epilogue(Plugin, frozen=True):
+    """Lora, Dora, Bias and a tail, fused. It takes their inputs; `y` may be a product's partials [tokens, splits, N]."""
+
+    module: int
+    widths: tuple[int, ...]
+    dora: bool = True
+    tail: Rope | SiluMul | None = None
+
+    def outputs(self, inputs: Specs) -> tuple[TensorSpec, ...]:
+        x = inputs["x"]
+        y = TensorSpec((x.shape[0], sum(self.widths)), x.dtype)
+        return self.tail.outputs({**inputs, "y": y}) if self.tail else (y,)
+
+    def workspace(self, batch: Batch, inputs: Specs) -> int:
+        return shrunk_bytes(batch, inputs["x"].shape, len(self.widths))
+
+    def reference(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
+        x, y = inputs["x"], inputs["y"]
+        y = y.sum(1).to(x.dtype) if y.dim() == 3 else y
+        (y,) = Lora(self.module, self.widths).reference(batch, {"x": x, "y": y})
+        if self.dora:
+            (y,) = Dora(self.module, self.widths).reference(batch, {"y": y})
+        if "bias" in inputs:
+            y = y + inputs["bias"]
+        return self.tail.reference(batch, {**inputs, "y": y}) if self.tail else (y,)
+
+    def launch(self, batch: Batch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
+        from tp_plugins.epilogue.kernels import Stages, store_plain
+        from tp_plugins.lora.kernels import shrink
+
+        y = inputs["y"]
+        shrunk = shrink(batch, inputs["x"], self.module, len(self.widths), workspace, in_shadow=y.dim() == 3)
+        stages = Stages(y, self.widths, self.module, shrunk, self.dora, inputs.get("bias"))
+        if self.tail:
+            self.tail.launch_after(batch, stages, inputs, outputs)
+        else:
+            store_plain(batch, stages, outputs[0])

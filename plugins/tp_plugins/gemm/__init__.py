@@ -1,0 +1,41 @@
+"""The 16- and 32-bit matrix product."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tp_plugins.batch import Batch
+from tp_plugins.contract import MatrixProduct, Specs, Tensors, TensorSpec
+from tp_plugins.gemm.tiling import skinny_tiling
+
+
+class Gemm(MatrixProduct, frozen=True):
+    """`x` [tokens, K] and `weight` [N, K] -> x weight^T.
+
+    A few tokens go through a split-K kernel when an epilogue follows to sum its partials; the rest through cuBLAS.
+    """
+
+    def outputs(self, inputs: Specs) -> tuple[TensorSpec, ...]:
+        x, (width, depth) = inputs["x"], inputs["weight"].shape
+        tokens = x.shape[0]
+        tiling = skinny_tiling(tokens, width, depth, x.dtype.itemsize) if self.partials else None
+        if tiling is None:
+            return (TensorSpec((tokens, width), x.dtype),)
+        return (TensorSpec((tokens, tiling.splits, width), torch.float32 if tiling.splits > 1 else x.dtype),)
+
+    def reference(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
+        return (inputs["x"] @ inputs["weight"].T,)
+
+    def launch(self, batch: Batch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
+        from tp_plugins.gemm.kernels import skinny_gemm
+
+        if outputs[0].dim() == 3:
+            skinny_gemm(batch, inputs["x"], inputs["weight"], outputs[0])
+        elif not batch.launcher.compile_only:
+            torch.mm(inputs["x"], inputs["weight"].T, out=outputs[0])
+
+    def dense_rows(self, inputs: Tensors, start: int, stop: int) -> Tensor:
+        return inputs["weight"][start:stop]

@@ -1,0 +1,54 @@
+"""A matrix product for a few tokens, where the time is that of reading the weight once."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tp_plugins.batch import Batch
+from tp_plugins.gemm.tiling import skinny_tiling
+from tp_plugins.primitives import prefetch, release, wait
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _skinny_gemm(
+    x: tl.tensor, weight: tl.tensor, y: tl.tensor, tokens: tl.int32,
+    N: tl.constexpr, K: tl.constexpr, SPLITS: tl.constexpr, SPAN: tl.constexpr, LINES: tl.constexpr,
+    BT: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """x [tokens, K], weight [N, K] -> y [tokens, SPLITS, N].
+
+    The weight is the tensor core's tall operand, so few tokens waste little of it. Each block asks for its first
+    weights before the input exists, which keeps memory busy while the small kernels before it finish.
+    """
+    n = tl.program_id(0) * BN + tl.arange(0, BN)
+    split = tl.program_id(1)
+    t = tl.arange(0, BT)
+    rows = weight + (n % N).to(tl.int64)[:, None] * K
+    if LINES > 0:
+        line: tl.constexpr = 1024 // weight.dtype.element_ty.primitive_bitwidth
+        prefetch(rows + tl.minimum(split * SPAN + tl.arange(0, LINES) * line, K - 1)[None, :], PDL)
+    wait(PDL)
+    release(PDL)
+    total = tl.zeros((BN, BT), tl.float32)
+    for done in range(0, SPAN, BK):
+        k = split * SPAN + done + tl.arange(0, BK)
+        if SPAN * SPLITS == K:
+            w = tl.load(rows + k[None, :], eviction_policy="evict_first")
+            v = tl.load(x + t[None, :] * K + k[:, None], t[None, :] < tokens, 0.0)
+        else:
+            w = tl.load(rows + k[None, :], k[None, :] < K, 0.0, eviction_policy="evict_first")
+            v = tl.load(x + t[None, :] * K + k[:, None], (t[None, :] < tokens) & (k[:, None] < K), 0.0)
+        total = tl.dot(w, v, total, input_precision="ieee")
+    tl.store(y + (t[None, :] * SPLITS + split) * N + n[:, None], total, (t[None, :] < tokens) & (n[:, None] < N))
+
+
+def skinny_gemm(batch: Batch, x: Tensor, weight: Tensor, y: Tensor) -> None:
+    tokens, (width, depth) = x.shape[0], weight.shape
+    tiling = skinny_tiling(tokens, width, depth, x.element_size())
+    assert tiling is not None
+    batch.launcher(
+        _skinny_gemm, (triton.cdiv(width, tiling.width), tiling.splits), x, weight, y, tokens,
+        N=width, K=depth, SPLITS=tiling.splits, SPAN=triton.cdiv(depth, tiling.depth * tiling.splits) * tiling.depth,
+        LINES=tiling.prefetch_lines, BT=tiling.tokens, BN=tiling.width, BK=tiling.depth,
+        num_stages=tiling.stages, num_warps=tiling.warps,
+    )  # fmt: skip

@@ -1,0 +1,39 @@
+"""The one place where Triton kernels are started."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """Starts kernels, passing each the constant `PDL`.
+
+    With programmatic dependent launch (Hopper and later) a kernel starts while its predecessor still runs. It may
+    read weights and the batch at once, but must call `wait` before it touches an activation.
+    """
+
+    pdl: bool = False
+    multiprocessors: int = 132
+    compile_only: bool = False
+
+    @classmethod
+    def for_device(cls, device: torch.device) -> Launcher:
+        if device.type != "cuda":
+            return cls()
+        card = torch.cuda.get_device_properties(device)
+        return cls(pdl=card.major >= 9, multiprocessors=card.multi_processor_count)
+
+    def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+        if 0 in grid:
+            return
+        constants["PDL"] = self.pdl
+        if self.pdl:
+            constants["launch_pdl"] = True
+        if self.compile_only:
+            kernel.warmup(*arguments, grid=grid, **constants)
+        else:
+            kernel[grid](*arguments, **constants)

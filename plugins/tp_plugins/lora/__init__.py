@@ -1,0 +1,60 @@
+"""The low-rank update of a linear layer, with another adapter for every sequence."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
+
+from tp_plugins.batch import Batch
+from tp_plugins.contract import Plugin, Specs, Tensors, TensorSpec
+
+
+def sections(first_module: int, widths: Sequence[int]) -> Iterator[tuple[int, slice]]:
+    """Each module of a fused layer (q, k and v, say) with its columns of the output."""
+    column = 0
+    for module, width in enumerate(widths, first_module):
+        yield module, slice(column, column + width)
+        column += width
+
+
+class Lora(Plugin, frozen=True):
+    """`x` [tokens, K] and `y` [tokens, sum(widths)] -> y + scale * (x A^T) B^T.
+
+    The modules that share `x` have consecutive numbers in the adapter table, from `module`.
+    """
+
+    module: int
+    widths: tuple[int, ...]
+
+    def outputs(self, inputs: Specs) -> tuple[TensorSpec, ...]:
+        return (inputs["y"],)
+
+    def workspace(self, batch: Batch, inputs: Specs) -> int:
+        return shrunk_bytes(batch, inputs["x"].shape, len(self.widths))
+
+    def reference(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
+        x, y = inputs["x"], inputs["y"].clone()
+        for span in batch.sequences.spans():
+            for module, columns in sections(self.module, self.widths):
+                weights = batch.adapters.get(span.slot, module)
+                if weights.a is not None and weights.b is not None:
+                    y[span.rows, columns] += (x[span.rows] @ weights.a.T * weights.scale) @ weights.b.T
+        return (y,)
+
+    def launch(self, batch: Batch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
+        from tp_plugins.epilogue.kernels import Stages, store_plain
+        from tp_plugins.lora.kernels import shrink
+
+        shrunk = shrink(batch, inputs["x"], self.module, len(self.widths), workspace, in_shadow=False)
+        store_plain(batch, Stages(inputs["y"], self.widths, self.module, shrunk=shrunk), outputs[0])
+
+
+def shrink_splits(batch: Batch, depth: int) -> int:
+    """Small batches split K, so that the shrink has enough blocks to end before the base product does."""
+    return max(1, min(4, depth // 1024)) if batch.tile <= 16 else 1
+
+
+def shrunk_bytes(batch: Batch, x_shape: tuple[int, ...], modules: int) -> int:
+    """The size of x A^T: float32 [tokens, modules, splits, max_rank]."""
+    return 4 * x_shape[0] * modules * shrink_splits(batch, x_shape[1]) * batch.adapters.max_rank

@@ -1,0 +1,48 @@
+"""RMSNorm, with the residual connection before it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tp_plugins.batch import Batch
+from tp_plugins.contract import Plugin, Specs, Tensors, TensorSpec
+
+
+def rms_norm(batch: Batch, x: Tensor, weight: Tensor, module: int, eps: float) -> Tensor:
+    """Normalise the last axis of x [tokens, ...], with each adapter's own weight where it saved one."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    unit = (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+    result = unit * weight
+    for span in batch.sequences.spans():
+        saved = batch.adapters.get(span.slot, module).weight
+        if saved is not None:
+            result[span.rows] = unit[span.rows] * saved
+    return result
+
+
+class RmsNorm(Plugin, frozen=True):
+    """`x` [tokens, N], `weight` [N], optional `bias` [N] and `residual` -> norm(h) * weight and h.
+
+    h is x + bias + residual.
+    """
+
+    module: int
+    eps: float
+
+    def outputs(self, inputs: Specs) -> tuple[TensorSpec, ...]:
+        return inputs["x"], inputs["x"]
+
+    def reference(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
+        h = inputs["x"]
+        for role in ("bias", "residual"):
+            if role in inputs:
+                h = h + inputs[role]
+        return rms_norm(batch, h, inputs["weight"], self.module, self.eps), h
+
+    def launch(self, batch: Batch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
+        from tp_plugins.norm.kernels import add_norm
+
+        add_norm(batch, inputs, outputs, self.module, self.eps)

@@ -1,0 +1,159 @@
+"""Turns a batch's sequences into the work lists that kernels read, and moves them to the device in one copy."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tp_plugins.adapter_table import AdapterTable
+from tp_plugins.batch import PAGE, QUERY_BLOCK, RANK_BLOCK, Batch, Sequences
+from tp_plugins.launcher import Launcher
+
+_MIN_SPLIT = 128  # tokens of context; below this, combining the splits costs more than they save
+_MAX_SPLITS = 32
+_PER_TOKEN = ("tokens", "positions", "slots", "cache_rows")
+_Lists = dict[str, NDArray[np.int32]]
+
+
+def tile_size(tokens: int) -> int:
+    """Decode steps have a few tokens for each adapter, and prefill steps have hundreds."""
+    return 16 if tokens <= 512 else 64
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The length of each list. Batches of one capacity have the same addresses and grids, so they share a graph."""
+
+    tokens: int
+    tiles: int
+    shrinks: int
+    decodes: int
+    prefills: int
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: (self.tokens,) for name in _PER_TOKEN} | {
+            "tiles": (self.tiles, 4),
+            "shrinks": (self.shrinks, 4),
+            "decodes": (self.decodes, 8),
+            "prefills": (self.prefills, 4),
+        }
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The largest batch that a planner must hold."""
+
+    tokens: int
+    sequences: int
+    blocks_each: int = 0
+    kv_heads: int = 1
+
+
+class Planner:
+    """Owns the device memory of batches. Planning a batch overwrites the one before, in stream order."""
+
+    def __init__(self, limits: Limits, adapters: AdapterTable) -> None:
+        self.adapters = adapters
+        self._device = adapters.entries.device
+        self.launcher = Launcher.for_device(self._device)
+        self._limits = limits
+        # Long contexts are split until attention has about two blocks for each multiprocessor.
+        self._split_target = -(-2 * self.launcher.multiprocessors // limits.kv_heads)
+        largest = self.capacity(limits.tokens, prefill=True)
+        tiles = limits.tokens // tile_size(1) + limits.sequences
+        words = 4 * limits.tokens + 4 * tiles * (1 + adapters.max_rank // RANK_BLOCK) + 64
+        words += 8 * largest.decodes + 4 * largest.prefills + limits.sequences * limits.blocks_each
+        self._buffer = self._zeros(words)
+        self._counters = self._zeros(largest.decodes * limits.kv_heads)
+        self.previous = self._zeros(limits.sequences)
+        self._views: dict[Capacity, dict[str, torch.Tensor]] = {}
+
+    def capacity(self, tokens: int, prefill: bool) -> Capacity:
+        """Room for any batch of at most `tokens` that is sorted by slot; without `prefill`, one token a sequence."""
+        sequences = min(tokens, self._limits.sequences)
+        runs = min(sequences, len(self.adapters.ranks))
+        tiles = runs + (tokens - runs) // tile_size(tokens)
+        shrinks = 1 + tiles * self.adapters.max_rank // RANK_BLOCK
+        decodes = min(sequences + self._split_target, sequences * _MAX_SPLITS)
+        prefills = min(tokens // 2, sequences + tokens // QUERY_BLOCK) if prefill else 0
+        return Capacity(tokens, tiles, shrinks, decodes, prefills)
+
+    def plan(self, sequences: Sequences, capacity: Capacity | None = None) -> Batch:
+        """Lay the batch out in `capacity`, or in exactly the room that it needs."""
+        tile = tile_size(capacity.tokens if capacity else len(sequences.tokens))
+        lists = self._lists(sequences, tile)
+        if capacity is None:
+            views = self._lay_out(Capacity(*(len(lists[name]) for name in Capacity.__annotations__)))
+        else:
+            views = self._views.get(capacity) or self._views.setdefault(capacity, self._lay_out(capacity))
+        words = int(views["blocks"].storage_offset()) + len(lists["blocks"])
+        host = torch.empty(words, dtype=torch.int32, pin_memory=self._buffer.is_cuda)
+        packed = host.numpy()
+        packed.fill(0)
+        for name, values in lists.items():
+            if values.size > views[name].numel():
+                raise ValueError(f"the batch has {len(values)} {name}, more than its capacity")
+            offset = int(views[name].storage_offset())
+            packed[offset : offset + values.size] = values.ravel()
+        self._buffer[:words].copy_(host, non_blocking=True)
+        return Batch(
+            sequences, self.adapters, self.launcher, tile, **views, previous=self.previous, counters=self._counters
+        )
+
+    def _zeros(self, count: int) -> torch.Tensor:
+        return torch.zeros(count, dtype=torch.int32, device=self._device)
+
+    def _lay_out(self, capacity: Capacity) -> dict[str, torch.Tensor]:
+        views, offset = {}, 0
+        for name, shape in capacity.shapes().items():
+            size = shape[0] * (shape[1] if len(shape) > 1 else 1)
+            views[name] = self._buffer[offset : offset + size].view(shape)
+            offset += -(-size // 4) * 4  # Triton compiles another kernel for an address off a 16-byte boundary
+        return views | {"blocks": self._buffer[offset:]}
+
+    def _lists(self, sequences: Sequences, tile: int) -> _Lists:
+        counts, starts = np.array(sequences.counts, np.int32), np.array(sequences.starts, np.int32)
+        firsts = np.cumsum(counts) - counts
+        positions = np.arange(len(sequences.tokens)) + np.repeat(starts - firsts, counts)
+        slots = np.repeat(np.array(sequences.slots, np.int32), counts)
+        blocks = np.fromiter(itertools.chain.from_iterable(sequences.blocks), np.int32)
+        lists = {"tokens": np.array(sequences.tokens, np.int32), "positions": positions, "slots": slots}
+        lists |= {"blocks": blocks} | self._adapter_lists(slots, tile)
+        if not len(blocks):
+            return lists | dict.fromkeys(("cache_rows", "decodes", "prefills"), blocks)
+        sizes = np.fromiter(map(len, sequences.blocks), np.int32)
+        offsets = np.cumsum(sizes) - sizes
+        lists["cache_rows"] = blocks[np.repeat(offsets, counts) + positions // PAGE] * PAGE + positions % PAGE
+        one = counts == 1
+        lists["decodes"] = self._decodes(firsts[one], starts[one] + 1, offsets[one])
+        prefills = [
+            (first + done, min(QUERY_BLOCK, count - done), start + done, offset)
+            for first, count, start, offset in np.stack([firsts, counts, starts, offsets], 1)[~one].tolist()
+            for done in range(0, count, QUERY_BLOCK)
+        ]
+        prefills.sort(key=lambda item: -item[2])  # the longest first, so that the last wave is short
+        return lists | {"prefills": np.array(prefills, np.int32)}
+
+    def _adapter_lists(self, slots: NDArray[np.int32], tile: int) -> _Lists:
+        edges = [*np.flatnonzero(np.diff(slots, prepend=-1)).tolist(), len(slots)]
+        tiles, shrinks = [], []
+        for first, end in itertools.pairwise(edges):
+            slot = int(slots[first])
+            for row in range(first, end, tile):
+                rows = min(tile, end - row)
+                tiles.append((row, rows, slot, 0))
+                shrinks += [(row, rows, slot, rank) for rank in range(0, self.adapters.ranks[slot], RANK_BLOCK)]
+        return {"tiles": np.array(tiles, np.int32), "shrinks": np.array([(len(shrinks), 0, 0, 0), *shrinks], np.int32)}
+
+    def _decodes(self, rows: NDArray, lengths: NDArray, offsets: NDArray) -> NDArray[np.int32]:
+        span = max(_MIN_SPLIT, -(-int(lengths.sum()) // self._split_target))
+        splits = np.minimum(-(-lengths // span), _MAX_SPLITS)
+        items = np.zeros((len(rows), 8), np.int32)
+        items[:, 0], items[:, 1], items[:, 2], items[:, 4] = rows, lengths, offsets, splits
+        items = np.repeat(items, splits, axis=0)
+        items[:, 3] = np.arange(len(items)) - np.repeat(np.cumsum(splits) - splits, splits)
+        return items

@@ -1,0 +1,56 @@
+"""Triton functions that every kernel may call."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from tp_plugins import adapter_table
+
+FIELDS = tl.constexpr(adapter_table.FIELDS)
+A = tl.constexpr(adapter_table.A)
+B = tl.constexpr(adapter_table.B)
+GAIN = tl.constexpr(adapter_table.GAIN)
+SHIFT = tl.constexpr(adapter_table.SHIFT)
+RANK = tl.constexpr(adapter_table.RANK)
+SCALE = tl.constexpr(adapter_table.SCALE)
+WEIGHT = tl.constexpr(adapter_table.WEIGHT)
+
+
+@triton.jit
+def wait(PDL: tl.constexpr) -> None:
+    """Block until the previous kernel has ended. At least one block of every kernel must, or the chain breaks."""
+    if PDL:
+        gdc_wait()
+
+
+@triton.jit
+def release(PDL: tl.constexpr) -> None:
+    """Let the next kernel start, once every block of this one has said so or ended."""
+    if PDL:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(addresses: tl.tensor, PDL: tl.constexpr) -> None:
+    """Ask for the 128-byte lines at these addresses to be brought into L2."""
+    if PDL:
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [addresses], dtype=tl.int32, is_pure=False, pack=1
+        )
+
+
+@triton.jit
+def table_entry(table: tl.tensor, slot: tl.tensor, module: tl.tensor, MODULES: tl.constexpr) -> tl.tensor:
+    return table + (slot * MODULES + module) * FIELDS
+
+
+@triton.jit
+def as_pointer(address: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return tl.multiple_of(address.to(tl.pointer_type(DTYPE)), 16)
+
+
+@triton.jit
+def weight_or_replacement(weight: tl.tensor, entry: tl.tensor) -> tl.tensor:
+    """The address of a module's weight, or of the copy that the adapter saved in its place."""
+    saved = tl.load(entry + WEIGHT)
+    return as_pointer(tl.where(saved != 0, saved, weight.to(tl.int64)), weight.dtype.element_ty)

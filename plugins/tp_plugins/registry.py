@@ -1,0 +1,25 @@
+"""Every plugin that a network may hold. A new plugin adds one line here."""
+
+from tp_plugins.activation import SiluMul
+from tp_plugins.attention import PagedAttention
+from tp_plugins.bias import Bias
+from tp_plugins.dora import Dora
+from tp_plugins.embedding import Embedding
+from tp_plugins.epilogue import Epilogue
+from tp_plugins.gemm import Gemm
+from tp_plugins.lora import Lora
+from tp_plugins.norm import RmsNorm
+from tp_plugins.rope import Rope
+
+AnyPlugin = (
+    Bias
+    | Dora
+    | Embedding
+    | Epilogue
+    | Gemm
+    | Lora
+    | PagedAttention
+    | RmsNorm
+    | Rope
+    | SiluMul
+)  # fmt: skip
