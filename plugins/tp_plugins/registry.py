@@ -7,6 +7,7 @@ from tp_plugins.dora import Dora
 from tp_plugins.embedding import Embedding
 from tp_plugins.epilogue import Epilogue
 from tp_plugins.gemm import Gemm
+from tp_plugins.greedy import Pick, Summarise
 from tp_plugins.lora import Lora
 from tp_plugins.norm import RmsNorm
 from tp_plugins.rope import Rope
@@ -19,7 +20,9 @@ AnyPlugin = (
     | Gemm
     | Lora
     | PagedAttention
+    | Pick
     | RmsNorm
     | Rope
     | SiluMul
+    | Summarise
 )  # fmt: skip

@@ -1,0 +1,1 @@
+"""What runs in each rank. Private: use `tp_runtime`."""

@@ -1,0 +1,26 @@
+"""The ways to run a network. A new engine adds one line to `_ENGINES`."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Mapping
+
+from torch import Tensor
+
+from tp_workers.network import Network
+from tp_workers.recipes import Context
+
+# Takes a batch and the network's inputs in order, and returns its outputs.
+Program = Callable[..., tuple[Tensor, ...]]
+
+_ENGINES = {
+    "cpu": "tp_workers.engines.cpu",
+    "cuda": "tp_workers.engines.cuda",
+}
+
+
+def build(engine: str, network: Network, stored: Mapping[str, Tensor], context: Context) -> Program:
+    """`stored` holds the weights and caches. A program looks them up when it runs, so a cache may be replaced."""
+    return importlib.import_module(_ENGINES[engine]).build(network, stored, context)
+
+

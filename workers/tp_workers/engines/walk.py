@@ -1,0 +1,48 @@
+"""Runs a network's nodes in order."""
+
+from __future__ import annotations
+
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Mapping
+
+from torch import Tensor
+
+from tp_plugins.batch import Batch
+from tp_plugins.contract import Plugin, Tensors
+from tp_workers.network import AllGather, AllReduce, Network
+from tp_workers.recipes import Context
+
+Apply = Callable[[Plugin, Batch, Tensors], tuple[Tensor, ...]]
+
+
+class Walk:
+    """A program that hands each plugin to `apply`, which may return scratch memory after the outputs.
+
+    Memory is let go one node late, because a kernel may start while the one before it still reads.
+    """
+
+    def __init__(self, network: Network, stored: Mapping[str, Tensor], context: Context, apply: Apply) -> None:
+        self._network, self._stored, self._apply = network, stored, apply
+        self._communicators = context.communicators
+        last_use = {value: i for i, node in enumerate(network.nodes) for value in (*node.inputs.values(), *node.outputs)}
+        self._dead: dict[int, list[str]] = defaultdict(list)
+        for node in network.nodes:
+            for value in set(node.outputs) - set(network.outputs):
+                self._dead[last_use[value] + 1].append(value)
+
+    def __call__(self, batch: Batch, *inputs: Tensor) -> tuple[Tensor, ...]:
+        made = dict(zip(self._network.inputs, inputs, strict=True))
+        values = ChainMap(made, self._stored)  # type: ignore[arg-type]
+        for index, node in enumerate(self._network.nodes):
+            op, tensors = node.op, {role: values[value] for role, value in node.inputs.items()}
+            results: tuple[Tensor, ...]
+            if isinstance(op, AllReduce):
+                results = (self._communicators[op.group].all_reduce(tensors["x"]),)
+            elif isinstance(op, AllGather):
+                results = (self._communicators[op.group].join_columns(tensors["x"], op.widths),)
+            else:
+                results = self._apply(op, batch, tensors)
+            made.update(zip(node.outputs, results, strict=False))
+            for value in self._dead.get(index, ()):
+                del made[value]
+        return tuple(made[value] for value in self._network.outputs)

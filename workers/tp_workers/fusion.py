@@ -1,0 +1,78 @@
+"""Rewrites a network for the GPU: each product is followed by one epilogue in place of a chain of small nodes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from tp_plugins.activation import SiluMul
+from tp_plugins.bias import Bias
+from tp_plugins.contract import MatrixProduct
+from tp_plugins.dora import Dora
+from tp_plugins.epilogue import Epilogue
+from tp_plugins.lora import Lora
+from tp_plugins.norm import RmsNorm
+from tp_plugins.rope import Rope
+from tp_workers.network import Network, Node
+
+# A rule gets two neighbours, of which the second alone reads the first's output. It returns what replaces them.
+Rule = Callable[[Node, Node], list[Node] | None]
+
+
+def _merged(op: Epilogue, first: Node, second: Node) -> list[Node]:
+    return [Node(op, second.inputs | first.inputs, second.outputs)]
+
+
+def _take_partials(first: Node, second: Node) -> list[Node] | None:
+    if isinstance(first.op, MatrixProduct) and isinstance(second.op, Epilogue) and second.inputs["y"] in first.outputs:
+        return [replace(first, op=replace(first.op, partials=True)), second]
+    return None
+
+
+def _absorb_dora(first: Node, second: Node) -> list[Node] | None:
+    op, dora = first.op, second.op
+    if not isinstance(op, Epilogue) or not isinstance(dora, Dora) or op.dora or op.tail or "bias" in first.inputs:
+        return None
+    same_layer = (op.module, op.widths) == (dora.module, dora.widths)
+    return _merged(replace(op, dora=True), first, second) if same_layer else None
+
+
+def _absorb_bias(first: Node, second: Node) -> list[Node] | None:
+    op = first.op
+    if isinstance(op, Epilogue) and isinstance(second.op, Bias) and not op.tail and "bias" not in first.inputs:
+        return _merged(op, first, second)
+    return None
+
+
+def _absorb_tail(first: Node, second: Node) -> list[Node] | None:
+    op, tail = first.op, second.op
+    if not isinstance(op, Epilogue) or not isinstance(tail, Rope | SiluMul) or op.tail:
+        return None
+    sections = tail.widths if isinstance(tail, Rope) else (op.widths[0],) * 2
+    return _merged(replace(op, tail=tail), first, second) if op.widths == sections else None
+
+
+def _bias_into_norm(first: Node, second: Node) -> list[Node] | None:
+    if not isinstance(first.op, Bias) or not isinstance(second.op, RmsNorm) or "bias" in second.inputs:
+        return None
+    if second.inputs["x"] not in first.outputs:
+        return None
+    return [replace(second, inputs=second.inputs | {"x": first.inputs["y"], "bias": first.inputs["bias"]})]
+
+
+RULES: tuple[Rule, ...] = (_take_partials, _absorb_dora, _absorb_bias, _absorb_tail, _bias_into_norm)
+
+
+def fuse(network: Network) -> Network:
+    readers = Counter(value for node in network.nodes for value in node.inputs.values())
+    readers.update(network.outputs)
+    nodes: list[Node] = []
+    for node in network.nodes:
+        if isinstance(node.op, Lora):
+            node = replace(node, op=Epilogue(node.op.module, node.op.widths, dora=False))
+        nodes.append(node)
+        if len(nodes) > 1 and readers[value := nodes[-2].outputs[0]] == 1 and value in node.inputs.values():
+            nodes[-2:] = next(filter(None, (rule(*nodes[-2:]) for rule in RULES)), nodes[-2:])
+    return replace(network, nodes=tuple(nodes))

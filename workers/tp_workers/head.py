@@ -1,0 +1,148 @@
+"""From hidden states to chosen tokens."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tp_plugins.batch import Batch, Sequences
+from tp_plugins.contract import Plugin, Tensors
+from tp_plugins.greedy import Pick, Summarise
+from tp_plugins.planning import Limits, Planner
+from tp_workers.communicators import Communicator
+from tp_workers.engines import Program
+from tp_workers.messages import Choice, Sampled, Step
+from tp_workers.sampling import choose, to_device
+from tp_workers.sources import Range
+
+ROWS = 256  # at a time, which bounds the memory of the logits
+_PART = 4096
+
+
+@dataclass(frozen=True)
+class Alternatives:
+    counts: dict[int, int]  # by index in the step's rows
+    ids: Tensor
+    logprobs: Tensor
+
+
+@dataclass(frozen=True)
+class Picks:
+    """A step's result on its way to the host. `read` may be called once `done` has happened."""
+
+    ids: Tensor
+    logprobs: Tensor
+    alternatives: list[Alternatives]
+    done: torch.cuda.Event | None
+
+    def read(self) -> Sampled:
+        if self.done:
+            self.done.synchronize()
+        alternatives = {
+            index: dict(zip(ids[:count], logprobs[:count], strict=True))
+            for part in self.alternatives
+            for (index, count), ids, logprobs in zip(
+                part.counts.items(), part.ids.tolist(), part.logprobs.tolist(), strict=True
+            )
+            if count
+        }
+        return Sampled(self.ids.tolist(), self.logprobs.tolist(), alternatives)
+
+
+@dataclass(frozen=True)
+class HeadPrograms:
+    """Each gives this rank's logits. Batches in which no adapter changes module `module` take the plain one."""
+
+    plain: Program
+    adapted: Program
+    module: int
+
+
+class Head:
+    """Greedy rows exchange three numbers for each part of the vocabulary. Only the others gather their logits."""
+
+    def __init__(
+        self, programs: HeadPrograms, body: Planner, communicator: Communicator, vocabulary: Sequence[Range], rank: int
+    ) -> None:
+        self._programs, self._communicator, self._previous = programs, communicator, body.previous
+        self._planner = Planner(Limits(ROWS, ROWS), body.adapters)
+        self._widths = [len(ids) for ids in vocabulary]
+        self._summarise = Summarise(vocabulary[rank].start, -(-max(self._widths) // _PART))
+        self._device = body.previous.device
+        self._apply: Callable[[Plugin, Batch, Tensors], tuple[Tensor, ...]] = (
+            (lambda plugin, *arguments: plugin.run(*arguments))
+            if self._device.type == "cuda"
+            else (lambda plugin, *arguments: plugin.reference(*arguments))
+        )
+        self._unadapted = self._plan([0])
+
+    def warm_up(self, hidden: Tensor) -> None:
+        """Take every path once, at its largest."""
+        hidden = torch.zeros_like(hidden[:1]).expand(ROWS, -1).contiguous()
+        self._programs.adapted(self._plan([0] * ROWS), hidden)
+        choices = dict.fromkeys(range(ROWS), Choice(temperature=1.0, top_p=0.5, alternatives=1))
+        self(Step(Sequences([0] * ROWS, [ROWS], [0], [0], [[]]), list(range(ROWS)), choices), hidden).read()
+
+    def __call__(self, step: Step, hidden: Tensor) -> Picks:
+        slots = np.repeat(step.sequences.slots, step.sequences.counts)[step.rows].tolist()
+        if step.rows == list(range(len(step.rows))):
+            hidden = hidden[: len(step.rows)]
+        else:
+            hidden = hidden[to_device(step.rows, torch.int64, self._device)]
+        ids, logprobs, alternatives = [], [], []
+        for first in range(0, len(step.rows), ROWS):
+            logits = self._logits(hidden[first : first + ROWS], slots[first : first + ROWS])
+            (summary,) = self._apply(self._summarise, self._unadapted, {"logits": logits})
+            picked = self._apply(Pick(), self._unadapted, {"summaries": self._communicator.all_gather(summary)})
+            choices = {index: one for index, one in step.choices.items() if first <= index < first + ROWS}
+            if choices:
+                alternatives += self._choose(logits, choices, first, picked)
+            ids.append(picked[0])
+            logprobs.append(picked[1])
+        all_ids, all_logprobs = _joined(ids, self._previous), _joined(logprobs, hidden)
+        self._previous[: len(all_ids)] = all_ids[: len(self._previous)]
+        picks = Picks(_to_host(all_ids), _to_host(all_logprobs), alternatives, self._event())
+        if picks.done:
+            picks.done.record()
+        return picks
+
+    def _event(self) -> torch.cuda.Event | None:
+        return torch.cuda.Event() if self._device.type == "cuda" else None
+
+    def _plan(self, slots: list[int]) -> Batch:
+        runs = [(slot, len(list(rows))) for slot, rows in itertools.groupby(slots)]
+        counts, zeros = [count for _, count in runs], [0] * len(runs)
+        return self._planner.plan(Sequences([0] * len(slots), counts, zeros, [s for s, _ in runs], [[] for _ in runs]))
+
+    def _logits(self, hidden: Tensor, slots: list[int]) -> Tensor:
+        if any(self._planner.adapters.adapts(slot, self._programs.module) for slot in set(slots)):
+            return self._programs.adapted(self._plan(slots), hidden)[0]
+        return self._programs.plain(self._unadapted, hidden)[0]
+
+    def _choose(
+        self, logits: Tensor, choices: Mapping[int, Choice], first: int, picked: Sequence[Tensor]
+    ) -> list[Alternatives]:
+        """Overwrite the greedy picks of the rows that have a choice."""
+        rows = to_device([index - first for index in choices], torch.int64, self._device)
+        whole = self._communicator.join_columns(logits[rows], self._widths).float()
+        ids = choose(whole, list(choices.values()), self._previous)
+        logprobs = whole.log_softmax(1)
+        picked[0][rows], picked[1][rows] = ids.int(), logprobs.gather(1, ids[:, None])[:, 0]
+        counts = {index: choice.alternatives for index, choice in choices.items()}
+        if not any(counts.values()):
+            return []
+        top = logprobs.topk(min(max(counts.values()), whole.shape[1]), dim=1)
+        return [Alternatives(counts, _to_host(top.indices), _to_host(top.values))]
+
+
+def _joined(parts: list[Tensor], like: Tensor) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts) if parts else like.new_empty(0)
+
+
+def _to_host(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", non_blocking=True)

@@ -1,0 +1,87 @@
+"""One rank's shard of a language model, ready to run steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from tp_plugins.adapter_table import AdapterTable
+from tp_plugins.batch import PAGE, Sequences
+from tp_plugins.planning import Planner
+from tp_workers import engines, memory
+from tp_workers.adapters import AdapterStore
+from tp_workers.graphs import Graphs
+from tp_workers.head import Head, HeadPrograms, Picks
+from tp_workers.messages import Build, Memory, Step
+from tp_workers.network import Shard
+from tp_workers.recipes import Context
+from tp_workers.sources import dtype_of
+
+
+def load_weights(shard: Shard, context: Context, progress: Callable[[int], None]) -> dict[str, Tensor]:
+    stored = {}
+    for name, recipe in shard.weights.items():
+        tensors = recipe.load(context)
+        stored.update({f"{name}:{role}": tensor for role, tensor in tensors.items()})
+        progress(sum(tensor.nbytes for tensor in tensors.values()))
+    return stored
+
+
+class Model:
+    """Runs the networks `body`, `head` and `adapted_head`. The head is the shard's last site."""
+
+    def __init__(self, build: Build, rank: int, context: Context, progress: Callable[[int], None]) -> None:
+        shard, device = build.shard, context.device
+        assert shard.cache is not None
+        self._build, self._cache, self._device = build, shard.cache, device
+        memory.require(device, build.memory_share, shard.weight_bytes)
+        self._stored = load_weights(shard, context, progress)
+        self._make_cache(1)
+        table = AdapterTable(build.slots, len(shard.sites), build.max_lora_rank, device)
+        self.adapters = AdapterStore(shard, self._stored, table, context)
+        self._planner = Planner(build.limits, table)
+        self._body, plain, adapted = (
+            engines.build(build.engine, shard.networks[name], self._stored, context)
+            for name in ("body", "head", "adapted_head")
+        )
+        everyone = context.communicators[tuple(range(len(build.vocabulary)))]
+        programs = HeadPrograms(plain, adapted, len(shard.sites) - 1)
+        self._head = Head(programs, self._planner, everyone, build.vocabulary, rank)
+        self._graphs = Graphs(self._body, self._planner, build.limits) if device.type == "cuda" else None
+
+    def blocks_that_fit(self) -> int:
+        """On a GPU this compiles the kernels and runs the largest step, whose memory then stays reserved."""
+        if self._graphs:
+            self._graphs.compile()
+            torch.cuda.empty_cache()
+            self._head.warm_up(self._graphs.run_largest())
+        room = memory.room(self._device, self._build.memory_share) - self._build.adapter_bytes
+        return max(0, room if self._graphs else room // 2) // self._block_bytes
+
+    def allocate(self, blocks: int) -> Memory:
+        self._make_cache(blocks)
+        if self._graphs:
+            self._graphs.capture()
+        return Memory(self._build.shard.weight_bytes, blocks * self._block_bytes, memory.held(self._device))
+
+    def step(self, step: Step) -> Picks:
+        return self._head(step, self._hidden(step.sequences))
+
+    def _hidden(self, sequences: Sequences) -> Tensor:
+        if self._graphs:
+            return self._graphs(sequences)
+        batch = self._planner.plan(sequences)
+        return self._body(batch, batch.tokens)[0]
+
+    @property
+    def _block_bytes(self) -> int:
+        cache = self._cache
+        return len(cache.names) * cache.kv_heads * PAGE * cache.head_dim * dtype_of(cache.dtype).itemsize
+
+    def _make_cache(self, blocks: int) -> None:
+        cache = self._cache
+        shape = (len(cache.names), blocks, cache.kv_heads, PAGE, cache.head_dim)
+        whole = torch.empty(shape, dtype=dtype_of(cache.dtype), device=self._device)
+        self._stored.update(zip(cache.names, whole, strict=True))

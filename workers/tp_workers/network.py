@@ -1,0 +1,77 @@
+"""One rank's part of a model, as plain data. Values are named by strings."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import msgspec
+
+from tp_plugins.registry import AnyPlugin
+from tp_workers.communicators import Group
+from tp_workers.recipes import AnyRecipe
+from tp_workers.sources import Range
+
+
+class AllReduce(msgspec.Struct, frozen=True, tag=True):
+    """Sums `x` over the group, in place."""
+
+    group: Group
+
+
+class AllGather(msgspec.Struct, frozen=True, tag=True):
+    """Joins each member's `x` [tokens, width] side by side."""
+
+    group: Group
+    widths: tuple[int, ...]
+
+
+class Node(msgspec.Struct, frozen=True):
+    op: AnyPlugin | AllReduce | AllGather
+    inputs: dict[str, str]  # role -> value
+    outputs: tuple[str, ...]
+
+
+class Network(msgspec.Struct, frozen=True):
+    """Nodes in running order. A value that no node makes is one of `inputs`, a weight or a cache."""
+
+    inputs: tuple[str, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[str, ...]
+
+
+class Site(msgspec.Struct, frozen=True):
+    """A module that adapters may change. Its index among the shard's sites is its number in the adapter table."""
+
+    name: str
+    kind: Literal["linear", "norm", "embedding"]
+    shape: tuple[int, ...]  # of the whole weight
+    rows: Range  # the part that this rank holds
+    columns: Range | None = None
+    summed_over: Group = ()  # the ranks whose outputs add up, for a row layer
+    product: AnyPlugin | None = None  # with `weights` and `first_row`, where DoRA finds the rows
+    weights: dict[str, str] = {}
+    first_row: int = 0
+
+
+class Cache(msgspec.Struct, frozen=True):
+    """The shape of each key or value cache."""
+
+    names: tuple[str, ...]
+    kv_heads: int
+    head_dim: int
+    dtype: str
+
+
+class Shard(msgspec.Struct, frozen=True):
+    """Networks and what they share. Recipe `name` makes the value `name:role` for each of its roles."""
+
+    dtype: str
+    networks: dict[str, Network]
+    weights: dict[str, AnyRecipe]
+    sites: tuple[Site, ...]
+    groups: tuple[Group, ...]  # that this rank belongs to, in an order that all members share
+    cache: Cache | None = None
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(spec.nbytes for recipe in self.weights.values() for spec in recipe.specs().values())

@@ -1,0 +1,106 @@
+"""The loop of one rank. Only this loop runs collectives."""
+
+from __future__ import annotations
+
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import torch
+
+from tp_plugins.errors import TpRuntimeError
+from tp_workers import communicators, messages
+from tp_workers.communicators import Board, Communicator, Group
+from tp_workers.head import Picks
+from tp_workers.link import Endpoint, Link
+from tp_workers.model import Model
+from tp_workers.recipes import Context
+from tp_workers.sources import Files
+
+
+@dataclass(frozen=True)
+class Seat:
+    """What a launcher gives a rank."""
+
+    rank: int
+    node: str
+    device: torch.device
+    files: Files = field(default_factory=Files)
+    connect: Callable[[Group, int, torch.device, Board], Communicator] = communicators.connect
+
+
+class Rank:
+    def __init__(self, seat: Seat, endpoint: Endpoint) -> None:
+        self._seat = seat
+        self._link = Link(endpoint, seat.rank, messages.Hello(seat.node, os.getpid(), str(seat.device)))
+        self._reporter = ThreadPoolExecutor(1, "reporter")  # waits for the GPU, so that the loop never does
+        self._stager = ThreadPoolExecutor(1, "stager")
+        self._model: Model
+
+    def serve(self) -> None:
+        """Obey commands until `Stop`, or until an error, which is reported and raised."""
+        sys.setswitchinterval(2e-4)  # the default lets a staging thread hold up the loop for a whole step
+        torch.set_grad_enabled(False)
+        try:
+            if self._seat.device.type == "cuda":
+                torch.cuda.set_device(self._seat.device)
+                torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
+            while not isinstance(command := self._link.receive(), messages.Stop):
+                self._obey(command)
+        except Exception as error:
+            self._link.send(_failure(error))
+            raise
+        finally:
+            self._link.close()
+
+    def _obey(self, command: messages.Command) -> None:
+        match command:
+            case messages.Step():
+                picks = self._model.step(command)
+                if self._seat.rank == 0:
+                    self._reporter.submit(self._report, picks)
+            case messages.Stage():
+                self._stager.submit(self._stage, command)
+            case messages.Commit():
+                self._model.adapters.commit(command.version, command.slot)
+            case messages.Drop():
+                self._model.adapters.drop(command.version)
+            case messages.Build():
+                self._model = Model(command, self._seat.rank, self._connect(command.shard.groups), self._progress)
+                self._link.send(messages.Built(self._model.blocks_that_fit()))
+            case messages.Allocate():
+                self._link.send(messages.Ready(self._model.allocate(command.blocks)))
+
+    def _connect(self, groups: tuple[Group, ...]) -> Context:
+        seat = self._seat
+        connected = {group: seat.connect(group, seat.rank, seat.device, self._link) for group in groups}
+        return Context(seat.device, seat.files, connected)
+
+    def _progress(self, loaded: int) -> None:
+        self._link.send(messages.Progress(loaded))
+
+    def _report(self, picks: Picks) -> None:
+        try:
+            self._link.send(picks.read())
+        except Exception as error:
+            self._link.send(_failure(error))
+
+    def _stage(self, command: messages.Stage) -> None:
+        try:
+            self._model.adapters.stage(command.version, command.modules)
+        except Exception as error:
+            self._link.send(messages.Staged(command.version, _failure(error).text))
+        else:
+            self._link.send(messages.Staged(command.version))
+
+
+def _failure(error: Exception) -> messages.Failed:
+    if isinstance(error, TpRuntimeError):
+        return messages.Failed(type(error).__name__, str(error))
+    if isinstance(error, torch.OutOfMemoryError):
+        advice = "use more ranks, or lower max_num_batched_tokens, max_loras or gpu_memory_utilization"
+        return messages.Failed("ConfigError", f"the model does not fit ({advice}): {error}")
+    return messages.Failed("RankError", "".join(traceback.format_exception(error)))

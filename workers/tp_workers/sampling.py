@@ -1,0 +1,79 @@
+"""Chooses tokens from whole rows of logits. Every rank gets the same answer, since the noise comes with the step."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tp_workers.messages import Choice
+
+_RESOLUTION = 2.0**40  # weights are summed as integers, because a GPU's float scan differs from run to run
+
+
+def to_device(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Copy a list or array without waiting for the stream."""
+    host = torch.as_tensor(values, dtype=dtype)
+    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
+
+
+def choose(logits: Tensor, choices: Sequence[Choice], previous: Tensor) -> Tensor:
+    """An id for each row of float32 `logits`."""
+    device = logits.device
+    logits = _penalised(_biased(logits, choices), choices, previous)
+    ids = logits.argmax(1)
+    if any(choice.temperature for choice in choices):
+        hot = to_device([choice.temperature > 0 for choice in choices], torch.bool, device)
+        ids = torch.where(hot, _draw(logits, choices), ids)
+    forced = to_device([choice.forced for choice in choices], torch.int64, device)
+    return torch.where(forced >= 0, forced, ids)
+
+
+def _biased(logits: Tensor, choices: Sequence[Choice]) -> Tensor:
+    entries = [(row, *entry) for row, choice in enumerate(choices) for entry in choice.bias.items()]
+    if not entries:
+        return logits
+    rows, ids, values = to_device(entries, torch.float64, logits.device).unbind(1)
+    return logits.index_put((rows.long(), ids.long()), values.float(), accumulate=True)
+
+
+def _penalised(logits: Tensor, choices: Sequence[Choice], previous: Tensor) -> Tensor:
+    penalised = {row: choice.penalties for row, choice in enumerate(choices) if choice.penalties}
+    if not penalised:
+        return logits
+    device, each = logits.device, list(penalised.values())
+    history = [
+        np.stack([np.full(len(one.tokens), index), one.tokens, np.arange(len(one.tokens)) >= one.prompt_length])
+        for index, one in enumerate(each)
+    ]
+    index, ids, generated = to_device(np.concatenate(history, axis=1), torch.int64, device)
+    ids = torch.where(ids < 0, previous[(-1 - ids).clamp(min=0)], ids)
+    counts = torch.zeros(2, len(each), logits.shape[1], device=device)
+    counts.index_put_((generated, index, ids), torch.ones_like(ids, dtype=torch.float32), accumulate=True)
+    settings = to_device([(one.presence, one.frequency, one.repetition) for one in each], torch.float32, device)
+    presence, frequency, repetition = settings.split(1, dim=1)
+    rows = to_device(list(penalised), torch.int64, device)
+    changed = logits[rows]
+    changed = torch.where(counts.sum(0) > 0, torch.where(changed > 0, changed / repetition, changed * repetition), changed)
+    return logits.index_put((rows,), changed - presence * (counts[1] > 0) - frequency * counts[1])
+
+
+def _draw(logits: Tensor, choices: Sequence[Choice]) -> Tensor:
+    """Invert the distribution at each row's noise, in the order of the ids, so that neighbours in a batch don't matter."""
+    width = logits.shape[1]
+    settings = [(max(one.temperature, 1e-6), min(one.top_k or width, width), one.top_p, one.noise) for one in choices]
+    temperature, top_k, top_p, noise = to_device(settings, torch.float64, logits.device).split(1, dim=1)
+    shifted = (logits - logits.amax(1, keepdim=True)) / temperature.float()
+    weights = (shifted.exp() * _RESOLUTION).long()
+    if any(one.top_k or one.top_p < 1 for one in choices):
+        order = logits.argsort(dim=1, descending=True, stable=True)
+        kept = weights.gather(1, order) * (torch.arange(width, device=logits.device) < top_k)
+        running = kept.cumsum(1)
+        kept *= running - kept < (top_p * running[:, -1:]).ceil().long()
+        weights = weights.scatter(1, order, kept)
+    running = weights.cumsum(1)
+    point = torch.minimum((noise * running[:, -1:]).long(), running[:, -1:] - 1)
+    return torch.searchsorted(running, point, right=True)[:, 0].clamp(max=width - 1)
