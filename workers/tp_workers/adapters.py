@@ -57,7 +57,9 @@ class AdapterStore:
             weights[number] = dataclasses.replace(weights[number], gain=staged[number].magnitude * total.rsqrt())
         if self._stream:
             for module in staged.values():
-                for tensor in filter(torch.is_tensor, (module.weights.a, module.weights.b, module.magnitude, module.squares)):
+                for tensor in filter(
+                    torch.is_tensor, (module.weights.a, module.weights.b, module.magnitude, module.squares)
+                ):
                     tensor.record_stream(torch.cuda.current_stream())
         self._table.assign(slot, weights)
         self._slots[version] = slot

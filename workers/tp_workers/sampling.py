@@ -57,7 +57,9 @@ def _penalised(logits: Tensor, choices: Sequence[Choice], previous: Tensor) -> T
     presence, frequency, repetition = settings.split(1, dim=1)
     rows = to_device(list(penalised), torch.int64, device)
     changed = logits[rows]
-    changed = torch.where(counts.sum(0) > 0, torch.where(changed > 0, changed / repetition, changed * repetition), changed)
+    changed = torch.where(
+        counts.sum(0) > 0, torch.where(changed > 0, changed / repetition, changed * repetition), changed
+    )
     return logits.index_put((rows,), changed - presence * (counts[1] > 0) - frequency * counts[1])
 
 

@@ -21,7 +21,9 @@ def _silu_mul(
         gate, up = finish_pair(
             y, shrunk, bias, table, module, rows, live, slot, (0, 0, n, inside), (1, WIDTH, n, inside), HOW, PDL
         )
-        tl.store(out + rows[:, None] * WIDTH + n[None, :], gate * tl.sigmoid(gate) * up, live[:, None] & inside[None, :])
+        tl.store(
+            out + rows[:, None] * WIDTH + n[None, :], gate * tl.sigmoid(gate) * up, live[:, None] & inside[None, :]
+        )
 
 
 def silu_mul(batch: Batch, stages: Stages, out: Tensor) -> None:

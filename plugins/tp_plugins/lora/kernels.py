@@ -38,7 +38,9 @@ def _shrink(
             total = tl.zeros((TILE, BR), tl.float32)
             for done in range(0, SPAN, BK):
                 k = split * SPAN + done + tl.arange(0, BK)
-                v = tl.load(x + rows * K + k[None, :], (t[:, None] < count) & (k[None, :] < K), 0.0, cache_modifier=".cg")
+                v = tl.load(
+                    x + rows * K + k[None, :], (t[:, None] < count) & (k[None, :] < K), 0.0, cache_modifier=".cg"
+                )
                 w = tl.load(a + r[None, :] * K + k[:, None], (r[None, :] < rank) & (k[:, None] < K), 0.0)
                 total = tl.dot(v, w, total, input_precision="ieee")
             out = shrunk + ((rows * SECTIONS + section) * SPLITS + split) * MAX_RANK + r[None, :]

@@ -22,5 +22,3 @@ _ENGINES = {
 def build(engine: str, network: Network, stored: Mapping[str, Tensor], context: Context) -> Program:
     """`stored` holds the weights and caches. A program looks them up when it runs, so a cache may be replaced."""
     return importlib.import_module(_ENGINES[engine]).build(network, stored, context)
-
-

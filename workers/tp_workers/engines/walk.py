@@ -24,7 +24,9 @@ class Walk:
     def __init__(self, network: Network, stored: Mapping[str, Tensor], context: Context, apply: Apply) -> None:
         self._network, self._stored, self._apply = network, stored, apply
         self._communicators = context.communicators
-        last_use = {value: i for i, node in enumerate(network.nodes) for value in (*node.inputs.values(), *node.outputs)}
+        last_use = {
+            value: i for i, node in enumerate(network.nodes) for value in (*node.inputs.values(), *node.outputs)
+        }
         self._dead: dict[int, list[str]] = defaultdict(list)
         for node in network.nodes:
             for value in set(node.outputs) - set(network.outputs):

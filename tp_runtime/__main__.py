@@ -1,0 +1,3 @@
+from tp_runtime.cli import main
+
+main()

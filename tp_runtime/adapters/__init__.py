@@ -1,0 +1,1 @@
+"""Adapters as the driver knows them: their files, their names and which of them are on the ranks."""

@@ -1,0 +1,96 @@
+"""The asyncio interface."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncGenerator, Callable
+from typing import Any, Self
+
+from tp_runtime.batches import SCORING, Adapters, Conversations, Params, Prompts, chat_prompts, make_requests
+from tp_runtime.options import Options
+from tp_runtime.results import Completion, RankInfo
+from tp_runtime.runtime import Prompt, Runtime
+from tp_runtime.sampling_params import SamplingParams
+
+
+class AsyncLLM:
+    """`LLM` with coroutines. The constructor blocks until the ranks are ready; cancelling a call cancels its requests."""
+
+    def __init__(self, model: str | os.PathLike[str], tensor_parallel_size: int = 1, **options: Any) -> None:
+        self._runtime = Runtime(model, Options.parse({"tensor_parallel_size": tensor_parallel_size, **options}))
+
+    async def generate(
+        self, prompts: Prompts, sampling_params: Params = None, adapters: Adapters = None
+    ) -> list[Completion]:
+        results: asyncio.Queue[tuple[int, Completion | Exception]] = asyncio.Queue()
+        put = _threadsafe(results)
+        requests = await asyncio.to_thread(
+            make_requests, self._runtime, prompts, sampling_params, adapters, lambda *item: put(item)
+        )
+        answers = {}
+        try:
+            self._runtime.submit(requests)
+            for _ in requests:
+                index, answer = await results.get()
+                if isinstance(answer, Exception):
+                    raise answer
+                answers[index] = answer
+        finally:
+            self._runtime.cancel(requests)
+        return [answers[index] for index in range(len(requests))]
+
+    async def chat(
+        self, messages: Conversations, sampling_params: Params = None, adapters: Adapters = None
+    ) -> list[Completion]:
+        prompts = await asyncio.to_thread(chat_prompts, self._runtime, messages, adapters)
+        return await self.generate(prompts, sampling_params, adapters)
+
+    async def score(self, prompts: Prompts, adapters: Adapters = None) -> list[list[float]]:
+        return [answer.prompt_logprobs or [] for answer in await self.generate(prompts, SCORING, adapters)]
+
+    async def stream(
+        self, prompt: Prompt, sampling_params: SamplingParams | None = None, adapter: str | None = None
+    ) -> AsyncGenerator[Completion, None]:
+        parts: asyncio.Queue[Completion | Exception] = asyncio.Queue()
+        request = await asyncio.to_thread(
+            self._runtime.request, prompt, sampling_params or SamplingParams(), adapter, _threadsafe(parts), True
+        )
+        try:
+            self._runtime.submit([request])
+            while not isinstance(part := await parts.get(), Exception):
+                yield part
+                if part.finish_reason:
+                    return
+            raise part
+        finally:
+            self._runtime.cancel([request])
+
+    async def load_adapter(self, name: str, path: str | os.PathLike[str], replace: bool = False) -> None:
+        await asyncio.to_thread(self._runtime.library.load, name, path, replace)
+
+    async def unload_adapter(self, name: str) -> None:
+        await asyncio.to_thread(self._runtime.library.unload, name)
+
+    def ranks(self) -> list[RankInfo]:
+        return list(self._runtime.coordinator.group.ranks)
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._runtime.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.close()
+
+
+def _threadsafe(queue: asyncio.Queue[Any]) -> Callable[[Any], None]:
+    loop = asyncio.get_running_loop()
+
+    def put(item: Any) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed, and nobody is listening
+            loop.call_soon_threadsafe(queue.put_nowait, item)
+
+    return put

@@ -1,0 +1,62 @@
+"""The arguments of `generate`, `chat` and `score`, where each may be one for all prompts or one for each."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+from tp_plugins.errors import RequestError
+from tp_runtime.results import Completion
+from tp_runtime.runtime import Prompt, Runtime
+from tp_runtime.sampling_params import SamplingParams
+from tp_runtime.scheduling.request import Request
+from tp_runtime.text import Conversation
+
+Prompts = Prompt | Sequence[Prompt]
+Conversations = Conversation | Sequence[Conversation]
+Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = str | Sequence[str | None] | None
+
+SCORING = SamplingParams(max_tokens=0, prompt_logprobs=0)
+
+
+def make_requests(
+    runtime: Runtime, prompts: Prompts, params: Params, adapters: Adapters,
+    deliver: Callable[[int, Completion | Exception], None],
+) -> list[Request]:  # fmt: skip
+    """Every prompt is checked before any runs. `deliver` gets each answer with its prompt's index."""
+    listed = _listed("prompts", prompts, Integral)
+    each_params = _one_each("sampling_params", SamplingParams() if params is None else params, len(listed))
+    each_adapter = _one_each("adapters", adapters, len(listed))
+    requests = []
+    for index, arguments in enumerate(zip(listed, each_params, each_adapter, strict=True)):
+        try:
+            requests.append(runtime.request(*arguments, functools.partial(deliver, index)))  # type: ignore[call-arg]
+        except RequestError as error:
+            raise RequestError(f"prompt {index}: {error}" if len(listed) > 1 else str(error)) from None
+    return requests
+
+
+def chat_prompts(runtime: Runtime, messages: Conversations, adapters: Adapters) -> list[list[int]]:
+    conversations = _listed("messages", messages, Mapping)
+    return list(map(runtime.chat_prompt, conversations, _one_each("adapters", adapters, len(conversations))))
+
+
+def _listed(name: str, given: Any, item: type) -> list[Any]:
+    """A list of `item` is one prompt or conversation, not many."""
+    if isinstance(given, str):
+        return [given]
+    if not isinstance(given, Iterable) or isinstance(given, bytes | Mapping):
+        raise RequestError(f"{name} must be a list, not {type(given).__name__}")
+    listed = given.tolist() if hasattr(given, "tolist") else list(given)
+    return [listed] if listed and isinstance(listed[0], item) else listed
+
+
+def _one_each(name: str, given: Any, count: int) -> Sequence[Any]:
+    if isinstance(given, str) or not isinstance(given, Sequence):
+        return [given] * count
+    if len(given) != count:
+        raise RequestError(f"{name} has {len(given)} entries for {count} prompts")
+    return given

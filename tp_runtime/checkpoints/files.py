@@ -1,0 +1,92 @@
+"""Finding a model's or an adapter's files, and reading their metadata."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tp_plugins.errors import TpRuntimeError
+from tp_workers.sources import FileTensor, dtype_of
+
+_MAX_JSON_BYTES = 100 << 20  # the limit that safetensors sets on its header
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_DTYPES = {
+    "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2", "I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "U8": "uint8", "BOOL": "bool",
+}  # fmt: skip
+
+ErrorType = type[TpRuntimeError]
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+def find_folder(name: str | os.PathLike[str], patterns: Sequence[str], error: ErrorType) -> Path:
+    """A local folder, or the top-level files of a hub repository that match `patterns`, downloaded."""
+    if not isinstance(name, str | os.PathLike) or not os.fspath(name):
+        raise error(f"expected a folder or a hub id, not {name!r:.80}")
+    path = Path(os.path.expanduser(name))
+    if os.path.isdir(path):
+        return path.resolve()
+    if os.path.exists(path):
+        raise error(f"{path} is a file; give the folder that holds it")
+    if not isinstance(name, str) or not _HUB_ID.fullmatch(name):
+        raise error(f"there is no folder {path}")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns="*/*"))
+    except Exception as cause:  # the hub's client lets its HTTP library's errors through
+        raise error(f"{name} is not a folder, and the hub did not supply it: {cause}") from cause
+
+
+def read_json(path: Path, error: ErrorType) -> dict[str, Any]:
+    """A JSON object in any Unicode encoding, with or without a byte order mark."""
+    try:
+        if path.stat().st_size > _MAX_JSON_BYTES:
+            raise error(f"{path} is larger than {_MAX_JSON_BYTES >> 20} MiB")
+        value = json.loads(path.read_bytes())
+    except OSError as cause:
+        raise error(f"cannot read {path}: {cause.strerror}") from cause
+    except (ValueError, RecursionError) as cause:
+        raise error(f"{path} is not valid JSON: {cause}") from cause
+    if not isinstance(value, dict):
+        raise error(f"{path} must hold a JSON object")
+    return value
+
+
+def read_header(path: Path, error: ErrorType) -> dict[str, FileTensor]:
+    """Where each tensor of a safetensors file lies, having checked that the file holds them all."""
+    try:
+        with path.open("rb") as file:
+            size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
+            if length > min(size - 8, _MAX_JSON_BYTES):
+                raise error(f"{path} is cut short or is not a safetensors file (a Git LFS pointer, perhaps)")
+            header = msgspec.json.decode(file.read(length), type=dict[str, msgspec.Raw])
+        header.pop("__metadata__", None)
+        entries = {name: msgspec.json.decode(raw, type=_Entry) for name, raw in header.items()}
+    except OSError as cause:
+        raise error(f"cannot read {path}: {cause.strerror}") from cause
+    except (msgspec.DecodeError, UnicodeDecodeError) as cause:
+        raise error(f"{path} has a damaged safetensors header: {cause}") from cause
+    tensors = {}
+    for name, entry in entries.items():
+        if entry.dtype not in _DTYPES:
+            raise error(f"{name} in {path} has the unsupported type {entry.dtype}")
+        dtype, (start, stop) = _DTYPES[entry.dtype], entry.data_offsets
+        if min(start, *entry.shape, 0) < 0 or stop - start != math.prod(entry.shape) * dtype_of(dtype).itemsize:
+            raise error(f"{path} has a damaged safetensors header: the size of {name} does not fit its shape")
+        if 8 + length + stop > size:
+            raise error(f"{path} is cut short: it has {size} bytes, and {name} ends at {8 + length + stop}")
+        tensors[name] = FileTensor(entry.shape, dtype, str(path), 8 + length + start)
+    return tensors

@@ -1,0 +1,44 @@
+"""`tp-runtime generate`"""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from tp_plugins.errors import ConfigError
+from tp_runtime.cli.shared import ModelArguments, with_model_arguments
+from tp_runtime.progress import log
+from tp_runtime.sampling_params import SamplingParams
+
+
+@with_model_arguments
+def generate(
+    arguments: ModelArguments,
+    prompt: Annotated[str, typer.Option(help="The text to continue.", show_default=False)],
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Send the prompt as a user's turn in the chat template.")
+    ] = False,
+    use: Annotated[str | None, typer.Option(help="The adapter that answers, where several are given.")] = None,
+    max_tokens: int = 64,
+    temperature: float = 0.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    seed: int | None = None,
+    stop: Annotated[list[str] | None, typer.Option(help="End before this text. May be repeated.")] = None,
+) -> None:
+    """Answer one prompt, with the adapter if one is given. The text goes to stdout and the log to stderr."""
+    params = SamplingParams(
+        max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, stop=stop
+    )
+    names = list(arguments.adapters())
+    if use is None and len(names) > 1:
+        raise ConfigError(f"several adapters are given; choose one of {', '.join(names)} with --use")
+    adapter = use or next(iter(names), None)
+    with arguments.open() as llm:
+        if adapter:
+            log.info("Answering with the adapter %s", adapter)
+        ids = llm._runtime.chat_prompt([{"role": "user", "content": prompt}], adapter) if chat else None
+        for part in llm.stream(ids or prompt, params, adapter):
+            print(part.text, end="", flush=True)
+        print()

@@ -1,0 +1,96 @@
+"""Joins a running Ray cluster, or starts a private one that talks to this machine only."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import ray
+from ray._private import ray_constants, services
+
+from tp_plugins.errors import ConfigError
+from tp_runtime.progress import log
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+_QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this makes Ray bind and announce 127.0.0.1
+}
+
+
+@contextlib.contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+class RaySession:
+    """Ray allows a process one connection, so every `LLM` shares this one. The last to leave ends what we began."""
+
+    _lock = threading.Lock()
+    _users = 0
+    _cleanup = contextlib.ExitStack()
+    embedded = False
+
+    @classmethod
+    def enter(cls) -> None:
+        with cls._lock:
+            if not ray.is_initialized():
+                cls._connect()
+            cls._users += 1
+
+    @classmethod
+    def leave(cls) -> None:
+        with cls._lock:
+            cls._users -= 1
+            if not cls._users:
+                cls._cleanup.close()
+                cls.embedded = False
+
+    @classmethod
+    def _connect(cls) -> None:
+        address = services.get_ray_address_from_environment(None, None)
+        try:
+            if address in (None, "local"):
+                cls._start_embedded()
+            else:
+                log.info("Joining the Ray cluster at %s", address)
+                ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        except BaseException as error:
+            ray.shutdown()
+            cls._cleanup.close()
+            if isinstance(error, ConnectionError):
+                advice = "start it, or run `ray stop` or set RAY_ADDRESS=local to do without it"
+                raise ConfigError(f"cannot reach the Ray cluster at {address}; {advice}") from error
+            raise
+        cls._cleanup.callback(ray.shutdown)
+
+    @classmethod
+    def _start_embedded(cls) -> None:
+        """A head asks cloud metadata addresses who hosts it, unless its home holds a cluster launcher's file."""
+        log.info("Starting an embedded Ray")
+        home = cls._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tp-runtime-", ignore_cleanup_errors=True))
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+        cls._cleanup.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
+        ray_constants.ENABLE_RAY_CLUSTER = False  # read from the environment when Ray was imported
+        user_base = {"PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", os.path.expanduser("~/.local"))}
+        with _environment(_QUIET | user_base | {"HOME": home, "RAY_enable_worker_prestart": "0"}):
+            ray.init(
+                "local", include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False,
+                object_store_memory=256 << 20,
+            )  # fmt: skip
+        cls.embedded = True

@@ -1,0 +1,50 @@
+"""Self-attention, split by heads."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from tp_plugins.attention import PagedAttention
+from tp_plugins.rope import Rope
+from tp_runtime.checkpoints.config import ModelConfig
+from tp_runtime.layers.builder import Builder
+from tp_runtime.layers.linear import FusedColumns, Projection, RowLinear
+from tp_runtime.layers.norm import Norm
+from tp_runtime.sharding import split_heads
+from tp_workers.network import Cache
+from tp_workers.recipes import Angles
+
+
+@dataclass(frozen=True)
+class Attention:
+    config: ModelConfig
+    qkv_bias: bool = False
+    output_bias: bool = False
+    head_norms: bool = False
+    window: int = 0
+
+    def __call__(self, net: Builder, name: str, x: str) -> str:
+        config, size = self.config, self.config.head_dim
+        heads = split_heads(config.num_attention_heads, config.num_key_value_heads, len(net.group))[net.rank]
+        q_width, kv_width = config.num_attention_heads * size, config.num_key_value_heads * size
+        projections = (
+            Projection(f"{name}.q_proj", (q_width, config.hidden_size), heads.queries.scaled(size)),
+            Projection(f"{name}.k_proj", (kv_width, config.hidden_size), heads.keys.scaled(size)),
+            Projection(f"{name}.v_proj", (kv_width, config.hidden_size), heads.keys.scaled(size)),
+        )
+        qkv = FusedColumns(projections, self.qkv_bias)(net, x)
+
+        caches = {"keys": f"{name}.keys", "values": f"{name}.values"}
+        cache = net.cache or Cache((), len(heads.keys), size, net.dtype)
+        net.cache = replace(cache, names=(*cache.names, *caches.values()))
+        rope = Rope(len(heads.queries), len(heads.keys), size)
+        inputs = caches | net.store("rope", Angles(config.rope_frequencies, config.max_position_embeddings))
+        if self.head_norms:
+            module, inputs["q_norm"] = Norm(f"{name}.q_norm", size, config.rms_norm_eps).declare(net)
+            _, inputs["k_norm"] = Norm(f"{name}.k_norm", size, config.rms_norm_eps).declare(net)
+            rope = replace(rope, norm_module=module, eps=config.rms_norm_eps)
+        mixed = net.add(PagedAttention(self.window), q=net.add(rope, y=qkv, **inputs), **caches)
+        output = RowLinear(f"{name}.o_proj", q_width, config.hidden_size, self.output_bias, heads.queries.scaled(size))
+        return output(net, mixed)

@@ -1,0 +1,57 @@
+"""One rank's shard while it is being described."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from tp_plugins.registry import AnyPlugin
+from tp_workers.communicators import Group
+from tp_workers.network import AllGather, AllReduce, Cache, Network, Node, Shard, Site
+from tp_workers.recipes import AnyRecipe, Stacked
+from tp_workers.sources import Slice, Source
+
+
+@dataclass
+class Builder:
+    """Collects nodes, weights and sites. It holds no tensors."""
+
+    rank: int
+    group: Group
+    dtype: str
+    source: Callable[[str, tuple[int, ...]], Source]  # a tensor, by its name and whole shape
+    cache: Cache | None = None
+    sites: list[Site] = field(default_factory=list)
+    _weights: dict[str, AnyRecipe] = field(default_factory=dict)
+    _networks: dict[str, Network] = field(default_factory=dict)
+    _nodes: list[Node] = field(default_factory=list)
+
+    def add(self, op: AnyPlugin | AllReduce | AllGather, **inputs: str) -> str:
+        return self.add_many(op, 1, **inputs)[0]
+
+    def add_many(self, op: AnyPlugin | AllReduce | AllGather, outputs: int, **inputs: str) -> tuple[str, ...]:
+        self._nodes.append(Node(op, inputs, tuple(f"%{len(self._nodes)}.{index}" for index in range(outputs))))
+        return self._nodes[-1].outputs
+
+    def sum_over_ranks(self, x: str) -> str:
+        return self.add(AllReduce(self.group), x=x) if len(self.group) > 1 else x
+
+    def store(self, name: str, recipe: AnyRecipe) -> dict[str, str]:
+        """The values that the recipe makes, by role. Layers that give one name share one copy."""
+        return {role: f"{name}:{role}" for role in self._weights.setdefault(name, recipe).specs()}
+
+    def stack(self, name: str, parts: Sequence[Slice]) -> str:
+        """A tensor in the model's type."""
+        return self.store(name, Stacked(tuple(parts), self.dtype))["weight"]
+
+    def site(self, site: Site) -> int:
+        self.sites.append(site)
+        return len(self.sites) - 1
+
+    def close_network(self, name: str, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+        """The nodes added since the last call become a network."""
+        self._networks[name] = Network(tuple(inputs), tuple(self._nodes), tuple(outputs))
+        self._nodes = []
+
+    def shard(self) -> Shard:
+        return Shard(self.dtype, self._networks, self._weights, tuple(self.sites), (self.group,), self.cache)

@@ -1,0 +1,47 @@
+"""The pre-norm decoder that the model families share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tp_plugins.activation import SiluMul
+from tp_runtime.checkpoints.config import ModelConfig
+from tp_runtime.layers.attention import Attention
+from tp_runtime.layers.builder import Builder
+from tp_runtime.layers.linear import FusedColumns, Projection, RowLinear
+from tp_runtime.layers.norm import Norm
+from tp_runtime.layers.vocabulary import Vocabulary
+from tp_runtime.sharding import split
+
+
+@dataclass(frozen=True)
+class GatedMlp:
+    config: ModelConfig
+    bias: bool = False
+
+    def __call__(self, net: Builder, name: str, x: str) -> str:
+        hidden, inner = self.config.hidden_size, self.config.intermediate_size
+        ours = split(inner, len(net.group))[net.rank]
+        gate_up = tuple(Projection(f"{name}.{part}", (inner, hidden), ours) for part in ("gate_proj", "up_proj"))
+        gated = net.add(SiluMul(), y=FusedColumns(gate_up, self.bias)(net, x))
+        return RowLinear(f"{name}.down_proj", inner, hidden, self.bias, ours)(net, gated)
+
+
+def decoder(net: Builder, config: ModelConfig, attentions: Sequence[Attention], mlp: GatedMlp) -> None:
+    """Add the networks `body` (tokens to hidden states), `head` and `adapted_head`, with one layer an attention."""
+
+    def norm(name: str, x: str, residual: str | None) -> tuple[str, str]:
+        return Norm(name, config.hidden_size, config.rms_norm_eps)(net, x, residual)
+
+    vocabulary = Vocabulary(config.vocab_size, config.hidden_size, config.tie_word_embeddings)
+    x, residual = vocabulary.embed(net, "tokens"), None
+    for index, attention in enumerate(attentions):
+        layer = f"model.layers.{index}"
+        x, residual = norm(f"{layer}.input_layernorm", x, residual)
+        x = attention(net, f"{layer}.self_attn", x)
+        x, residual = norm(f"{layer}.post_attention_layernorm", x, residual)
+        x = mlp(net, f"{layer}.mlp", x)
+    x, _ = norm("model.norm", x, residual)
+    net.close_network("body", ["tokens"], [x])
+    vocabulary.add_heads(net)

@@ -1,0 +1,115 @@
+"""Linear layers split by output (column) or by input (row), with an adapter for every token."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tp_plugins.bias import Bias
+from tp_plugins.dora import Dora
+from tp_plugins.gemm import Gemm
+from tp_plugins.lora import Lora
+from tp_plugins.registry import AnyPlugin
+from tp_runtime.layers.builder import Builder
+from tp_runtime.sharding import split
+from tp_workers.network import AllGather, Site
+from tp_workers.sources import Range, Slice
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A module of the checkpoint, and the part of its weight [out_features, in_features] that this rank holds."""
+
+    name: str
+    shape: tuple[int, int]
+    rows: Range
+    columns: Range | None = None
+
+
+@dataclass(frozen=True)
+class Product:
+    """x W^T for some stacked projections, before adapters and bias."""
+
+    output: str
+    op: AnyPlugin
+    weights: dict[str, str]
+
+
+def multiply(net: Builder, x: str, projections: Sequence[Projection]) -> Product:
+    parts = [Slice(net.source(f"{one.name}.weight", one.shape), one.rows, one.columns) for one in projections]
+    weights = {"weight": net.stack(f"{projections[0].name}.weight", parts)}
+    return Product(net.add(Gemm(), x=x, **weights), Gemm(), weights)
+
+
+def adapt(net: Builder, x: str, projections: Sequence[Projection], product: Product) -> str:
+    """Add LoRA and DoRA to a product. Both are linear in the rank's columns, so they need no collective."""
+    module, first_row = len(net.sites), 0
+    for one in projections:
+        summed_over = net.group if one.columns is not None else ()
+        net.site(
+            Site(
+                one.name,
+                "linear",
+                one.shape,
+                one.rows,
+                one.columns,
+                summed_over,
+                product.op,
+                product.weights,
+                first_row,
+            )
+        )
+        first_row += len(one.rows)
+    widths = tuple(len(one.rows) for one in projections)
+    return net.add(Dora(module, widths), y=net.add(Lora(module, widths), x=x, y=product.output))
+
+
+def add_bias(net: Builder, y: str, projections: Sequence[Projection]) -> str:
+    parts = [Slice(net.source(f"{one.name}.bias", one.shape[:1]), one.rows) for one in projections]
+    return net.add(Bias(), y=y, bias=net.stack(f"{projections[0].name}.bias", parts))
+
+
+@dataclass(frozen=True)
+class FusedColumns:
+    """Column layers that read one input, as one product. The output has each one's columns in turn."""
+
+    projections: tuple[Projection, ...]
+    bias: bool = False
+
+    def __call__(self, net: Builder, x: str) -> str:
+        y = adapt(net, x, self.projections, multiply(net, x, self.projections))
+        return add_bias(net, y, self.projections) if self.bias else y
+
+
+@dataclass(frozen=True)
+class ColumnLinear:
+    """Each rank computes some of the outputs from the whole input."""
+
+    name: str
+    in_features: int
+    out_features: int
+    bias: bool = False
+    gather_output: bool = False
+
+    def __call__(self, net: Builder, x: str) -> str:
+        ranges = split(self.out_features, len(net.group))
+        projection = Projection(self.name, (self.out_features, self.in_features), ranges[net.group.index(net.rank)])
+        y = FusedColumns((projection,), self.bias)(net, x)
+        return net.add(AllGather(net.group, tuple(map(len, ranges))), x=y) if self.gather_output else y
+
+
+@dataclass(frozen=True)
+class RowLinear:
+    """Each rank multiplies its `columns` of the input, and the ranks' results are summed."""
+
+    name: str
+    in_features: int
+    out_features: int
+    bias: bool = False
+    columns: Range | None = None  # by default, those that a `ColumnLinear` leaves on this rank
+
+    def __call__(self, net: Builder, x: str) -> str:
+        columns = self.columns or split(self.in_features, len(net.group))[net.group.index(net.rank)]
+        whole = [Projection(self.name, (self.out_features, self.in_features), Range(0, self.out_features), columns)]
+        y = net.sum_over_ranks(adapt(net, x, whole, multiply(net, x, whole)))
+        return add_bias(net, y, whole) if self.bias else y

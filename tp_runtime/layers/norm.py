@@ -1,0 +1,30 @@
+"""RMSNorm. Every rank holds the whole weight."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tp_plugins.norm import RmsNorm
+from tp_runtime.layers.builder import Builder
+from tp_workers.network import Site
+from tp_workers.sources import Range, Slice
+
+
+@dataclass(frozen=True)
+class Norm:
+    name: str
+    size: int
+    eps: float
+
+    def declare(self, net: Builder) -> tuple[int, str]:
+        """The module's number and its weight."""
+        name, shape = f"{self.name}.weight", (self.size,)
+        module = net.site(Site(self.name, "norm", shape, Range(0, self.size)))
+        return module, net.stack(name, [Slice(net.source(name, shape))])
+
+    def __call__(self, net: Builder, x: str, residual: str | None) -> tuple[str, str]:
+        """norm(x + residual), and that sum."""
+        module, weight = self.declare(net)
+        added = {"residual": residual} if residual else {}
+        normed, total = net.add_many(RmsNorm(module, self.eps), 2, x=x, weight=weight, **added)
+        return normed, total

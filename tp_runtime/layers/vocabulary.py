@@ -1,0 +1,43 @@
+"""The embedding and the head, split by vocabulary."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tp_plugins.embedding import Embedding
+from tp_plugins.gemm import Gemm
+from tp_runtime.layers.builder import Builder
+from tp_runtime.layers.linear import Product, Projection, adapt
+from tp_runtime.sharding import split
+from tp_workers.network import Site
+from tp_workers.sources import Range, Slice
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    size: int
+    hidden_size: int
+    tied: bool
+    embedding: str = "model.embed_tokens"
+    head: str = "lm_head"
+
+    def embed(self, net: Builder, tokens: str) -> str:
+        ids = self._ids(net)
+        module = net.site(Site(self.embedding, "embedding", (self.size, self.hidden_size), ids))
+        weight = self._weight(net, self.embedding)
+        return net.sum_over_ranks(net.add(Embedding(module, ids.start), weight=weight, rows=tokens))
+
+    def add_heads(self, net: Builder) -> None:
+        """The networks `head` and `adapted_head`, from hidden states to this rank's logits."""
+        weights = {"weight": self._weight(net, self.embedding if self.tied else self.head)}
+        net.close_network("head", ["hidden"], [net.add(Gemm(), x="hidden", **weights)])
+        product = Product(net.add(Gemm(), x="hidden", **weights), Gemm(), weights)
+        projection = Projection(self.head, (self.size, self.hidden_size), self._ids(net))
+        net.close_network("adapted_head", ["hidden"], [adapt(net, "hidden", [projection], product)])
+
+    def _ids(self, net: Builder) -> Range:
+        return split(self.size, len(net.group))[net.rank]
+
+    def _weight(self, net: Builder, module: str) -> str:
+        name = f"{module}.weight"
+        return net.stack(name, [Slice(net.source(name, (self.size, self.hidden_size)), self._ids(net))])

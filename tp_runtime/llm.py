@@ -1,0 +1,93 @@
+"""The blocking interface."""
+
+from __future__ import annotations
+
+import os
+import queue
+from collections.abc import Iterator
+from typing import Any, Self
+
+from tp_runtime.batches import SCORING, Adapters, Conversations, Params, Prompts, chat_prompts, make_requests
+from tp_runtime.options import Options
+from tp_runtime.progress import progress_bar
+from tp_runtime.results import Completion, RankInfo
+from tp_runtime.runtime import Prompt, Runtime
+from tp_runtime.sampling_params import SamplingParams
+from tp_runtime.scheduling.request import Request
+
+
+class LLM:
+    """A model split over ranks. Calls from several threads share its batches.
+
+    `model` is a folder or a hub id, and docs/api.md lists the options.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], tensor_parallel_size: int = 1, **options: Any) -> None:
+        self._runtime = Runtime(model, Options.parse({"tensor_parallel_size": tensor_parallel_size, **options}))
+
+    def generate(self, prompts: Prompts, sampling_params: Params = None, adapters: Adapters = None) -> list[Completion]:
+        """An answer for each prompt, in order. Parameters and adapters are one for all, or one for each prompt."""
+        results: queue.SimpleQueue[tuple[int, Completion | Exception]] = queue.SimpleQueue()
+        requests = make_requests(self._runtime, prompts, sampling_params, adapters, lambda *item: results.put(item))
+        answers = {}
+        try:
+            self._runtime.submit(requests)
+            with progress_bar("Generating", len(requests), self._runtime.options.progress) as advance:
+                for _ in requests:
+                    index, answer = results.get()
+                    if isinstance(answer, Exception):
+                        raise answer
+                    answers[index] = answer
+                    advance(1)
+        finally:
+            self._runtime.cancel(requests)
+        return [answers[index] for index in range(len(requests))]
+
+    def chat(
+        self, messages: Conversations, sampling_params: Params = None, adapters: Adapters = None
+    ) -> list[Completion]:
+        """The assistant's next turn in one conversation, or in each of several."""
+        return self.generate(chat_prompts(self._runtime, messages, adapters), sampling_params, adapters)
+
+    def score(self, prompts: Prompts, adapters: Adapters = None) -> list[list[float]]:
+        """For each prompt, the log-probability of every token after the first."""
+        return [answer.prompt_logprobs or [] for answer in self.generate(prompts, SCORING, adapters)]
+
+    def stream(
+        self, prompt: Prompt, sampling_params: SamplingParams | None = None, adapter: str | None = None
+    ) -> Iterator[Completion]:
+        """One answer, a token at a time. Closing the iterator cancels the request."""
+        parts: queue.SimpleQueue[Completion | Exception] = queue.SimpleQueue()
+        request = self._runtime.request(prompt, sampling_params or SamplingParams(), adapter, parts.put, streaming=True)
+        return self._drain(request, parts)
+
+    def load_adapter(self, name: str, path: str | os.PathLike[str], replace: bool = False) -> None:
+        """Give a name to the PEFT adapter in a folder or a hub repository."""
+        self._runtime.library.load(name, path, replace)
+
+    def unload_adapter(self, name: str) -> None:
+        self._runtime.library.unload(name)
+
+    def ranks(self) -> list[RankInfo]:
+        return list(self._runtime.coordinator.group.ranks)
+
+    def close(self) -> None:
+        """End the ranks. Requests that are still running fail."""
+        self._runtime.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _drain(self, request: Request, parts: queue.SimpleQueue[Completion | Exception]) -> Iterator[Completion]:
+        try:
+            self._runtime.submit([request])
+            while not isinstance(part := parts.get(), Exception):
+                yield part
+                if part.finish_reason:
+                    return
+            raise part
+        finally:
+            self._runtime.cancel([request])

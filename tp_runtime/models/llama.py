@@ -1,0 +1,11 @@
+"""Llama 1 to 3, SmolLM and their relatives."""
+
+from tp_runtime.checkpoints.config import ModelConfig
+from tp_runtime.layers.attention import Attention
+from tp_runtime.layers.builder import Builder
+from tp_runtime.layers.decoder import GatedMlp, decoder
+
+
+def describe(net: Builder, config: ModelConfig) -> None:
+    attention = Attention(config, qkv_bias=config.attention_bias, output_bias=config.attention_bias)
+    decoder(net, config, [attention] * config.num_hidden_layers, GatedMlp(config, bias=config.mlp_bias))

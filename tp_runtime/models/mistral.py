@@ -1,0 +1,11 @@
+"""Mistral: no biases, and a sliding window in every layer."""
+
+from tp_runtime.checkpoints.config import ModelConfig
+from tp_runtime.layers.attention import Attention
+from tp_runtime.layers.builder import Builder
+from tp_runtime.layers.decoder import GatedMlp, decoder
+
+
+def describe(net: Builder, config: ModelConfig) -> None:
+    attention = Attention(config, window=config.sliding_window or 0)
+    decoder(net, config, [attention] * config.num_hidden_layers, GatedMlp(config))

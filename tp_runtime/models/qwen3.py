@@ -1,0 +1,13 @@
+"""Qwen3: a norm on each head of q and k."""
+
+from tp_runtime.checkpoints.config import ModelConfig
+from tp_runtime.layers.attention import Attention
+from tp_runtime.layers.builder import Builder
+from tp_runtime.layers.decoder import GatedMlp, decoder
+from tp_runtime.models.qwen2 import windows
+
+
+def describe(net: Builder, config: ModelConfig) -> None:
+    bias = config.attention_bias
+    attentions = [Attention(config, bias, bias, head_norms=True, window=window) for window in windows(config)]
+    decoder(net, config, attentions, GatedMlp(config))

@@ -1,0 +1,59 @@
+"""The options of `LLM` and `AsyncLLM`."""
+
+from __future__ import annotations
+
+import difflib
+from typing import Annotated, Any, Literal
+
+import msgspec
+import torch
+
+from tp_plugins.errors import ConfigError
+from tp_workers.sources import name_of
+
+Count = Annotated[int, msgspec.Meta(ge=1)]
+Seconds = Annotated[float, msgspec.Meta(gt=0)]
+
+
+class Options(msgspec.Struct, frozen=True, kw_only=True):
+    """docs/api.md describes each."""
+
+    tensor_parallel_size: Count = 1
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    engine: Literal["auto", "cuda", "cpu"] = "auto"
+    load_format: Literal["auto", "dummy"] = "auto"
+    share_gpus: bool = False
+    max_model_len: Count | None = None
+    max_num_seqs: Annotated[int, msgspec.Meta(ge=1, le=4096)] = 256
+    max_num_batched_tokens: Annotated[int, msgspec.Meta(ge=1, le=65536)] | None = None
+    max_loras: Annotated[int, msgspec.Meta(ge=1, le=4096)] = 32
+    max_lora_rank: Annotated[int, msgspec.Meta(ge=1, le=1024)] = 256
+    gpu_memory_utilization: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.9
+    num_gpu_blocks_override: Count | None = None
+    placement_timeout: Seconds = 60.0
+    step_timeout: Seconds = 120.0
+    max_restarts: Annotated[int, msgspec.Meta(ge=0)] = 3
+    progress: bool = True
+
+    @classmethod
+    def parse(cls, given: dict[str, Any]) -> Options:
+        fields = {field.name: field for field in msgspec.structs.fields(cls)}
+        checked = {}
+        for name, value in given.items():
+            if name not in fields:
+                hint = "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(name, fields, 1))
+                raise ConfigError(f"unknown option {name}{hint}")
+            try:
+                plain = name_of(value) if isinstance(value, torch.dtype) else value
+                checked[name] = msgspec.convert(plain, fields[name].type)
+            except msgspec.ValidationError as error:
+                raise ConfigError(f"{name}={value!r} is invalid: {_expectation(fields[name].type, error)}") from None
+        return cls(**checked)
+
+
+def _expectation(annotation: Any, error: Exception) -> str:
+    kind = msgspec.inspect.type_info(annotation)
+    for member in kind.types if isinstance(kind, msgspec.inspect.UnionType) else (kind,):
+        if isinstance(member, msgspec.inspect.LiteralType):
+            return f"expected one of {', '.join(map(str, member.values))}"
+    return str(error)

@@ -1,0 +1,82 @@
+"""Decides what each rank builds, from the checkpoint, the options and the hardware."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from tp_plugins.batch import PAGE
+from tp_plugins.errors import ConfigError
+from tp_plugins.planning import Limits
+from tp_runtime.checkpoints import Checkpoint
+from tp_runtime.layers.builder import Builder
+from tp_runtime.models import FAMILIES
+from tp_runtime.options import Options
+from tp_runtime.sharding import split
+from tp_workers.messages import Build
+from tp_workers.network import Shard
+from tp_workers.sources import dtype_of
+
+_STEP_TOKENS = {"cpu": 512, "cuda": 8192}
+_USUAL_RANK = 16
+
+
+@dataclass(frozen=True)
+class Plan:
+    builds: tuple[Build, ...]
+    max_model_len: int
+    limits: Limits
+
+    @property
+    def engine(self) -> str:
+        return self.builds[0].engine
+
+
+def context_length(checkpoint: Checkpoint, options: Options) -> int:
+    longest = checkpoint.config.max_position_embeddings
+    if (options.max_model_len or 0) > longest:
+        raise ConfigError(f"max_model_len is {options.max_model_len}, but the model has only {longest} positions")
+    return options.max_model_len or longest
+
+
+def describe_shards(checkpoint: Checkpoint, options: Options, device: str) -> list[Shard]:
+    config = replace(checkpoint.config, max_position_embeddings=context_length(checkpoint, options))
+    dtype = options.dtype if options.dtype != "auto" else "float32" if device == "cpu" else config.dtype
+    group, shards = tuple(range(options.tensor_parallel_size)), []
+    for rank in group:
+        net = Builder(rank, group, dtype, checkpoint.source)
+        FAMILIES[config.model_type](net, config)
+        shards.append(net.shard())
+    return shards
+
+
+def make_plan(checkpoint: Checkpoint, options: Options, device: str) -> Plan:
+    """`device` is "cpu" or "cuda"."""
+    length, ranks = context_length(checkpoint, options), options.tensor_parallel_size
+    tokens = options.max_num_batched_tokens or max(_STEP_TOKENS[device], options.max_num_seqs)
+    limits = Limits(tokens, min(options.max_num_seqs, tokens), -(-length // PAGE))
+    sharers = ranks if options.share_gpus or device == "cpu" else 1
+    builds = tuple(
+        Build(
+            shard=shard,
+            engine=device if options.engine == "auto" else options.engine,
+            limits=Limits(
+                limits.tokens, limits.sequences, limits.blocks_each, shard.cache.kv_heads if shard.cache else 1
+            ),
+            vocabulary=split(checkpoint.config.vocab_size, ranks),
+            slots=options.max_loras,
+            max_lora_rank=options.max_lora_rank,
+            adapter_bytes=_adapter_bytes(shard, max(options.max_loras * _USUAL_RANK, options.max_lora_rank)),
+            memory_share=options.gpu_memory_utilization / sharers,
+        )
+        for shard in describe_shards(checkpoint, options, device)
+    )
+    return Plan(builds, length, limits)
+
+
+def _adapter_bytes(shard: Shard, rank: int) -> int:
+    """The size of factors with this much rank in all on every projection."""
+    sites = [site for site in shard.sites[:-1] if site.kind == "linear"]
+    values = sum(len(site.rows) + (len(site.columns) if site.columns else site.shape[1]) for site in sites)
+    return rank * values * dtype_of(shard.dtype).itemsize

@@ -1,0 +1,34 @@
+"""What `LLM` returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tp_workers.messages import Memory
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    """A whole answer, or in a stream the part that is new. Only a stream's last part has a `finish_reason`."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason | None
+    logprobs: list[float]  # one for each of `token_ids`
+    top_logprobs: list[dict[int, float]] | None  # the likeliest ids at each, when `logprobs` is above 0
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[float] | None = None  # of each prompt token after the first, when asked for
+    prompt_top_logprobs: list[dict[int, float]] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankInfo:
+    rank: int
+    node: str
+    pid: int
+    device: str
+    engine: str
+    memory: Memory

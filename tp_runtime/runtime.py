@@ -1,0 +1,126 @@
+"""What `LLM` and `AsyncLLM` share: starting and closing, and checking requests."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import operator
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tp_plugins.batch import PAGE
+from tp_plugins.errors import RequestError
+from tp_runtime.adapters.library import Library
+from tp_runtime.answers import Answer, Deliver
+from tp_runtime.checkpoints import Checkpoint
+from tp_runtime.coordinator import Coordinator
+from tp_runtime.launchers import Launcher
+from tp_runtime.options import Options
+from tp_runtime.plan import describe_shards, make_plan
+from tp_runtime.progress import log
+from tp_runtime.sampling_params import SamplingParams
+from tp_runtime.scheduling.request import Request
+from tp_runtime.text import Conversation, Tokenizer
+
+Prompt = str | Sequence[int]
+_MAX_TOKEN_CHARACTERS = 256  # longer than any vocabulary's longest token, so that a huge text is refused unread
+
+
+class Runtime:
+    def __init__(self, model: str | os.PathLike[str], options: Options) -> None:
+        self.options = options
+        self.checkpoint = Checkpoint.open(model, dummy=options.load_format == "dummy")  # type: ignore[arg-type]
+        describe_shards(self.checkpoint, options, "cpu")  # finds a bad checkpoint before anything starts
+        self.tokenizer = Tokenizer(self.checkpoint.folder)
+        self._eos_ids = frozenset(self.checkpoint.config.eos_token_id) or frozenset(self.tokenizer.eos_ids)
+        with contextlib.ExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tp-runtime-")))
+            launcher = _launcher(options)
+            stack.callback(launcher.close)
+            self.plan = make_plan(self.checkpoint, options, launcher.device)
+            self.coordinator = Coordinator(launcher, self.plan, options, folder)
+            stack.callback(self.coordinator.close)
+            self.library = Library(self.plan.builds[0].shard.sites, options.max_lora_rank, folder)
+            self._cleanup = stack.pop_all()
+        atexit.register(self.close)
+        cached = self.coordinator.group.blocks * PAGE
+        self.max_model_len = min(self.plan.max_model_len, cached)
+        if cached < self.plan.max_model_len:
+            log.warning("The KV cache holds %d tokens, so that is the longest a request can be", cached)
+        log.info(
+            "Ready: %d ranks on the %s engine in %s, with a KV cache of %d tokens",
+            len(self.plan.builds), self.plan.engine, self.plan.builds[0].shard.dtype, cached,
+        )  # fmt: skip
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        self._cleanup.close()
+
+    def chat_prompt(self, conversation: Conversation, adapter: str | None) -> list[int]:
+        return self._encode(self.tokenizer.render(conversation), special=False)
+
+    def request(
+        self, prompt: Prompt, params: SamplingParams, adapter: str | None, deliver: Deliver, streaming: bool = False
+    ) -> Request:
+        """A checked request, not yet submitted. One with nothing to compute is answered here, and has `ended`."""
+        if not isinstance(params, SamplingParams):
+            raise RequestError(f"expected SamplingParams, not {type(params).__name__}")
+        version = None if adapter is None else self.library.get(adapter)
+        ids = self._encode(prompt) if isinstance(prompt, str) else _integers(prompt)
+        if not ids:
+            raise RequestError("the prompt is empty")
+        if len(ids) + (params.max_tokens != 0) > self.max_model_len:
+            raise RequestError(f"the prompt has {len(ids)} tokens, which leaves no room within {self._limit}")
+        self._check_ids("the prompt", ids)
+        self._check_ids("logit_bias", list(params.logit_bias or ()))
+        self._check_ids("stop_token_ids", params.stop_token_ids or ())
+        if params.stop:
+            self.tokenizer.require("stop strings")
+        limit = self.max_model_len if params.max_tokens is None else len(ids) + int(params.max_tokens)
+        stop_ids = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else self._eos_ids)
+        answer = Answer(self.tokenizer, ids, params, deliver, streaming)
+        request = Request(ids, params, version, answer, min(limit, self.max_model_len), stop_ids)
+        if not request.wanted:
+            request.ended = True
+            answer.finished()
+        return request
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        self.coordinator.submit([request for request in requests if not request.ended])
+
+    def cancel(self, requests: Sequence[Request]) -> None:
+        if unfinished := [request for request in requests if not request.ended]:
+            self.coordinator.cancel(unfinished)
+
+    @property
+    def _limit(self) -> str:
+        return f"max_model_len={self.max_model_len}"
+
+    def _encode(self, text: str, special: bool = True) -> list[int]:
+        if len(text) > _MAX_TOKEN_CHARACTERS * self.max_model_len:
+            raise RequestError(f"the prompt has {len(text)} characters, far more than fit in {self._limit}")
+        return self.tokenizer.encode(text, special) if text else []
+
+    def _check_ids(self, what: str, ids: Sequence[int]) -> None:
+        size = self.checkpoint.config.vocab_size
+        if ids and not 0 <= min(ids) <= max(ids) < size:
+            wrong = next(token for token in ids if not 0 <= token < size)
+            raise RequestError(f"{what} has the token id {wrong}, which is out of range: ids go from 0 to {size - 1}")
+
+
+def _integers(prompt: Any) -> list[int]:
+    try:
+        if not isinstance(prompt, bytes | dict | set):
+            return list(map(operator.index, prompt))
+    except TypeError:
+        pass
+    raise RequestError(f"a prompt is a string or a list of token ids, not {prompt!r:.80}")
+
+
+def _launcher(options: Options) -> Launcher:
+    from tp_runtime.launchers.ray_actors import RayLauncher
+
+    return RayLauncher(options)

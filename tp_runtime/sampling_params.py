@@ -1,0 +1,88 @@
+"""How a request chooses its tokens and when it ends."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any
+
+from tp_plugins.errors import RequestError
+
+MAX_LOGPROBS = 100
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """docs/api.md describes each field."""
+
+    max_tokens: int | None = 16  # None goes on to the end of the context
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    seed: int | None = None
+    stop: str | Sequence[str] | None = ()
+    stop_token_ids: Sequence[int] | None = ()
+    ignore_eos: bool = False
+    logprobs: int | None = 0
+    prompt_logprobs: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
+
+    def __post_init__(self) -> None:
+        for name, (expected, holds) in _RULES.items():
+            if not holds(value := getattr(self, name)):
+                raise RequestError(f"{name} must be {expected}, not {value!r:.80}")
+        if self.max_tokens == 0 and self.prompt_logprobs is None:
+            raise RequestError("max_tokens must be at least 1, unless prompt_logprobs is set")
+
+    @property
+    def _stop_strings(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+
+
+def _integer(value: Any, low: float = 0, high: float = 2**63 - 1) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and low <= int(value) <= high
+
+
+def _number(value: Any, low: float, high: float) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and low <= value <= high  # type: ignore[operator]
+
+
+def _stops(value: Any) -> bool:
+    stops = [value] if isinstance(value, str) else value or ()
+    if not isinstance(stops, Sequence) or len(stops) > MAX_STOPS:
+        return False
+    return all(isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in stops)
+
+
+def _bias(value: Any) -> bool:
+    return isinstance(value, Mapping) and all(_integer(key) and _number(bias, -100, 100) for key, bias in value.items())
+
+
+_ALTERNATIVES = f"None or an integer from 0 to {MAX_LOGPROBS}", lambda v: v is None or _integer(v, 0, MAX_LOGPROBS)
+_PENALTY = "a number from -2 to 2", lambda v: _number(v, -2, 2)
+_RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "max_tokens": ("None or a positive integer", lambda v: v is None or _integer(v)),
+    "temperature": ("a number from 0 to 1000", lambda v: _number(v, 0, 1000)),
+    "top_k": ("a positive integer, or 0 or -1 for no limit", lambda v: _integer(v, -1)),
+    "top_p": ("a number above 0 and at most 1", lambda v: _number(v, 0, 1) and v > 0),
+    "seed": ("None or an integer", lambda v: v is None or _integer(v, -math.inf, math.inf)),
+    "stop": (f"up to {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters", _stops),
+    "stop_token_ids": (
+        "a list of token ids",
+        lambda v: v is None or (isinstance(v, Sequence) and all(map(_integer, v))),
+    ),
+    "ignore_eos": ("True or False", lambda v: isinstance(v, bool)),
+    "logprobs": _ALTERNATIVES,
+    "prompt_logprobs": _ALTERNATIVES,
+    "presence_penalty": _PENALTY,
+    "frequency_penalty": _PENALTY,
+    "repetition_penalty": ("a number from 0.01 to 100", lambda v: _number(v, 0.01, 100)),
+    "logit_bias": ("a mapping from token ids to numbers from -100 to 100", lambda v: v is None or _bias(v)),
+}

@@ -1,0 +1,1 @@
+"""Which tokens run in each step. Nothing here touches a tensor."""

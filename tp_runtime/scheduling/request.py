@@ -1,0 +1,78 @@
+"""A request's whole state. Ranks hold nothing that cannot be rebuilt from it."""
+
+from __future__ import annotations
+
+import hashlib
+import secrets
+from typing import Protocol
+
+from tp_runtime.adapters.library import Version
+from tp_runtime.results import FinishReason
+from tp_runtime.sampling_params import SamplingParams
+from tp_workers.messages import Choice, Penalties
+
+
+class Listener(Protocol):
+    """Called on the coordinator's thread, so it must be quick. A request ends with `finished` or `failed`, once."""
+
+    def scored(self, logprob: float, alternatives: dict[int, float] | None) -> None: ...
+
+    def generated(
+        self, token: int, logprob: float, alternatives: dict[int, float] | None, last: FinishReason | None
+    ) -> bool:
+        """Take a token, and say whether the request should stop here."""
+
+    def finished(self) -> None: ...
+
+    def failed(self, error: Exception) -> None: ...
+
+
+class Request:
+    def __init__(
+        self, prompt: list[int], params: SamplingParams, adapter: Version | None, listener: Listener, limit: int,
+        stop_ids: frozenset[int],
+    ) -> None:  # fmt: skip
+        self.params, self.adapter, self.listener = params, adapter, listener
+        self.prompt_length = len(prompt)
+        self.limit = limit  # the most tokens, with the prompt
+        self.stop_ids = stop_ids
+        self.seed = secrets.randbits(64) if params.seed is None else int(params.seed)
+        self.tokens = list(prompt)  # past `known`, placeholders for tokens that are still being sampled
+        self.known = len(prompt)
+        self.computed = 0  # tokens whose keys and values are cached, or will be by the steps already sent
+        self.to_score = 0 if params.prompt_logprobs is None else len(prompt) - 1
+        self.scores_sent = 0
+        self.scores_known = 0
+        self.blocks: list[int] = []
+        self.slot = 0
+        self.ended = False
+        self._penalised = bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
+        self.plain = not (params.temperature or params.logprobs or params.logit_bias or self._penalised)
+
+    @property
+    def wanted(self) -> int:
+        """Tokens that can run now. The last token of a finished sequence never does."""
+        return min(len(self.tokens), self.limit - 1) - self.computed
+
+    def choice(self) -> Choice:
+        """How to choose the next token. The noise depends on the seed and the position alone, so a replay repeats it."""
+        params = self.params
+        digest = hashlib.blake2b(f"{self.seed:x} {len(self.tokens)}".encode(), digest_size=6).digest()
+        penalties = None
+        if self._penalised:
+            amounts = map(float, (params.presence_penalty, params.frequency_penalty, params.repetition_penalty))
+            penalties = Penalties(list(self.tokens), self.prompt_length, *amounts)
+        return Choice(
+            temperature=float(params.temperature),
+            top_k=max(int(params.top_k), 0),
+            top_p=float(params.top_p),
+            noise=int.from_bytes(digest) / 2**48,
+            alternatives=int(params.logprobs or 0),
+            bias={int(token): float(bias) for token, bias in (params.logit_bias or {}).items()},
+            penalties=penalties,
+        )
+
+    def forget_unacknowledged(self) -> None:
+        """Go back to what the ranks have reported, because they are gone."""
+        del self.tokens[self.known :]
+        self.computed, self.scores_sent, self.blocks = 0, self.scores_known, []

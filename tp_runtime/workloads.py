@@ -1,0 +1,79 @@
+"""Benchmark workloads, run through the public interface."""
+
+from __future__ import annotations
+
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+from tp_runtime.llm import LLM
+from tp_runtime.sampling_params import SamplingParams
+from tp_workers.network import Site
+
+PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+
+
+@dataclass(frozen=True)
+class Workload:
+    requests: int
+    tokens_in: int
+    tokens_out: int
+
+
+WORKLOADS = {"single": Workload(1, 128, 256), "chat": Workload(64, 128, 256), "bulk": Workload(256, 1024, 128)}
+
+
+def write_random_adapter(
+    folder: Path, sites: Sequence[Site], seed: int, rank: int, dora: bool, targets: Sequence[str] = PROJECTIONS
+) -> None:
+    """An adapter in PEFT's format, of realistic size for weights with a deviation of 0.02."""
+    random = np.random.default_rng(seed)
+    sites = [site for site in sites if site.name.endswith(tuple(targets))]
+    longest = rank * max(max(site.shape) for site in sites)
+    noise = torch.from_numpy(random.standard_normal(2 * longest, np.float32) * 0.01).bfloat16()
+
+    def draw(*shape: int) -> torch.Tensor:
+        return noise[random.integers(longest) :][: np.prod(shape)].view(shape).clone()
+
+    tensors = {}
+    for site in sites:
+        (outputs, inputs), prefix = site.shape, f"base_model.model.{site.name}"
+        tensors[f"{prefix}.lora_A.weight"], tensors[f"{prefix}.lora_B.weight"] = draw(rank, inputs), draw(outputs, rank)
+        if dora:
+            tensors[f"{prefix}.lora_magnitude_vector"] = (1 + draw(outputs)) * 0.02 * inputs**0.5
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "use_dora": dora, "target_modules": list(targets)}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / "adapter_model.safetensors")
+
+
+def load_random_adapters(llm: LLM, count: int, rank: int, dora: bool) -> list[str]:
+    names = [f"{'dora' if dora else 'lora'}-{rank}-{index}" for index in range(count)]
+    for seed, name in enumerate(names):
+        with tempfile.TemporaryDirectory(prefix="tp-runtime-") as folder:
+            write_random_adapter(Path(folder), llm._runtime.plan.builds[0].shard.sites, seed, rank, dora)
+            llm.load_adapter(name, folder)
+    return names
+
+
+def measure(llm: LLM, workload: Workload, adapters: Sequence[str], repeats: int) -> float:
+    """Output tokens a second, prefill included: the median of `repeats` runs on fresh prompts, after a short warm-up."""
+    random, rates = np.random.default_rng(), []
+    names = [adapters[index % len(adapters)] if adapters else None for index in range(workload.requests)]
+    for run in range(1 + repeats):
+        requests, tokens_out = (workload.requests, workload.tokens_out) if run else (max(len(adapters), 1), 2)
+        shape = len(names[:requests]), workload.tokens_in
+        prompts = random.integers(llm._runtime.checkpoint.config.vocab_size, size=shape).tolist()
+        params = SamplingParams(max_tokens=tokens_out, temperature=0, ignore_eos=True)
+        start = time.perf_counter()
+        answers = llm.generate(prompts, params, names[:requests])
+        rates.append(sum(len(answer.token_ids) for answer in answers) / (time.perf_counter() - start))
+    return statistics.median(rates[1:])
