@@ -16,7 +16,7 @@ from tp_runtime.sampling_params import SamplingParams
 
 
 class AsyncLLM:
-    """`LLM` with coroutines. The constructor blocks until the ranks are ready; cancelling a call cancels its requests."""
+    """`LLM` with coroutines. The constructor blocks until the ranks are ready. A cancelled call ends its requests."""
 
     def __init__(self, model: str | os.PathLike[str], tensor_parallel_size: int = 1, **options: Any) -> None:
         self._runtime = Runtime(model, Options.parse({"tensor_parallel_size": tensor_parallel_size, **options}))
@@ -74,7 +74,7 @@ class AsyncLLM:
         await asyncio.to_thread(self._runtime.library.unload, name)
 
     def ranks(self) -> list[RankInfo]:
-        return list(self._runtime.coordinator.group.ranks)
+        return self._runtime.replicas.ranks()
 
     async def close(self) -> None:
         await asyncio.to_thread(self._runtime.close)

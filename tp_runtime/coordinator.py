@@ -9,16 +9,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tp_plugins.errors import RankError, TpRuntimeError
-from tp_runtime.adapters.residency import Residency
 from tp_runtime.group import Bell, RankGroup
 from tp_runtime.launchers import Launcher
 from tp_runtime.options import Options
 from tp_runtime.plan import Plan
 from tp_runtime.progress import log
-from tp_runtime.scheduling.blocks import Blocks
 from tp_runtime.scheduling.request import Request
 from tp_runtime.scheduling.scheduler import Scheduler
-from tp_workers.messages import Sampled, Staged
+from tp_workers.messages import Sampled
 
 
 class _Closed(TpRuntimeError):
@@ -54,7 +52,7 @@ class Coordinator:
             for request in requests:
                 self.scheduler.add(request)
 
-        self._call(add)
+        self.call(add)
 
     def cancel(self, requests: Sequence[Request]) -> None:
         def end() -> None:
@@ -72,7 +70,8 @@ class Coordinator:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _call(self, function: Callable[[], None]) -> None:
+    def call(self, function: Callable[[], None]) -> None:
+        """Run a function on the coordinator's thread, between steps."""
         with self._lock:
             if self._ended:
                 raise type(self._ended)(*self._ended.args)
@@ -86,8 +85,7 @@ class Coordinator:
         except BaseException:
             group.close()
             raise
-        residency = Residency(self._options.max_loras, len(group.ranks), group.send)
-        scheduler = Scheduler(self._plan.limits, Blocks(group.blocks), residency)
+        scheduler = Scheduler(self._plan, self._options, group.blocks, group.send)
         for request in unfinished:
             request.forget_unacknowledged()
             scheduler.add(request)
@@ -122,15 +120,13 @@ class Coordinator:
                 self._calls.get()()
             while step := scheduler.schedule():
                 group.send(step)
-            if not scheduler.flights and not scheduler.residency.loading:
+            if not scheduler.expects_reply:
                 heard = time.monotonic() + 1
-            for _, reply in group.receive(1.0):
+            for rank, reply in group.receive(1.0):
                 heard = time.monotonic()
+                scheduler.hear(rank, reply)
                 if isinstance(reply, Sampled):
-                    scheduler.acknowledge(reply)
                     self._failures = 0
-                elif isinstance(reply, Staged):
-                    scheduler.residency.staged(reply)
             if time.monotonic() - heard > self._options.step_timeout:
                 raise RankError(f"the ranks hung: no reply within step_timeout={self._options.step_timeout:g} s")
 

@@ -69,7 +69,7 @@ class LLM:
         self._runtime.library.unload(name)
 
     def ranks(self) -> list[RankInfo]:
-        return list(self._runtime.coordinator.group.ranks)
+        return self._runtime.replicas.ranks()
 
     def close(self) -> None:
         """End the ranks. Requests that are still running fail."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import os
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -19,8 +20,14 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     """docs/api.md describes each."""
 
     tensor_parallel_size: Count = 1
+    data_parallel_size: Count = 1
+    launcher: Literal["ray", "mpi"] = "ray"
+    quantization: Literal["fp8", "w4a8", "w4a8-g128"] | None = None
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    fp8_route: Literal["auto", "overlapped", "low-latency", "general", "dequantize"] = "auto"
+    w4a8_layout: Literal["omniserve", "deepcompressor"] | None = None
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    engine: Literal["auto", "cuda", "cpu"] = "auto"
+    engine: Literal["auto", "cuda", "tensorrt", "cpu"] = "auto"
     load_format: Literal["auto", "dummy"] = "auto"
     share_gpus: bool = False
     max_model_len: Count | None = None
@@ -28,6 +35,11 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     max_num_batched_tokens: Annotated[int, msgspec.Meta(ge=1, le=65536)] | None = None
     max_loras: Annotated[int, msgspec.Meta(ge=1, le=4096)] = 32
     max_lora_rank: Annotated[int, msgspec.Meta(ge=1, le=1024)] = 256
+    adapter_dir: str | None = None
+    adapter_gpu_bytes: Count | None = None
+    adapter_host_bytes: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    adapter_disk_bytes: Count | None = None
+    enable_prefix_caching: bool = True
     gpu_memory_utilization: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.9
     num_gpu_blocks_override: Count | None = None
     placement_timeout: Seconds = 60.0
@@ -45,6 +57,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
                 raise ConfigError(f"unknown option {name}{hint}")
             try:
                 plain = name_of(value) if isinstance(value, torch.dtype) else value
+                plain = os.fspath(plain) if isinstance(plain, os.PathLike) else plain
                 checked[name] = msgspec.convert(plain, fields[name].type)
             except msgspec.ValidationError as error:
                 raise ConfigError(f"{name}={value!r} is invalid: {_expectation(fields[name].type, error)}") from None

@@ -16,11 +16,10 @@ from tp_plugins.errors import RequestError
 from tp_runtime.adapters.library import Library
 from tp_runtime.answers import Answer, Deliver
 from tp_runtime.checkpoints import Checkpoint
-from tp_runtime.coordinator import Coordinator
-from tp_runtime.launchers import Launcher
 from tp_runtime.options import Options
 from tp_runtime.plan import describe_shards, make_plan
 from tp_runtime.progress import log
+from tp_runtime.replicas import Replicas
 from tp_runtime.sampling_params import SamplingParams
 from tp_runtime.scheduling.request import Request
 from tp_runtime.text import Conversation, Tokenizer
@@ -38,15 +37,13 @@ class Runtime:
         self._eos_ids = frozenset(self.checkpoint.config.eos_token_id) or frozenset(self.tokenizer.eos_ids)
         with contextlib.ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tp-runtime-")))
-            launcher = _launcher(options)
-            stack.callback(launcher.close)
-            self.plan = make_plan(self.checkpoint, options, launcher.device)
-            self.coordinator = Coordinator(launcher, self.plan, options, folder)
-            stack.callback(self.coordinator.close)
-            self.library = Library(self.plan.builds[0].shard.sites, options.max_lora_rank, folder)
+            self.replicas = Replicas(options, lambda device: make_plan(self.checkpoint, options, device), folder)
+            stack.callback(self.replicas.close)
+            self.plan = self.replicas.plan
+            self.library = Library(self.checkpoint, self.plan, options, self.replicas, folder)
             self._cleanup = stack.pop_all()
         atexit.register(self.close)
-        cached = self.coordinator.group.blocks * PAGE
+        cached = min(coordinator.group.blocks for coordinator in self.replicas.coordinators) * PAGE
         self.max_model_len = min(self.plan.max_model_len, cached)
         if cached < self.plan.max_model_len:
             log.warning("The KV cache holds %d tokens, so that is the longest a request can be", cached)
@@ -60,7 +57,8 @@ class Runtime:
         self._cleanup.close()
 
     def chat_prompt(self, conversation: Conversation, adapter: str | None) -> list[int]:
-        return self._encode(self.tokenizer.render(conversation), special=False)
+        template = None if adapter is None else self.library.get(adapter).chat_template
+        return self._encode(self.tokenizer.render(conversation, template), special=False)
 
     def request(
         self, prompt: Prompt, params: SamplingParams, adapter: str | None, deliver: Deliver, streaming: bool = False
@@ -89,11 +87,11 @@ class Runtime:
         return request
 
     def submit(self, requests: Sequence[Request]) -> None:
-        self.coordinator.submit([request for request in requests if not request.ended])
+        self.replicas.submit([request for request in requests if not request.ended])
 
     def cancel(self, requests: Sequence[Request]) -> None:
         if unfinished := [request for request in requests if not request.ended]:
-            self.coordinator.cancel(unfinished)
+            self.replicas.cancel(unfinished)
 
     @property
     def _limit(self) -> str:
@@ -118,9 +116,3 @@ def _integers(prompt: Any) -> list[int]:
     except TypeError:
         pass
     raise RequestError(f"a prompt is a string or a list of token ids, not {prompt!r:.80}")
-
-
-def _launcher(options: Options) -> Launcher:
-    from tp_runtime.launchers.ray_actors import RayLauncher
-
-    return RayLauncher(options)

@@ -65,7 +65,7 @@ def load_random_adapters(llm: LLM, count: int, rank: int, dora: bool) -> list[st
 
 
 def measure(llm: LLM, workload: Workload, adapters: Sequence[str], repeats: int) -> float:
-    """Output tokens a second, prefill included: the median of `repeats` runs on fresh prompts, after a short warm-up."""
+    """Output tokens a second, prefill included: the median of `repeats` runs on fresh prompts, after a warm-up."""
     random, rates = np.random.default_rng(), []
     names = [adapters[index % len(adapters)] if adapters else None for index in range(workload.requests)]
     for run in range(1 + repeats):

@@ -40,6 +40,12 @@ def prefetch(addresses: tl.tensor, PDL: tl.constexpr) -> None:
 
 
 @triton.jit
+def only_if(mask: tl.tensor, condition: tl.tensor) -> tl.tensor:
+    """mask & condition, for a scalar condition, to which the interpreter's `&` gives the wrong type."""
+    return tl.where(condition, mask, False)
+
+
+@triton.jit
 def table_entry(table: tl.tensor, slot: tl.tensor, module: tl.tensor, MODULES: tl.constexpr) -> tl.tensor:
     return table + (slot * MODULES + module) * FIELDS
 

@@ -19,7 +19,7 @@ def test_a_mixed_batch_with_chunked_prefill_and_preemption(ray_session, zoo, fam
             llm.load_adapter(name, folder)
         params = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True, prompt_logprobs=0)
         answers = llm.generate(PROMPTS, params, NAMES)
-        scheduler = llm._runtime.coordinator.scheduler
+        scheduler = llm._runtime.replicas.coordinators[0].scheduler
         assert scheduler.preemptions > 0
         assert scheduler.blocks.free == 4
     for prompt, name, answer in zip(PROMPTS, NAMES, answers, strict=True):

@@ -38,7 +38,8 @@ ADAPTERS = {
     "partial": dict(r=9, lora_alpha=4, target_modules=["v_proj", "down_proj"], use_dora=True, use_rslora=True),
 }
 _TEMPLATE = (
-    "{% for m in messages %}<{{ m.role }}>{{ m.content }}\n{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
+    "{% for m in messages %}<{{ m.role }}>{{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
 )
 
 
@@ -101,7 +102,9 @@ class Zoo:
     def _model(self, family):
         kind, settings = FAMILIES[family]
         torch.manual_seed(0)
-        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **_SHAPE | settings))
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(kind, **_SHAPE | settings)
+        )
         with torch.no_grad():
             for parameter in model.parameters():
                 if parameter.dim() == 1:  # biases and norms start as constants, which would hide mistakes

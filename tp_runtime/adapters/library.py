@@ -7,15 +7,20 @@ import os
 import shutil
 import threading
 import weakref
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tp_plugins.errors import AdapterError, UnknownAdapterError
 from tp_runtime.adapters.peft import read_modules
+from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.checkpoints.files import find_folder, read_header, read_json
-from tp_workers.messages import ModuleSources
-from tp_workers.network import Site
+from tp_runtime.options import Options
+from tp_runtime.plan import Plan
+from tp_workers.adapter_messages import ModuleSources
+
+if TYPE_CHECKING:
+    from tp_runtime.replicas import Replicas
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,13 +30,14 @@ class Version:
     number: int
     name: str
     modules: dict[int, ModuleSources]
+    chat_template: str | None = None
 
 
 class Library:
     """Safe to call from any thread."""
 
-    def __init__(self, sites: Sequence[Site], max_rank: int, folder: Path) -> None:
-        self._sites, self._max_rank, self._folder = sites, max_rank, folder
+    def __init__(self, checkpoint: Checkpoint, plan: Plan, options: Options, replicas: Replicas, folder: Path) -> None:
+        self._sites, self._max_rank, self._folder = plan.builds[0].shard.sites, options.max_lora_rank, folder
         self._versions: dict[str, Version] = {}
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()
@@ -57,6 +63,9 @@ class Library:
     def unload(self, name: str) -> None:
         with self._lock:
             del self._versions[self.get(name).name]
+
+    def names(self) -> list[str]:
+        return list(self._versions)
 
     def get(self, name: str) -> Version:
         if not isinstance(name, str) or (version := self._versions.get(name)) is None:

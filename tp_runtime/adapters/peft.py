@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tp_plugins.errors import AdapterError
-from tp_workers.messages import ModuleSources
+from tp_workers.adapter_messages import ModuleSources
 from tp_workers.network import Site
 from tp_workers.sources import FileTensor
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from tp_plugins.errors import AdapterError
 from tp_runtime.adapters.library import Version
-from tp_workers.messages import Command, Commit, Drop, Stage, Staged
+from tp_workers.adapter_messages import Commit, Drop, Stage, Staged
+from tp_workers.messages import Command
 
 
 @dataclass
@@ -26,6 +27,7 @@ class Residency:
 
     def __init__(self, slots: int, ranks: int, send: Callable[[Command], None]) -> None:
         self._ranks, self._send = ranks, send
+        self.hits = self.loads = self.evictions = 0
         self._free = list(range(slots, 0, -1))
         self._entries: OrderedDict[int, _Entry] = OrderedDict()  # the least recently used first
 
@@ -39,6 +41,7 @@ class Residency:
         if entry is None:
             if self._free or self._evict():
                 self._entries[version.number] = _Entry(version, self._free.pop(), self._ranks)
+                self.loads += 1
                 self._send(Stage(version.number, version.modules))
             return None
         if entry.awaited:
@@ -46,6 +49,7 @@ class Residency:
         if entry.error:
             self._drop(entry)
             raise AdapterError(f"the adapter {version.name!r} failed to load: {entry.error}")
+        self.hits += not entry.fresh
         entry.users, entry.fresh = entry.users + 1, False
         return entry.slot
 
@@ -70,6 +74,7 @@ class Residency:
     def _evict(self) -> bool:
         idle = next((one for one in self._entries.values() if not (one.users or one.awaited or one.fresh)), None)
         if idle:
+            self.evictions += 1
             self._drop(idle)
         return idle is not None
 

@@ -34,7 +34,7 @@ def bench(
         for name in set(given or ()) - set(known):
             raise ConfigError(f"{flag} is one of {', '.join(known)}, not {name!r}")
     start = time.perf_counter()
-    with arguments.open() as llm:
+    with arguments.open(enable_prefix_caching=False) as llm:
         log.info("Started in %.1f s", time.perf_counter() - start)
         for one in ["given"] if arguments.adapter else kind or ["dora"]:
             adapters = list(arguments.adapters())

@@ -27,8 +27,14 @@ class ModelArguments:
     model: Annotated[str, typer.Argument(help="A folder or a hub id.", show_default=False)]
     adapter: Annotated[list[str] | None, flag("NAME=PATH of an adapter to load. May be repeated.")] = None
     tensor_parallel_size: Annotated[int | None, flag("The number of ranks.", "--tensor-parallel-size", "-tp")] = None
+    data_parallel_size: Annotated[int | None, flag("Groups of ranks.", "--data-parallel-size", "-dp")] = None
+    launcher: Annotated[str | None, flag("ray, or mpi under mpirun.")] = None
+    quantization: Annotated[str | None, flag("fp8, w4a8 or w4a8-g128.")] = None
+    kv_cache_dtype: Annotated[str | None, flag("auto or fp8.")] = None
+    fp8_route: Annotated[str | None, flag("auto, overlapped, low-latency, general or dequantize.")] = None
+    w4a8_layout: Annotated[str | None, flag("omniserve or deepcompressor: who packed a W4A8 checkpoint.")] = None
     dtype: Annotated[str | None, flag("auto, bfloat16, float16 or float32.")] = None
-    engine: Annotated[str | None, flag("auto, cuda or cpu.")] = None
+    engine: Annotated[str | None, flag("auto, cuda, tensorrt or cpu.")] = None
     load_format: Annotated[str | None, flag("dummy makes random weights from config.json.")] = None
     share_gpus: Annotated[bool | None, flag("Let ranks share a GPU. Slow; for tests.", "--share-gpus")] = None
     max_model_len: Annotated[int | None, flag("The most tokens in a prompt and its answer.")] = None
@@ -36,6 +42,14 @@ class ModelArguments:
     max_num_batched_tokens: Annotated[int | None, flag("The most tokens in a step.")] = None
     max_loras: Annotated[int | None, flag("The most adapters on the ranks at once.")] = None
     max_lora_rank: Annotated[int | None, flag("The highest adapter rank.")] = None
+    adapter_dir: Annotated[str | None, flag("Serve each subfolder as an adapter, loaded on first use.")] = None
+    adapter_gpu_bytes: Annotated[int | None, flag("Each rank's budget for adapters on its device.")] = None
+    adapter_host_bytes: Annotated[int | None, flag("Each rank's budget for adapters in host memory.")] = None
+    adapter_disk_bytes: Annotated[int | None, flag("The budget for copies of adapters on disk.")] = None
+    enable_prefix_caching: Annotated[
+        bool | None,
+        flag("Reuse the KV of repeated prefixes.", "--enable-prefix-caching/--no-enable-prefix-caching"),
+    ] = None
     gpu_memory_utilization: Annotated[float | None, flag("The share of each GPU's memory to use.")] = None
     placement_timeout: Annotated[float | None, flag("Seconds to wait for room in the cluster.")] = None
     step_timeout: Annotated[float | None, flag("Seconds of silence after which ranks count as hung.")] = None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Protocol
 
+from tp_runtime.options import Options
 from tp_workers.link import Endpoint
 
 
@@ -19,3 +20,9 @@ class Launcher(Protocol):
 
     def close(self) -> None:
         """Give back what the launcher holds."""
+
+
+def make_launcher(options: Options) -> Launcher:
+    from tp_runtime.launchers.ray_actors import RayLauncher
+
+    return RayLauncher(options)

@@ -55,7 +55,7 @@ class Request:
         return min(len(self.tokens), self.limit - 1) - self.computed
 
     def choice(self) -> Choice:
-        """How to choose the next token. The noise depends on the seed and the position alone, so a replay repeats it."""
+        """How to choose the next token. The noise depends on the seed and the position alone, so replays agree."""
         params = self.params
         digest = hashlib.blake2b(f"{self.seed:x} {len(self.tokens)}".encode(), digest_size=6).digest()
         penalties = None

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tp_plugins.batch import Sequences
 from tp_plugins.errors import AdapterError
-from tp_plugins.planning import Limits
 from tp_runtime.adapters.residency import Residency
+from tp_runtime.options import Options
+from tp_runtime.plan import Plan
 from tp_runtime.results import FinishReason
 from tp_runtime.scheduling.blocks import Blocks
 from tp_runtime.scheduling.request import Request
-from tp_workers.messages import Choice, Sampled, Step
+from tp_workers.adapter_messages import Staged
+from tp_workers.messages import Choice, Command, Reply, Sampled, Step
 
 STEPS_IN_FLIGHT = 2  # a placeholder can name only the previous step's tokens
 
@@ -28,10 +31,11 @@ class Flight:
 
 
 class Scheduler:
-    """First come, first served. When the cache is full, the newest request gives up its blocks and starts over later."""
+    """First come, first served. When the cache is full, the newest request gives up its blocks and waits again."""
 
-    def __init__(self, limits: Limits, blocks: Blocks, residency: Residency) -> None:
-        self._limits, self.blocks, self.residency = limits, blocks, residency
+    def __init__(self, plan: Plan, options: Options, blocks: int, send: Callable[[Command], None]) -> None:
+        self._limits, self.blocks = plan.limits, Blocks(blocks)
+        self.residency = Residency(options.max_loras, len(plan.builds), send)
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self.flights: deque[Flight] = deque()
@@ -50,7 +54,17 @@ class Scheduler:
             self._admit(counts, budget)
         return self._step(counts) if counts else None
 
-    def acknowledge(self, sampled: Sampled) -> None:
+    @property
+    def expects_reply(self) -> bool:
+        return bool(self.flights) or self.residency.loading
+
+    def hear(self, rank: int, reply: Reply) -> None:
+        if isinstance(reply, Sampled):
+            self._acknowledge(reply)
+        elif isinstance(reply, Staged):
+            self.residency.staged(reply)
+
+    def _acknowledge(self, sampled: Sampled) -> None:
         flight = self.flights.popleft()
         for index, request in enumerate(flight.scoring, len(flight.generating)):
             if not request.ended:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
@@ -13,8 +14,9 @@ from torch.nn import functional
 
 from tp_plugins.adapter_table import RANK_ALIGNMENT, AdapterTable, ModuleWeights
 from tp_plugins.contract import MatrixProduct
-from tp_workers.messages import ModuleSources
-from tp_workers.network import Shard, Site
+from tp_workers.adapter_messages import AdapterCommand, AdapterReply, Commit, Drop, ModuleSources, Stage, Staged
+from tp_workers.messages import Build
+from tp_workers.network import Site
 from tp_workers.recipes import Context
 from tp_workers.sources import Slice, dtype_of
 
@@ -31,12 +33,25 @@ class _Staged:
 class AdapterStore:
     """`stage` runs on a thread and a stream of its own. The rest belongs to the rank's loop."""
 
-    def __init__(self, shard: Shard, stored: Mapping[str, Tensor], table: AdapterTable, context: Context) -> None:
+    def __init__(self, build: Build, stored: Mapping[str, Tensor], context: Context) -> None:
+        shard = build.shard
+        self.table = AdapterTable(build.slots, len(shard.sites), build.max_lora_rank, context.device)
+        self._stager = ThreadPoolExecutor(1, "stager")
         self._sites, self._dtype = shard.sites, dtype_of(shard.dtype)
-        self._stored, self._table, self._context = stored, table, context
+        self._stored, self._context = stored, context
         self._stream = torch.cuda.Stream(context.device) if context.device.type == "cuda" else None
         self._staged: dict[int, dict[int, _Staged]] = {}
         self._slots: dict[int, int] = {}
+
+    def obey(self, command: AdapterCommand, reply: Callable[[AdapterReply], None]) -> None:
+        match command:
+            case Stage():
+                staging = self._stager.submit(self.stage, command.version, command.modules)
+                staging.add_done_callback(lambda done: reply(Staged(command.version, str(done.exception() or ""))))
+            case Commit():
+                self.commit(command.version, command.slot)
+            case Drop():
+                self.drop(command.version)
 
     def stage(self, version: int, modules: Mapping[int, ModuleSources]) -> None:
         with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
@@ -61,13 +76,13 @@ class AdapterStore:
                     torch.is_tensor, (module.weights.a, module.weights.b, module.magnitude, module.squares)
                 ):
                     tensor.record_stream(torch.cuda.current_stream())
-        self._table.assign(slot, weights)
+        self.table.assign(slot, weights)
         self._slots[version] = slot
 
     def drop(self, version: int) -> None:
         self._staged.pop(version, None)
         if version in self._slots:
-            self._table.assign(self._slots.pop(version), {})
+            self.table.assign(self._slots.pop(version), {})
 
     def _read(self, site: Site, sources: ModuleSources) -> _Staged:
         files, device = self._context.files, self._context.device

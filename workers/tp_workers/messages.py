@@ -6,12 +6,10 @@ import msgspec
 
 from tp_plugins.batch import Sequences
 from tp_plugins.planning import Limits
+from tp_workers.adapter_messages import AdapterCommand, AdapterReply
+from tp_workers.message import Message
 from tp_workers.network import Shard
-from tp_workers.sources import Range, Source
-
-
-class Message(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
-    pass
+from tp_workers.sources import Range
 
 
 class Note(Message, frozen=True):
@@ -69,35 +67,6 @@ class Step(Message, frozen=True):
     choices: dict[int, Choice] = {}  # by index in `rows`
 
 
-class ModuleSources(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What an adapter holds for one module, whole. Each rank cuts it by its site."""
-
-    a: Source
-    b: Source
-    scale: float
-    magnitude: Source | None = None
-
-
-class Stage(Message, frozen=True):
-    """Bring an adapter to the device while steps go on. The reply is `Staged`."""
-
-    version: int
-    modules: dict[int, ModuleSources]
-
-
-class Commit(Message, frozen=True):
-    """Point a slot at an adapter that every rank has staged."""
-
-    version: int
-    slot: int
-
-
-class Drop(Message, frozen=True):
-    """Forget an adapter, staged or committed."""
-
-    version: int
-
-
 class Stop(Message, frozen=True):
     pass
 
@@ -136,11 +105,6 @@ class Sampled(Message, frozen=True):
     alternatives: dict[int, dict[int, float]] = {}
 
 
-class Staged(Message, frozen=True):
-    version: int
-    error: str = ""
-
-
 class Failed(Message, frozen=True):
     """The rank has stopped."""
 
@@ -148,5 +112,5 @@ class Failed(Message, frozen=True):
     text: str
 
 
-Command = Note | Build | Allocate | Step | Stage | Commit | Drop | Stop
-Reply = Note | Hello | Progress | Built | Ready | Sampled | Staged | Failed
+Command = Note | Build | Allocate | Step | Stop | AdapterCommand
+Reply = Note | Hello | Progress | Built | Ready | Sampled | Failed | AdapterReply

@@ -7,7 +7,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tp_plugins.adapter_table import AdapterTable
 from tp_plugins.batch import PAGE, Sequences
 from tp_plugins.planning import Planner
 from tp_workers import engines, memory
@@ -39,9 +38,8 @@ class Model:
         memory.require(device, build.memory_share, shard.weight_bytes)
         self._stored = load_weights(shard, context, progress)
         self._make_cache(1)
-        table = AdapterTable(build.slots, len(shard.sites), build.max_lora_rank, device)
-        self.adapters = AdapterStore(shard, self._stored, table, context)
-        self._planner = Planner(build.limits, table)
+        self.adapters = AdapterStore(build, self._stored, context)
+        self._planner = Planner(build.limits, self.adapters.table)
         self._body, plain, adapted = (
             engines.build(build.engine, shard.networks[name], self._stored, context)
             for name in ("body", "head", "adapted_head")

@@ -13,6 +13,7 @@ import torch
 
 from tp_plugins.errors import TpRuntimeError
 from tp_workers import communicators, messages
+from tp_workers.adapter_messages import AdapterCommand
 from tp_workers.communicators import Board, Communicator, Group
 from tp_workers.head import Picks
 from tp_workers.link import Endpoint, Link
@@ -37,7 +38,6 @@ class Rank:
         self._seat = seat
         self._link = Link(endpoint, seat.rank, messages.Hello(seat.node, os.getpid(), str(seat.device)))
         self._reporter = ThreadPoolExecutor(1, "reporter")  # waits for the GPU, so that the loop never does
-        self._stager = ThreadPoolExecutor(1, "stager")
         self._model: Model
 
     def serve(self) -> None:
@@ -62,12 +62,8 @@ class Rank:
                 picks = self._model.step(command)
                 if self._seat.rank == 0:
                     self._reporter.submit(self._report, picks)
-            case messages.Stage():
-                self._stager.submit(self._stage, command)
-            case messages.Commit():
-                self._model.adapters.commit(command.version, command.slot)
-            case messages.Drop():
-                self._model.adapters.drop(command.version)
+            case _ if isinstance(command, AdapterCommand):
+                self._model.adapters.obey(command, self._link.send)
             case messages.Build():
                 self._model = Model(command, self._seat.rank, self._connect(command.shard.groups), self._progress)
                 self._link.send(messages.Built(self._model.blocks_that_fit()))
@@ -87,14 +83,6 @@ class Rank:
             self._link.send(picks.read())
         except Exception as error:
             self._link.send(_failure(error))
-
-    def _stage(self, command: messages.Stage) -> None:
-        try:
-            self._model.adapters.stage(command.version, command.modules)
-        except Exception as error:
-            self._link.send(messages.Staged(command.version, _failure(error).text))
-        else:
-            self._link.send(messages.Staged(command.version))
 
 
 def _failure(error: Exception) -> messages.Failed:

@@ -64,7 +64,7 @@ def _penalised(logits: Tensor, choices: Sequence[Choice], previous: Tensor) -> T
 
 
 def _draw(logits: Tensor, choices: Sequence[Choice]) -> Tensor:
-    """Invert the distribution at each row's noise, in the order of the ids, so that neighbours in a batch don't matter."""
+    """Invert the distribution at each row's noise, in the order of the ids, whatever the other rows ask for."""
     width = logits.shape[1]
     settings = [(max(one.temperature, 1e-6), min(one.top_k or width, width), one.top_p, one.noise) for one in choices]
     temperature, top_k, top_p, noise = to_device(settings, torch.float64, logits.device).split(1, dim=1)

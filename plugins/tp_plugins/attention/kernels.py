@@ -16,7 +16,7 @@ _NOTHING = tl.constexpr(-1e30)  # finite, so that a row which sees no key in a p
 
 @triton.jit
 def _attend(
-    q: tl.tensor, state: tuple, cache: tuple, first_page: tl.tensor, end_page: tl.tensor,
+    q: tl.tensor, state: tl.tuple, cache: tl.tuple, first_page: tl.tensor, end_page: tl.tensor,
     positions: tl.tensor, length: tl.tensor, SHAPE: tl.constexpr, MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Fold a range of pages into the running (sum of values, largest score, sum of weights) of each query."""

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tp_plugins.batch import Batch
-from tp_plugins.primitives import release, wait
+from tp_plugins.primitives import only_if, release, wait
 
 
 @triton.jit
@@ -18,7 +18,8 @@ def _look_up(
     row, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * BN + tl.arange(0, BN)
     token = tl.load(tokens + row)
     local = tl.where(token < 0, tl.load(previous - 1 - token, token < 0, 0), token).to(tl.int64) - FIRST_ID
-    tl.store(out + row * N + n, tl.load(weight + local * N + n, (n < N) & (local >= 0) & (local < V), 0.0), n < N)
+    owned = only_if(n < N, (local >= 0) & (local < V))
+    tl.store(out + row * N + n, tl.load(weight + local * N + n, owned, 0.0), n < N)
 
 
 def look_up(batch: Batch, weight: Tensor, out: Tensor, first_id: int) -> None:

@@ -15,7 +15,7 @@ from tp_plugins.rope import Rope
 
 
 class Epilogue(Plugin, frozen=True):
-    """Lora, Dora, Bias and a tail, fused. It takes their inputs; `y` may be a product's partials [tokens, splits, N]."""
+    """Lora, Dora, Bias and a tail, fused. It takes their inputs; `y` may be partials [tokens, splits, N]."""
 
     module: int
     widths: tuple[int, ...]

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tp_plugins.batch import Batch
-from tp_plugins.primitives import GAIN, RANK, SHIFT, B, as_pointer, release, table_entry, wait
+from tp_plugins.primitives import GAIN, RANK, SHIFT, B, as_pointer, only_if, release, table_entry, wait
 
 
 class How(NamedTuple):
@@ -84,16 +84,16 @@ def _load_shrunk(
 ) -> tl.tensor:  # fmt: skip
     r = first_rank + tl.arange(0, 16)
     at = shrunk + (rows[:, None] * HOW.sections + section) * (HOW.shrink_splits * HOW.max_rank) + r[None, :]
-    mask = live[:, None] & (first_rank < rank)
+    mask = only_if(live[:, None], first_rank < rank)
     total = tl.load(at, mask, 0.0)
-    for split in tl.static_range(1, HOW.shrink_splits):
+    for split in tl.static_range(1, tl.constexpr(HOW.shrink_splits)):
         total += tl.load(at + split * HOW.max_rank, mask, 0.0)
     return total
 
 
 @triton.jit
 def _load_weights(
-    bias: tl.tensor, table: tl.tensor, module: tl.tensor, slot: tl.tensor, run: tuple, HOW: tl.constexpr
+    bias: tl.tensor, table: tl.tensor, module: tl.tensor, slot: tl.tensor, run: tl.tuple, HOW: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """What a run needs that no earlier kernel writes: B's address, rank and first 16 ranks, the gain and the shift."""
     section, offset, n, inside = run
@@ -103,26 +103,26 @@ def _load_weights(
     gain, shift = tl.full(n.shape, 1.0, tl.float32), tl.zeros(n.shape, tl.float32)
     if HOW.dora:
         gains, shifts = tl.load(entry + GAIN), tl.load(entry + SHIFT)
-        gain = tl.load(as_pointer(gains, tl.float32) + n, inside & (gains != 0), 1.0)
-        shift = tl.load(as_pointer(shifts, tl.float32) + n, inside & (shifts != 0), 0.0)
+        gain = tl.load(as_pointer(gains, tl.float32) + n, only_if(inside, gains != 0), 1.0)
+        shift = tl.load(as_pointer(shifts, tl.float32) + n, only_if(inside, shifts != 0), 0.0)
     if HOW.bias:
         shift += tl.load(bias + offset + n, inside, 0.0).to(tl.float32)
     return b, rank, _load_b(b, rank, 0, n, inside), gain, shift
 
 
 @triton.jit
-def _load_product(y: tl.tensor, rows: tl.tensor, live: tl.tensor, run: tuple, HOW: tl.constexpr) -> tl.tensor:
+def _load_product(y: tl.tensor, rows: tl.tensor, live: tl.tensor, run: tl.tuple, HOW: tl.constexpr) -> tl.tensor:
     _, offset, n, inside = run
     at, mask = y + rows[:, None] * (HOW.splits * HOW.width) + (offset + n)[None, :], live[:, None] & inside[None, :]
     total = tl.load(at, mask, 0.0).to(tl.float32)
-    for split in tl.static_range(1, HOW.splits):
+    for split in tl.static_range(1, tl.constexpr(HOW.splits)):
         total += tl.load(at + split * HOW.width, mask, 0.0)
     return total
 
 
 @triton.jit
 def _expand_rest(
-    total: tl.tensor, shrunk: tl.tensor, rows: tl.tensor, live: tl.tensor, run: tuple, b: tl.tensor, rank: tl.tensor,
+    total: tl.tensor, shrunk: tl.tensor, rows: tl.tensor, live: tl.tensor, run: tl.tuple, b: tl.tensor, rank: tl.tensor,
     HOW: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     section, _, n, inside = run
@@ -136,7 +136,8 @@ def _expand_rest(
 @triton.jit
 def finish_pair(
     y: tl.tensor, shrunk: tl.tensor, bias: tl.tensor, table: tl.tensor, module: tl.tensor,
-    rows: tl.tensor, live: tl.tensor, slot: tl.tensor, left: tuple, right: tuple, HOW: tl.constexpr, PDL: tl.constexpr,
+    rows: tl.tensor, live: tl.tensor, slot: tl.tensor, left: tl.tuple, right: tl.tuple,
+    HOW: tl.constexpr, PDL: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Two float32 blocks [tile, columns] of the layer's output.
 

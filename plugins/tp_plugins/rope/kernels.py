@@ -7,7 +7,7 @@ from torch import Tensor
 from tp_plugins.batch import PAGE, Batch
 from tp_plugins.contract import Tensors
 from tp_plugins.epilogue.kernels import Stages, block_shape, finish_pair, load_tile
-from tp_plugins.primitives import table_entry, weight_or_replacement
+from tp_plugins.primitives import only_if, table_entry, weight_or_replacement
 from tp_plugins.rope import Rope
 
 
@@ -36,7 +36,8 @@ def _rotate_and_cache(
         inside = d < HALF
         mask = live[:, None] & inside[None, :]
         angle = angles + tl.load(positions + rows, live, 0)[:, None] * D + d[None, :]
-        cos, sin = tl.load(angle, mask & (section < 2), 1.0), tl.load(angle + HALF, mask & (section < 2), 0.0)
+        rotated = only_if(mask, section < 2)
+        cos, sin = tl.load(angle, rotated, 1.0), tl.load(angle + HALF, rotated, 0.0)
         cache_row = tl.load(cache_rows + rows, live, 0).to(tl.int64)
         low, high = finish_pair(
             y, shrunk, bias, table, module, rows, live, slot,

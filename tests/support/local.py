@@ -1,0 +1,31 @@
+"""One rank's networks in this process, with no Ray."""
+
+import torch
+
+from tp_plugins.adapter_table import AdapterTable
+from tp_plugins.batch import PAGE
+from tp_plugins.planning import Planner
+from tp_runtime.checkpoints import Checkpoint
+from tp_runtime.options import Options
+from tp_runtime.plan import make_plan
+from tp_workers import engines
+from tp_workers.communicators import Communicator
+from tp_workers.model import load_weights
+from tp_workers.recipes import Context
+from tp_workers.sources import Files, dtype_of
+
+
+class LocalRank:
+    def __init__(self, model, device, blocks=16, **options):
+        checkpoint = Checkpoint.open(model, dummy=options.get("load_format") == "dummy")
+        (self.build,) = make_plan(checkpoint, Options.parse(options), device.type).builds
+        shard, cache = self.build.shard, self.build.shard.cache
+        self.context = Context(device, Files(), {(0,): Communicator()})
+        self.stored = load_weights(shard, self.context, lambda loaded: None)
+        shape = blocks, cache.kv_heads, PAGE, cache.head_dim
+        self.stored |= {name: torch.zeros(shape, dtype=dtype_of(cache.dtype), device=device) for name in cache.names}
+        self.table = AdapterTable(self.build.slots, len(shard.sites), self.build.max_lora_rank, device)
+        self.planner = Planner(self.build.limits, self.table)
+
+    def program(self, engine, network="body"):
+        return engines.build(engine, self.build.shard.networks[network], self.stored, self.context)
