@@ -1,0 +1,144 @@
+"""Times one step of one rank's shard on a GPU, kernel by kernel, with random weights and DoRA adapters.
+
+    python benchmarks/step_profile.py benchmarks/shapes/8b --layers 4 --steps 1x1@256 64x1@256 8x1024@0
+
+A step is SEQUENCESxTOKENS@CONTEXT. With -tp N it runs rank 0's shard alone, without its collectives.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import statistics
+from collections import defaultdict
+from collections.abc import Callable
+
+import torch
+from msgspec.structs import replace
+
+from tp_plugins.adapter_table import AdapterTable, ModuleWeights
+from tp_plugins.batch import PAGE, Batch, Sequences
+from tp_plugins.planning import Planner
+from tp_runtime.checkpoints import Checkpoint
+from tp_runtime.options import Options
+from tp_runtime.plan import make_plan
+from tp_workers import engines
+from tp_workers.communicators import Communicator
+from tp_workers.model import load_weights
+from tp_workers.recipes import Context
+from tp_workers.sources import Files, dtype_of
+
+
+class Rig:
+    """Rank 0's body, with a KV cache and adapters."""
+
+    def __init__(self, model: str, layers: int | None, device: torch.device, **options: object) -> None:
+        checkpoint = Checkpoint.open(model, dummy=True)
+        config = replace(checkpoint.config, num_hidden_layers=layers or checkpoint.config.num_hidden_layers)
+        self.layers = config.num_hidden_layers
+        plan = make_plan(dataclasses.replace(checkpoint, config=config), Options.parse(options), "cuda")
+        self.build, self.device = plan.builds[0], device
+        self.context = Context(device, Files(), defaultdict(Communicator))
+        self.table = AdapterTable(self.build.slots, len(self.build.shard.sites), self.build.max_lora_rank, device)
+        self.stored: dict[str, torch.Tensor] = {}
+        self.body = engines.build(self.build.engine, self.build.shard.networks["body"], self.stored, self.context)
+
+    def load(self, blocks: int, adapters: int, rank: int) -> None:
+        shard, cache = self.build.shard, self.build.shard.cache
+        self.stored |= load_weights(shard, self.context, lambda loaded: None)
+        for name in cache.names:
+            self.stored[name] = self._random(blocks, cache.kv_heads, PAGE, cache.head_dim).to(dtype_of(cache.dtype))
+        for slot in range(1, adapters + 1):
+            weights = {
+                module: ModuleWeights(
+                    a=self._random(rank, len(site.columns) if site.columns else site.shape[1]),
+                    b=self._random(len(site.rows), rank),
+                    gain=torch.ones(len(site.rows), device=self.device),
+                )
+                for module, site in enumerate(shard.sites[:-1])
+                if site.kind == "linear"
+            }
+            self.table.assign(slot, weights)
+
+    def batch(self, step: str, adapters: int) -> Batch:
+        count, tokens, context = parse_step(step)
+        each = -(-(context + tokens) // PAGE)
+        sequences = Sequences(
+            tokens=torch.randint(1000, (count * tokens,)).tolist(),
+            counts=[tokens] * count,
+            starts=[context] * count,
+            slots=sorted(index % adapters + 1 if adapters else 0 for index in range(count)),
+            blocks=[list(range(index * each, (index + 1) * each)) for index in range(count)],
+        )
+        planner = Planner(self.build.limits, self.table)
+        return planner.plan(sequences, planner.capacity(count, prefill=False) if tokens == 1 else None)
+
+    def capture(self, batch: Batch) -> torch.cuda.CUDAGraph:
+        self.body(batch, batch.tokens)
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin()
+        self.body(batch, batch.tokens)
+        graph.capture_end()
+        return graph
+
+    def _random(self, *shape: int) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype_of(self.build.shard.dtype), device=self.device).normal_(0, 0.01)
+
+
+def parse_step(step: str) -> tuple[int, ...]:
+    return tuple(map(int, step.replace("@", "x").split("x")))
+
+
+def blocks_for(steps: list[str]) -> int:
+    return max(count * -(-(context + tokens) // PAGE) for count, tokens, context in map(parse_step, steps))
+
+
+def microseconds(run: Callable[[], None], repeats: int = 9) -> float:
+    """The median time on the device, with the runs queued back to back."""
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    run()
+    events[0].record()
+    for event in events[1:]:
+        run()
+        event.record()
+    events[-1].synchronize()
+    return 1000 * statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:]))
+
+
+def timeline(run: Callable[[], None], layers: int) -> list[tuple[str, float]]:
+    """A layer's kernels, each with the time by which it moved the end of the work on. Kernels overlap."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        run()
+        torch.cuda.synchronize()
+    kernels = [event for event in profile.events() if event.device_type.name == "CUDA" and "Memset" not in event.name]
+    kernels.sort(key=lambda event: event.time_range.end)
+    gains = [(b.name[:24], b.time_range.end - a.time_range.end) for a, b in zip(kernels, kernels[1:], strict=False)]
+    each = len(gains) // layers
+    rows = [gains[layer * each : (layer + 1) * each] for layer in range(min(1, layers - 1), layers)]
+    return [(column[0][0], statistics.median(gain for _, gain in column)) for column in zip(*rows, strict=True)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("--layers", type=int)
+    parser.add_argument("--steps", nargs="+", default=["1x1@256", "64x1@256", "256x1@1088", "8x1024@0"])
+    parser.add_argument("--adapters", type=int, nargs="+", default=[32])
+    parser.add_argument("--rank", type=int, default=16)
+    parser.add_argument("-tp", type=int, default=1)
+    parser.add_argument("--options", type=json.loads, default={}, help="options of LLM, as JSON")
+    given = parser.parse_args()
+    torch.cuda.set_stream(torch.cuda.Stream())
+    rig = Rig(given.model, given.layers, torch.device("cuda"), tensor_parallel_size=given.tp, **given.options)
+    rig.load(blocks_for(given.steps), max(given.adapters), given.rank)
+    for step in given.steps:
+        for adapters in given.adapters:
+            batch = rig.batch(step, adapters)
+            graph = rig.capture(batch)
+            print(f"{step}, {adapters} adapters: {microseconds(graph.replay) / rig.layers:.1f} us a layer")
+            print("   ", ", ".join(f"{name} {gain:.1f}" for name, gain in timeline(graph.replay, rig.layers)))
+
+
+if __name__ == "__main__":
+    main()
