@@ -81,6 +81,12 @@ class Progress(Message, frozen=True):
     loaded: int  # bytes of weights, since the last such message
 
 
+class Notice(Message, frozen=True):
+    """Something for the driver to log."""
+
+    text: str
+
+
 class Built(Message, frozen=True):
     blocks: int  # that fit
 
@@ -113,4 +119,4 @@ class Failed(Message, frozen=True):
 
 
 Command = Note | Build | Allocate | Step | Stop | AdapterCommand
-Reply = Note | Hello | Progress | Built | Ready | Sampled | Failed | AdapterReply
+Reply = Note | Hello | Progress | Notice | Built | Ready | Sampled | Failed | AdapterReply

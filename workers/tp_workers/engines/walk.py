@@ -38,13 +38,17 @@ class Walk:
         for index, node in enumerate(self._network.nodes):
             op, tensors = node.op, {role: values[value] for role, value in node.inputs.items()}
             results: tuple[Tensor, ...]
-            if isinstance(op, AllReduce):
-                results = (self._communicators[op.group].all_reduce(tensors["x"]),)
-            elif isinstance(op, AllGather):
-                results = (self._communicators[op.group].join_columns(tensors["x"], op.widths),)
+            if isinstance(op, AllReduce | AllGather):
+                results = (self._exchange(op, tensors["x"], batch.launcher.compile_only),)
             else:
                 results = self._apply(op, batch, tensors)
             made.update(zip(node.outputs, results, strict=False))
             for value in self._dead.get(index, ()):
                 del made[value]
         return tuple(made[value] for value in self._network.outputs)
+
+    def _exchange(self, op: AllReduce | AllGather, x: Tensor, shape_only: bool) -> Tensor:
+        communicator = self._communicators[op.group]
+        if isinstance(op, AllReduce):
+            return x if shape_only else communicator.all_reduce(x)
+        return x.new_empty(len(x), sum(op.widths)) if shape_only else communicator.join_columns(x, op.widths)
