@@ -19,6 +19,27 @@ class Note(Message, frozen=True):
     value: bytes
 
 
+class Toolchain(msgspec.Struct, frozen=True):
+    """What a TensorRT plan was built with."""
+
+    library: str
+    card: str
+    lowering: str  # a digest of the code that defines plans
+
+    def differences(self, here: Toolchain) -> str:
+        labels = {"library": "the library", "card": "the card", "lowering": "tp-runtime's lowering"}
+        pairs = {label: (getattr(self, field), getattr(here, field)) for field, label in labels.items()}
+        return "; ".join(f"{label} was {then} and is now {now}" for label, (then, now) in pairs.items() if then != now)
+
+
+class Prebuilt(msgspec.Struct, frozen=True):
+    """One rank's part of an engine folder."""
+
+    folder: str
+    toolchain: Toolchain
+    plans: dict[str, bytes]  # by key
+
+
 class Build(Message, frozen=True):
     """Connect, load the weights and measure the room that is left. The reply is `Built`."""
 
@@ -30,6 +51,7 @@ class Build(Message, frozen=True):
     max_lora_rank: int
     adapter_bytes: int  # to keep free for adapters
     memory_share: float  # of the device, for everything that this rank holds
+    prebuilt: Prebuilt | None = None
 
 
 class Allocate(Message, frozen=True):

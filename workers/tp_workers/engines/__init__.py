@@ -16,6 +16,7 @@ Program = Callable[..., tuple[Tensor, ...]]
 _ENGINES = {
     "cpu": "tp_workers.engines.cpu",
     "cuda": "tp_workers.engines.cuda",
+    "tensorrt": "tp_workers.engines.tensorrt",
 }
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -16,11 +16,16 @@ from tp_workers.network import Network
 from tp_workers.recipes import Context
 
 
-def launch(plugin: Plugin, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
+def launch(
+    plugin: Plugin,
+    batch: Batch,
+    inputs: Tensors,
+    allocate: Callable[[TensorSpec, torch.device], Tensor] = TensorSpec.empty,
+) -> tuple[Tensor, ...]:
     """The plugin's outputs, then its workspace."""
     device = batch.tokens.device
     specs = {role: TensorSpec.of(tensor) for role, tensor in inputs.items()}
-    outputs = [spec.empty(device) for spec in plugin.outputs(specs)]
+    outputs = [allocate(spec, device) for spec in plugin.outputs(specs)]
     workspace = torch.empty(plugin.workspace(batch, specs), dtype=torch.uint8, device=device)
     plugin.launch(batch, inputs, outputs, workspace)
     return *outputs, workspace

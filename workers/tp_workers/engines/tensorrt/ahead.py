@@ -1,0 +1,33 @@
+"""Builds a rank's plans from its shard's description, with no weights."""
+
+from __future__ import annotations
+
+from tp_plugins.batch import PAGE
+from tp_workers.engines.tensorrt.cutting import cut
+from tp_workers.engines.tensorrt.library import PLUGIN_LAYERS
+from tp_workers.engines.tensorrt.lowering import PROFILES, Profile, Segment
+from tp_workers.engines.tensorrt.ports import TOKENS, Port, infer_ports
+from tp_workers.fusion import fuse
+from tp_workers.head import ROWS
+from tp_workers.messages import Build
+
+
+def needed_plans(build: Build) -> dict[str, tuple[Segment, Profile]]:
+    """By key, every plan that the rank will ask for."""
+    shard, cache = build.shard, build.shard.cache
+    assert cache is not None
+    given = {
+        f"{name}:{role}": Port.fixed(spec)
+        for name, recipe in shard.weights.items()
+        for role, spec in recipe.specs().items()
+    }
+    given |= dict.fromkeys(cache.names, Port((1, cache.kv_heads, PAGE, cache.head_dim), cache.dtype))
+    body, tokens = shard.networks["body"], Port((TOKENS,), "int32")
+    hidden = infer_ports(body, given | {body.inputs[0]: tokens})[body.outputs[0]]
+    needed = {}
+    for name, network in shard.networks.items():
+        port, most = (tokens, build.limits.tokens) if name == "body" else (hidden, ROWS)
+        for node in cut(fuse(network), given | {network.inputs[0]: port}, PLUGIN_LAYERS).nodes:
+            if isinstance(node.op, Segment):
+                needed |= {node.op.key(profile): (node.op, profile) for profile in PROFILES if profile.least <= most}
+    return needed

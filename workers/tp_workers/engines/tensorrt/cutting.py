@@ -1,0 +1,68 @@
+"""Divides a fused network into the parts that TensorRT runs and the nodes between them."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from tp_plugins.contract import MatrixProduct, Plugin
+from tp_workers.engines.tensorrt.library import TYPES
+from tp_workers.engines.tensorrt.lowering import Segment, is_native
+from tp_workers.engines.tensorrt.ports import Port, infer_ports
+from tp_workers.network import Network, Node
+from tp_workers.sources import dtype_of
+
+
+def cut(network: Network, given: Mapping[str, Port], plugin_layers: bool) -> Network:
+    """The network with each run of nodes that TensorRT can hold replaced by one `Segment`.
+
+    `given` has the ports of the inputs, weights and caches. Collectives always stay outside.
+    """
+    network = replace(network, nodes=tuple(_whole_product(node, plugin_layers) for node in network.nodes))
+    ports = infer_ports(network, given)
+    stored = set(given) - set(network.inputs)
+    readers = Counter(value for node in network.nodes for value in node.inputs.values())
+    readers.update(network.outputs)
+
+    def fits(node: Node) -> bool:
+        if is_native(node.op):
+            return True
+        passed = [value for value in node.inputs.values() if value not in stored]
+        described = all(value in ports and dtype_of(ports[value].dtype) in TYPES for value in (*passed, *node.outputs))
+        return plugin_layers and isinstance(node.op, Plugin) and bool(passed) and described
+
+    nodes: list[Node] = []
+    for inside, run in itertools.groupby(network.nodes, fits):
+        nodes += [_segment(list(run), ports, stored, readers)] if inside else run
+    return replace(network, nodes=tuple(nodes))
+
+
+def _whole_product(node: Node, plugin_layers: bool) -> Node:
+    """Inside a plan a product gives no partial sums, whose shape changes with the token count."""
+    if isinstance(node.op, MatrixProduct) and (plugin_layers or is_native(node.op)):
+        return replace(node, op=replace(node.op, partials=False))
+    return node
+
+
+def _segment(nodes: Sequence[Node], ports: Mapping[str, Port], stored: set[str], readers: Counter[str]) -> Node:
+    """Values are renamed by position, so that layers of one shape give equal segments and share a plan."""
+    made = [value for node in nodes for value in node.outputs]
+    read = Counter(value for node in nodes for value in node.inputs.values())
+    native = {value for node in nodes if is_native(node.op) for value in node.inputs.values()}
+    inputs = [value for value in read if value not in made and (value not in stored or value in native)]
+    resident = [value for value in read if value not in made and value not in inputs]
+    outputs = [value for value in made if readers[value] > read[value]]
+    names = {value: f"v{index}" for index, value in enumerate((*inputs, *made))} | {value: value for value in resident}
+    inner = Network(
+        tuple(names[value] for value in inputs),
+        tuple(
+            Node(node.op, {role: names[x] for role, x in node.inputs.items()}, tuple(names[y] for y in node.outputs))
+            for node in nodes
+        ),
+        tuple(names[value] for value in outputs),
+    )
+    segment = Segment(inner, {names[value]: ports[value] for value in names})
+    return Node(segment, {names[value]: value for value in (*inputs, *resident)}, tuple(outputs))  # type: ignore[arg-type]

@@ -1,0 +1,70 @@
+"""Which TensorRT is installed, and what it can do."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib.util
+from collections import deque
+from pathlib import Path
+
+import torch
+
+from tp_plugins.errors import ConfigError, RankError
+from tp_workers.engines.tensorrt import device
+from tp_workers.messages import Toolchain
+
+_NAME = next((name for name in ("tensorrt", "tensorrt_rtx") if importlib.util.find_spec(name)), None)
+if _NAME is None:
+    raise ConfigError(
+        "engine='tensorrt' needs TensorRT: pip install 'tp-runtime[tensorrt]' or 'tp-runtime[tensorrt-rtx]'"
+    )
+try:
+    trt = importlib.import_module(_NAME)
+except (ImportError, OSError) as error:
+    raise ConfigError(f"{_NAME} is installed but does not import: {error}") from error
+
+PLUGIN_LAYERS = hasattr(trt.INetworkDefinition, "add_plugin_v3")
+# TensorRT-RTX builds a plan for no card in particular, and compiles kernels for each shape where the plan runs.
+JUST_IN_TIME = hasattr(trt, "DynamicShapesKernelSpecializationStrategy")
+
+TYPES = {
+    torch.float32: trt.DataType.FLOAT,
+    torch.float16: trt.DataType.HALF,
+    torch.bfloat16: trt.DataType.BF16,
+    torch.float8_e4m3fn: trt.DataType.FP8,
+    torch.int8: trt.DataType.INT8,
+    torch.int32: trt.DataType.INT32,
+    torch.int64: trt.DataType.INT64,
+}
+
+
+class _Log(trt.ILogger):  # type: ignore[name-defined]
+    """TensorRT reports a failure by returning nothing, and logs the reason."""
+
+    def __init__(self) -> None:
+        trt.ILogger.__init__(self)
+        self._errors: deque[str] = deque(maxlen=4)
+
+    def log(self, severity: int, text: str) -> None:
+        if int(severity) <= int(trt.ILogger.Severity.ERROR):
+            self._errors.append(text)
+
+    def failure(self, what: str) -> RankError:
+        reasons = "; ".join(self._errors) or "it gave no reason"
+        self._errors.clear()
+        return RankError(f"{_NAME} {trt.__version__} could not {what}: {reasons}")
+
+
+LOG = _Log()
+
+
+@functools.cache
+def toolchain() -> Toolchain:
+    """Everything besides the network that decides whether a plan can be used."""
+    sources = b"".join(Path(__file__).with_name(name).read_bytes() for name in ("lowering.py", "adapter.py"))
+    return Toolchain(
+        library=f"{_NAME} {trt.__version__}",
+        card="any" if JUST_IN_TIME else device.card(),
+        lowering=hashlib.sha256(sources).hexdigest()[:12],
+    )
