@@ -6,21 +6,28 @@ from tp_plugins.bias import Bias
 from tp_plugins.dora import Dora
 from tp_plugins.embedding import Embedding
 from tp_plugins.epilogue import Epilogue
+from tp_plugins.fp8_gemm import Fp8Gemm
 from tp_plugins.gemm import Gemm
 from tp_plugins.greedy import Pick, Summarise
 from tp_plugins.lora import Lora
 from tp_plugins.norm import RmsNorm
+from tp_plugins.qserve_gemm import QServeGemm
+from tp_plugins.quantize import Dequantize, Quantize
 from tp_plugins.rope import Rope
 
 AnyPlugin = (
     Bias
+    | Dequantize
     | Dora
     | Embedding
     | Epilogue
+    | Fp8Gemm
     | Gemm
     | Lora
     | PagedAttention
     | Pick
+    | QServeGemm
+    | Quantize
     | RmsNorm
     | Rope
     | SiluMul

@@ -8,10 +8,16 @@ from dataclasses import dataclass
 import msgspec
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tp_plugins.contract import TensorSpec
+from tp_plugins.qserve_gemm.packing import pack, pack_groups
+from tp_plugins.quantize import FP8, GROUP, padded_depth
 from tp_workers.communicators import Communicator, Group
-from tp_workers.sources import Files, Slice, dtype_of
+from tp_workers.matrices.fp8 import Fp8Matrix
+from tp_workers.matrices.reading import Named
+from tp_workers.matrices.w4a8_files import AnyW4A8Matrix
+from tp_workers.sources import Files, Range, Slice, dtype_of
 
 
 @dataclass(frozen=True)
@@ -66,7 +72,91 @@ class Angles(Recipe, frozen=True):
         return {"angles": torch.cat([angles.cos(), angles.sin()], dim=1)}
 
 
+class _Quantized(Recipe, frozen=True):
+    """Some `columns` of quantised matrices, stored from column `offset` of rows that are padded to whole groups."""
+
+    columns: Range
+    offset: int
+
+    @property
+    def _depth(self) -> int:
+        return padded_depth(self.offset, len(self.columns))
+
+    @property
+    def _groups(self) -> slice:
+        return slice(self.columns.start // GROUP, -(-self.columns.stop // GROUP))
+
+    def _cut(self, codes: Tensor) -> Tensor:
+        margins = self.offset, self._depth - self.offset - len(self.columns)
+        return functional.pad(codes.view(torch.uint8)[:, self.columns.slice], margins)
+
+
+class Fp8Weights(_Quantized, frozen=True):
+    """Rows of matrices, one below the other, as `Fp8Gemm` reads them. Every row keeps its own scales."""
+
+    parts: tuple[tuple[Fp8Matrix, Range], ...]
+
+    def specs(self) -> dict[str, TensorSpec]:
+        width = sum(len(rows) for _, rows in self.parts)
+        groups = self._depth // GROUP if self.parts[0][0].grouped else 1
+        return {
+            "weight": TensorSpec((width, self._depth), FP8),
+            "weight_scales": TensorSpec((groups, width), torch.float32),
+        }
+
+    def load(self, context: Context) -> dict[str, Tensor]:
+        made, done = {role: spec.empty(context.device) for role, spec in self.specs().items()}, 0
+        for matrix, rows in self.parts:
+            for codes, scales in matrix.runs(rows, context.files, context.device):
+                ours, done = slice(done, done + len(codes)), done + len(codes)
+                made["weight"].view(torch.uint8)[ours] = self._cut(codes)
+                made["weight_scales"][:, ours] = (scales[:, self._groups] if matrix.grouped else scales).T
+        return made
+
+
+class InputScale(Recipe, frozen=True):
+    """The static scale of an input: the largest of those of the layers that share it."""
+
+    parts: tuple[Named, ...]
+
+    def specs(self) -> dict[str, TensorSpec]:
+        return {"input_scale": TensorSpec((1,), torch.float32)}
+
+    def load(self, context: Context) -> dict[str, Tensor]:
+        scales = torch.cat([part.scales(context.files, context.device) for part in self.parts])
+        return {"input_scale": scales.amax(0, keepdim=True)}
+
+
+class QServeWeights(_Quantized, frozen=True):
+    """Rows of matrices, one below the other, as `QServeGemm` reads them."""
+
+    parts: tuple[tuple[AnyW4A8Matrix, Range], ...]
+
+    def specs(self) -> dict[str, TensorSpec]:
+        width = sum(len(rows) for _, rows in self.parts)
+        channels = TensorSpec((width,), torch.float32)
+        specs = {"weight": TensorSpec((width, self._depth // 2), torch.uint8), "s1_scales": channels}
+        if self.parts[0][0].grouped:
+            return specs | {"groups": TensorSpec((width, self._depth // GROUP), torch.int16)}
+        return specs | {"s1_szeros": channels}
+
+    def load(self, context: Context) -> dict[str, Tensor]:
+        made, done = {role: spec.empty(context.device) for role, spec in self.specs().items()}, 0
+        for matrix, rows in self.parts:
+            for run in matrix.runs(rows, context.files, context.device):
+                ours, done = slice(done, done + len(run.codes)), done + len(run.codes)
+                made["weight"][ours], made["s1_scales"][ours] = pack(self._cut(run.codes)), run.scales
+                if run.zeros is not None:
+                    made["s1_szeros"][ours] = run.zeros
+                if run.steps is not None and run.floors is not None:
+                    made["groups"][ours] = pack_groups(run.steps, run.floors)[:, self._groups]
+        return made
+
+
 AnyRecipe = (
     Angles
+    | Fp8Weights
+    | InputScale
+    | QServeWeights
     | Stacked
 )  # fmt: skip

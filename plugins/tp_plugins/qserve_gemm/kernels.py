@@ -1,0 +1,173 @@
+"""W4A8 products. Both kernels widen four weights at a time, in registers, with a few 32-bit instructions."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tp_plugins.batch import Batch
+from tp_plugins.contract import Tensors
+from tp_plugins.primitives import release, wait
+from tp_plugins.quantize.kernels import GROUP
+from tp_plugins.quantize.tiles import place, start, store
+from tp_plugins.quantize.tiling import Tiling
+
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter has no assembler
+_SPLIT = tl.constexpr("and.b32 $0, $2, 0x0f0f0f0f; shr.u32 $1, $2, 4; and.b32 $1, $1, 0x0f0f0f0f;")
+# With 128 added, the four sums stay within their bytes; flipping the top bits takes it off again.
+_SPLIT_AND_SCALE = tl.constexpr(
+    """{ .reg .b32 low, high;
+    and.b32 low, $2, 0x0f0f0f0f; shr.u32 high, $2, 4; and.b32 high, high, 0x0f0f0f0f;
+    mad.lo.u32 low, low, $3, $7; mad.lo.u32 high, high, $3, $7;
+    xor.b32 $0, low, 0x80808080; xor.b32 $1, high, 0x80808080; }"""
+)
+
+
+@triton.jit
+def _widen(packed: tl.tensor, group: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Bytes [rows, 64] and each row's group entry, or None -> the int8 weights of the group's two halves."""
+    if _INTERPRETED:
+        low, high = (packed & 15).to(tl.int32), (packed >> 4).to(tl.int32)
+        if group is not None:
+            low, high = low * (group & 255) + (group >> 8), high * (group & 255) + (group >> 8)
+        low, high = low.to(tl.int8), high.to(tl.int8)
+    elif group is None:
+        low, high = tl.inline_asm_elementwise(_SPLIT, "=&r,=&r,r", [packed], (tl.int8, tl.int8), True, 4)
+    else:
+        operands = [packed, group & 255, ((group >> 8) + 128) * 0x01010101]
+        low, high = tl.inline_asm_elementwise(
+            _SPLIT_AND_SCALE, "=r,=r,r,r,r,r,r,r,r,r,r", operands, (tl.int8, tl.int8), True, 4
+        )
+    return low, high
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _qserve_gemm(
+    x: tl.tensor, act_scales: tl.tensor, act_sums: tl.tensor, weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
+    groups: tl.tensor, y: tl.tensor, tokens: tl.int32,
+    N: tl.constexpr, K: tl.constexpr, SPLITS: tl.constexpr, SPAN: tl.constexpr, LINES: tl.constexpr,
+    BT: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """x [tokens, K] and weight [N, K / 2] -> y [tokens, SPLITS, N], a group at a time on int8 tensor cores.
+
+    The weight is the operand that the tensor core takes from registers, so it never returns to shared memory.
+    """
+    tl.static_assert(BK == GROUP)
+    n, t = place(tokens, N, BT, BN)
+    first, live, j = tl.program_id(1) * SPAN, t < tokens, tl.arange(0, GROUP // 2)
+    rows, x_rows = weight + (n % N).to(tl.int64)[:, None] * (K // 2), x + t.to(tl.int64)[None, :] * K + j[:, None]
+    scale = tl.load(scales + n % N)
+    if groups is not None:
+        entries = groups + (n % N)[:, None] * (K // GROUP)
+        entry = tl.load(entries + tl.minimum(first, K - 1) // GROUP)
+    start(rows, first // 2, K // 2, LINES, PDL)
+    total = tl.zeros((BN, BT), tl.int32)
+    for group in range(first // GROUP, tl.minimum(first + SPAN, K) // GROUP):
+        packed = tl.load(rows + group * (GROUP // 2) + j[None, :])
+        if groups is not None:
+            low, high = _widen(packed, entry.to(tl.int32))
+            entry = tl.load(entries + tl.minimum(group + 1, K // GROUP - 1))
+        else:
+            low, high = _widen(packed, None)
+        total = tl.dot(low, tl.load(x_rows + group * GROUP, live[None, :], 0), total, out_dtype=tl.int32)
+        total = tl.dot(high, tl.load(x_rows + group * GROUP + GROUP // 2, live[None, :], 0), total, out_dtype=tl.int32)
+    result = total.to(tl.float32) * scale[:, None] * tl.load(act_scales + t, live, 0.0)[None, :]
+    if zeros is not None:
+        zero = tl.where(first == 0, tl.load(zeros + n % N), 0.0)
+        result -= zero[:, None] * tl.load(act_sums + t, live, 0.0)[None, :]
+    store(y, result, n, t, tokens, N, SPLITS)
+
+
+def _operands(inputs: Tensors) -> tuple[Tensor | None, ...]:
+    return tuple(map(inputs.get, ("x", "act_scales", "act_sums", "weight", "s1_scales", "s1_szeros", "groups")))
+
+
+def qserve_gemm(batch: Batch, inputs: Tensors, y: Tensor, tiling: Tiling) -> None:
+    (tokens, depth), width = inputs["x"].shape, len(inputs["weight"])
+    batch.launcher(
+        _qserve_gemm, tiling.grid(tokens, width), *_operands(inputs), y, tokens, **tiling.constants(width, depth)
+    )
+
+
+@triton.jit
+def _dot4(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """total plus the dot product of the four signed bytes of each pair of words."""
+    if _INTERPRETED:
+        for shift in tl.static_range(0, 32, 8):
+            total += (a << shift >> 24) * (b << shift >> 24)
+    else:
+        total = tl.inline_asm_elementwise("dp4a.s32.s32 $0, $1, $2, $3;", "=r,r,r,r", [a, b, total], tl.int32, True, 1)
+    return total
+
+
+@triton.jit
+def _load_pieces(
+    weight: tl.tensor, groups: tl.tensor, n: tl.tensor, piece: tl.tensor, PIECES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Words [pieces, rows, 4], and the group entry of each piece [pieces, rows]."""
+    at = weight + (n.to(tl.int64)[None, :, None] * PIECES + piece[:, None, None]) * 4 + tl.arange(0, 4)[None, None, :]
+    words = tl.load(at, piece[:, None, None] < PIECES, 0, eviction_policy="evict_first")
+    if groups is not None:
+        entry = tl.load(groups + n[None, :] * (PIECES // 4) + piece[:, None] // 4, piece[:, None] < PIECES, 0)
+    else:
+        entry = tl.zeros((piece.shape[0], n.shape[0]), tl.int16)
+    return words, entry
+
+
+@triton.jit
+def _qserve_gemv(
+    x: tl.tensor, act_scales: tl.tensor, act_sums: tl.tensor, weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
+    groups: tl.tensor, y: tl.tensor,
+    TOKENS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BN: tl.constexpr, BP: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """x [TOKENS, K] and weight [N, K / 2], both as 32-bit words, -> y [TOKENS, N], with dp4a and no shared memory.
+
+    A thread takes a piece of 32 weights from each of the block's rows. Its first pieces are in registers before the
+    input exists, so a small matrix is read wholly while the kernels before this one run.
+    """
+    PIECES: tl.constexpr = K // 32
+    n, p = tl.program_id(0) * BN + tl.arange(0, BN), tl.arange(0, BP)
+    words, entry = _load_pieces(weight, groups, n % N, p, PIECES)
+    scale = tl.load(scales + n % N)
+    if zeros is not None:
+        zero = tl.load(zeros + n % N)
+    wait(PDL)
+    release(PDL)
+    totals = (tl.zeros((BP, BN), tl.int32),) * TOKENS
+    for first in tl.static_range(0, PIECES, BP):
+        piece = first + p
+        low, high = words & 0x0F0F0F0F, (words >> 4) & 0x0F0F0F0F
+        step, floor = entry.to(tl.int32) & 255, entry.to(tl.int32) >> 8
+        if first + BP < PIECES:
+            words, entry = _load_pieces(weight, groups, n % N, piece + BP, PIECES)
+        at = x + (piece // 4 * 32 + piece % 4 * 4)[:, None, None] + tl.arange(0, 4)[None, None, :]
+        updated = ()
+        for t in tl.static_range(TOKENS):
+            v0 = tl.load(at + t * (K // 4), piece[:, None, None] < PIECES, 0)
+            v1 = tl.load(at + t * (K // 4) + 16, piece[:, None, None] < PIECES, 0)
+            part = tl.sum(_dot4(high, v1, _dot4(low, v0, tl.zeros_like(low))), 2)
+            if groups is not None:
+                ones = tl.full(v0.shape, 0x01010101, tl.int32)
+                part = part * step + floor * tl.sum(_dot4(ones, v1, _dot4(ones, v0, tl.zeros_like(v0))), 2)
+            updated += (totals[t] + part,)
+        totals = updated
+    for t in tl.static_range(TOKENS):
+        result = tl.sum(totals[t], 0).to(tl.float32) * scale * tl.load(act_scales + t)
+        if zeros is not None:
+            result -= zero * tl.load(act_sums + t)
+        tl.store(y + t * N + n, result, n < N)
+
+
+def vector_shape(width: int, depth: int) -> tuple[int, int]:
+    """A block's rows, and its threads."""
+    return 8, min(128, max(32, triton.next_power_of_2(depth // 32)))
+
+
+def qserve_gemv(batch: Batch, inputs: Tensors, y: Tensor) -> None:
+    (tokens, depth), width = inputs["x"].shape, len(inputs["weight"])
+    words = {**inputs, "x": inputs["x"].view(torch.int32), "weight": inputs["weight"].view(torch.int32)}
+    rows, threads = vector_shape(width, depth)
+    batch.launcher(
+        _qserve_gemv, (triton.cdiv(width, rows),), *_operands(words), y,
+        TOKENS=tokens, N=width, K=depth, BN=rows, BP=threads, num_warps=threads // 32,
+    )  # fmt: skip

@@ -1,0 +1,127 @@
+"""Rounds a row in one read of it. FP8 travels as bytes, because Triton has no such type on cards older than Ada."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tp_plugins import quantize as definition
+from tp_plugins.batch import Batch
+from tp_plugins.contract import Tensors
+from tp_plugins.primitives import release, wait
+
+GROUP = tl.constexpr(definition.GROUP)
+_FP8_MAX = tl.constexpr(definition.FP8_MAX)
+_SMALLEST_MAXIMUM = tl.constexpr(definition.SMALLEST_MAXIMUM)
+
+
+class Rounding(NamedTuple):
+    """The compile-time shape of a `Quantize`."""
+
+    fp8: bool
+    grouped: bool
+    depth: int
+
+
+def rounding_arguments(plugin: definition.Quantize, inputs: Tensors, outputs: Sequence[Tensor]) -> tuple[object, ...]:
+    """input_scale, codes, scales, sums and HOW, for `store_rounded`."""
+    codes, scales, *sums = outputs
+    how = Rounding(plugin.kind == "fp8", plugin.grouped, codes.shape[1])
+    return inputs.get("input_scale"), codes.view(torch.int8), scales, sums[0] if sums else None, how
+
+
+@triton.jit
+def _encode_fp8(values: tl.tensor, HOPPER: tl.constexpr) -> tl.tensor:
+    """E4M3 bits, rounded to nearest even and saturated."""
+    if HOPPER:
+        bits = values.to(tl.float8e4nv).to(tl.int8, bitcast=True)
+    else:
+        size = tl.minimum(tl.abs(values), _FP8_MAX)
+        wide = size.to(tl.int32, bitcast=True)
+        normal = ((wide + 0x7FFFF + ((wide >> 20) & 1)) >> 20) - (120 << 3)
+        tiny = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF  # the last place of 2^14 is E4M3's smallest step
+        bits = (tl.where(size < 0.015625, tiny, normal) | tl.where(values < 0, 0x80, 0)).to(tl.int8)
+    return bits
+
+
+@triton.jit
+def decode_fp8(bits: tl.tensor, DTYPE: tl.constexpr, HOPPER: tl.constexpr) -> tl.tensor:
+    """The exact values of E4M3 bits."""
+    if HOPPER:
+        values = bits.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    else:
+        wide = bits.to(tl.int16)
+        values = (((wide & 0x7F) << 7) | ((wide & 0x80) << 8)).to(tl.float16, bitcast=True) * 256.0
+    return values.to(DTYPE)
+
+
+@triton.jit
+def store_rounded(
+    values: tl.tensor, row: tl.tensor, input_scale: tl.tensor, codes: tl.tensor, scales: tl.tensor, sums: tl.tensor,
+    HOW: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Quantise one token's float32 values, which are zero past the row's ends."""
+    BLOCK: tl.constexpr = values.shape[0]
+    STEP: tl.constexpr = 1 / _FP8_MAX if HOW.fp8 else 1 / 127
+    if HOW.grouped:
+        groups, g = tl.reshape(values, (BLOCK // GROUP, GROUP)), tl.arange(0, BLOCK // GROUP)
+        scale = tl.maximum(tl.max(tl.abs(groups), 1), _SMALLEST_MAXIMUM) * STEP
+        tl.store(scales + row * (HOW.depth // GROUP) + g, scale, g < HOW.depth // GROUP)
+        steps = tl.reshape(groups * tl.div_rn(1.0, scale)[:, None], (BLOCK,))
+    else:
+        if input_scale is not None:
+            scale = tl.load(input_scale)
+        else:
+            scale = tl.maximum(tl.max(tl.abs(values)), _SMALLEST_MAXIMUM) * STEP
+        tl.store(scales + row, scale)
+        steps = values * tl.div_rn(1.0, scale)
+    k = tl.arange(0, BLOCK)
+    if HOW.fp8:
+        tl.store(codes + row * HOW.depth + k, _encode_fp8(steps, PDL), k < HOW.depth)
+    else:
+        # Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+        whole = (tl.clamp(steps, -127.0, 127.0) + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
+        tl.store(codes + row * HOW.depth + k, whole.to(tl.int8), k < HOW.depth)
+        tl.store(sums + row, tl.sum(whole).to(tl.float32) * scale)
+
+
+@triton.jit
+def _quantize(
+    x: tl.tensor, input_scale: tl.tensor, codes: tl.tensor, scales: tl.tensor, sums: tl.tensor, HOW: tl.constexpr,
+    K: tl.constexpr, OFFSET: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """One block a token."""
+    release(PDL)
+    row, k = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    inside = k < OFFSET + K
+    if OFFSET > 0:
+        inside &= k >= OFFSET
+    wait(PDL)
+    values = tl.load(x + (row * K - OFFSET) + k, inside, 0.0).to(tl.float32)
+    store_rounded(values, row, input_scale, codes, scales, sums, HOW, PDL)
+
+
+def quantize(batch: Batch, plugin: definition.Quantize, inputs: Tensors, outputs: Sequence[Tensor]) -> None:
+    x, block = inputs["x"], triton.next_power_of_2(outputs[0].shape[1])
+    batch.launcher(
+        _quantize, (len(x),), x, *rounding_arguments(plugin, inputs, outputs),
+        K=x.shape[1], OFFSET=plugin.offset, BLOCK=block, num_warps=max(1, min(16, block // 512)),
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["count"])
+def _dequantize(
+    codes: tl.tensor, scale: tl.tensor, out: tl.tensor, count: tl.int64, BLOCK: tl.constexpr, PDL: tl.constexpr
+) -> None:
+    release(PDL)
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    wait(PDL)
+    tl.store(out + at, decode_fp8(tl.load(codes + at, at < count, 0), tl.float32, PDL) * tl.load(scale), at < count)
+
+
+def dequantize(batch: Batch, codes: Tensor, scale: Tensor, out: Tensor) -> None:
+    count = codes.numel()
+    batch.launcher(_dequantize, (triton.cdiv(count, 1024),), codes.view(torch.int8), scale, out, count, BLOCK=1024)
