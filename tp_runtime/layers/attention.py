@@ -10,8 +10,9 @@ from tp_plugins.attention import PagedAttention
 from tp_plugins.rope import Rope
 from tp_runtime.checkpoints.config import ModelConfig
 from tp_runtime.layers.builder import Builder
-from tp_runtime.layers.linear import FusedColumns, Projection, RowLinear
+from tp_runtime.layers.linear import FusedColumns, RowLinear
 from tp_runtime.layers.norm import Norm
+from tp_runtime.layers.products import Projection
 from tp_runtime.sharding import split_heads
 from tp_workers.network import Cache
 from tp_workers.recipes import Angles
@@ -37,7 +38,9 @@ class Attention:
         qkv = FusedColumns(projections, self.qkv_bias)(net, x)
 
         caches = {"keys": f"{name}.keys", "values": f"{name}.values"}
-        cache = net.cache or Cache((), len(heads.keys), size, net.dtype)
+        cache = net.cache or Cache(
+            (), len(heads.keys), size, "float8_e4m3fn" if net.quantization.fp8_cache else net.dtype
+        )
         net.cache = replace(cache, names=(*cache.names, *caches.values()))
         rope = Rope(len(heads.queries), len(heads.keys), size)
         inputs = caches | net.store("rope", Angles(config.rope_frequencies, config.max_position_embeddings))

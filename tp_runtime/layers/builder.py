@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from tp_plugins.registry import AnyPlugin
+from tp_runtime.checkpoints.quantization import Quantization
 from tp_workers.communicators import Group
 from tp_workers.network import AllGather, AllReduce, Cache, Network, Node, Shard, Site
 from tp_workers.recipes import AnyRecipe, Stacked
@@ -20,6 +21,7 @@ class Builder:
     group: Group
     dtype: str
     source: Callable[[str, tuple[int, ...]], Source]  # a tensor, by its name and whole shape
+    quantization: Quantization = field(default_factory=Quantization)
     cache: Cache | None = None
     sites: list[Site] = field(default_factory=list)
     _weights: dict[str, AnyRecipe] = field(default_factory=dict)

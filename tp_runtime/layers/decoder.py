@@ -9,8 +9,9 @@ from tp_plugins.activation import SiluMul
 from tp_runtime.checkpoints.config import ModelConfig
 from tp_runtime.layers.attention import Attention
 from tp_runtime.layers.builder import Builder
-from tp_runtime.layers.linear import FusedColumns, Projection, RowLinear
+from tp_runtime.layers.linear import FusedColumns, RowLinear
 from tp_runtime.layers.norm import Norm
+from tp_runtime.layers.products import Projection
 from tp_runtime.layers.vocabulary import Vocabulary
 from tp_runtime.sharding import split
 

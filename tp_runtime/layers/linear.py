@@ -7,38 +7,12 @@ from dataclasses import dataclass
 
 from tp_plugins.bias import Bias
 from tp_plugins.dora import Dora
-from tp_plugins.gemm import Gemm
 from tp_plugins.lora import Lora
-from tp_plugins.registry import AnyPlugin
 from tp_runtime.layers.builder import Builder
+from tp_runtime.layers.products import Product, Projection, multiply
 from tp_runtime.sharding import split
 from tp_workers.network import AllGather, Site
 from tp_workers.sources import Range, Slice
-
-
-@dataclass(frozen=True)
-class Projection:
-    """A module of the checkpoint, and the part of its weight [out_features, in_features] that this rank holds."""
-
-    name: str
-    shape: tuple[int, int]
-    rows: Range
-    columns: Range | None = None
-
-
-@dataclass(frozen=True)
-class Product:
-    """x W^T for some stacked projections, before adapters and bias."""
-
-    output: str
-    op: AnyPlugin
-    weights: dict[str, str]
-
-
-def multiply(net: Builder, x: str, projections: Sequence[Projection]) -> Product:
-    parts = [Slice(net.source(f"{one.name}.weight", one.shape), one.rows, one.columns) for one in projections]
-    weights = {"weight": net.stack(f"{projections[0].name}.weight", parts)}
-    return Product(net.add(Gemm(), x=x, **weights), Gemm(), weights)
 
 
 def adapt(net: Builder, x: str, projections: Sequence[Projection], product: Product) -> str:

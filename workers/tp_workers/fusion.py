@@ -14,6 +14,7 @@ from tp_plugins.dora import Dora
 from tp_plugins.epilogue import Epilogue
 from tp_plugins.lora import Lora
 from tp_plugins.norm import RmsNorm
+from tp_plugins.quantize import Quantize
 from tp_plugins.rope import Rope
 from tp_workers.network import Network, Node
 
@@ -62,6 +63,15 @@ def _bias_into_norm(first: Node, second: Node) -> list[Node] | None:
     return [replace(second, inputs=second.inputs | {"x": first.inputs["y"], "bias": first.inputs["bias"]})]
 
 
+def _quantize_in_norm(first: Node, second: Node) -> list[Node] | None:
+    norm, op = first.op, second.op
+    if not isinstance(norm, RmsNorm) or not isinstance(op, Quantize) or norm.quantize or op.offset:
+        return None
+    if second.inputs["x"] != first.outputs[0] or len(first.outputs) != 2:
+        return None
+    return [Node(replace(norm, quantize=op), second.inputs | first.inputs, first.outputs + second.outputs)]
+
+
 RULES: tuple[Rule, ...] = (_take_partials, _absorb_dora, _absorb_bias, _absorb_tail, _bias_into_norm)
 
 
@@ -75,4 +85,6 @@ def fuse(network: Network) -> Network:
         nodes.append(node)
         if len(nodes) > 1 and readers[value := nodes[-2].outputs[0]] == 1 and value in node.inputs.values():
             nodes[-2:] = next(filter(None, (rule(*nodes[-2:]) for rule in RULES)), nodes[-2:])
+        if len(nodes) > 1:  # this rule keeps the first node's outputs, so they may have other readers
+            nodes[-2:] = _quantize_in_norm(nodes[-2], nodes[-1]) or nodes[-2:]
     return replace(network, nodes=tuple(nodes))

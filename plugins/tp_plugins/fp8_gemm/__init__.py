@@ -64,8 +64,8 @@ class Fp8Gemm(MatrixProduct, frozen=True):
         return self._real(inputs["weight"][start:stop].float(), inputs["weight_scales"][:, start:stop].T)
 
     def _real(self, codes: Tensor, scales: Tensor) -> Tensor:
-        codes.unflatten(1, (scales.shape[1], -1)).mul_(scales[..., None])
-        return codes[:, self.offset : self.offset + self.features]
+        real = codes.unflatten(1, (scales.shape[1], -1)) * scales[..., None]
+        return real.flatten(1)[:, self.offset : self.offset + self.features]
 
     def _narrow(self, tokens: int) -> bool:
         return self.route == "low-latency" or (self.route != "general" and tokens <= FEW_TOKENS)

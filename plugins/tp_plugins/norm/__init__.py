@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tp_plugins.batch import Batch
 from tp_plugins.contract import Plugin, Specs, Tensors, TensorSpec
+from tp_plugins.quantize import Quantize
 
 
 def rms_norm(batch: Batch, x: Tensor, weight: Tensor, module: int, eps: float) -> Tensor:
@@ -26,23 +27,25 @@ def rms_norm(batch: Batch, x: Tensor, weight: Tensor, module: int, eps: float) -
 class RmsNorm(Plugin, frozen=True):
     """`x` [tokens, N], `weight` [N], optional `bias` [N] and `residual` -> norm(h) * weight and h.
 
-    h is x + bias + residual.
+    h is x + bias + residual. With `quantize`, that plugin's outputs for the first result follow.
     """
 
     module: int
     eps: float
+    quantize: Quantize | None = None
 
     def outputs(self, inputs: Specs) -> tuple[TensorSpec, ...]:
-        return inputs["x"], inputs["x"]
+        return inputs["x"], inputs["x"], *(self.quantize.outputs(inputs) if self.quantize else ())
 
     def reference(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
         h = inputs["x"]
         for role in ("bias", "residual"):
             if role in inputs:
                 h = h + inputs[role]
-        return rms_norm(batch, h, inputs["weight"], self.module, self.eps), h
+        normed = rms_norm(batch, h, inputs["weight"], self.module, self.eps)
+        return normed, h, *(self.quantize.reference(batch, {**inputs, "x": normed}) if self.quantize else ())
 
     def launch(self, batch: Batch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
         from tp_plugins.norm.kernels import add_norm
 
-        add_norm(batch, inputs, outputs, self.module, self.eps)
+        add_norm(batch, self, inputs, outputs)

@@ -35,6 +35,11 @@ class Fp8Matrix(msgspec.Struct, frozen=True, tag=True):
     def grouped(self) -> bool:
         return self.block[1] > 0
 
+    @property
+    def scheme(self) -> str:
+        """Equal for matrices that one product can hold."""
+        return f"FP8 by {'block' if self.grouped else 'row'} with activation scales {self.activations!r}"
+
     def runs(self, rows: Range, files: Files, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
         """Consecutive runs of these rows: codes [n, K] and float32 scales [n, groups]."""
         width, depth = self.weight.source.shape

@@ -61,6 +61,11 @@ class W4A8Matrix(msgspec.Struct, frozen=True, tag=True):
     grouped: bool
     weight: Named
 
+    @property
+    def scheme(self) -> str:
+        """Equal for matrices that one product can hold."""
+        return "W4A8 in groups" if self.grouped else "W4A8 per channel"
+
     def runs(self, rows: Range, files: Files, device: torch.device) -> Iterator[Rows]:
         """Consecutive runs of these rows."""
         raise NotImplementedError
