@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import codecs
+import functools
+import inspect
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,8 +13,15 @@ from typing import Any
 from tp_plugins.errors import ModelError, RequestError
 
 Conversation = Sequence[Mapping[str, Any]]
+Utf8Decoder = functools.partial(codecs.getincrementaldecoder("utf-8"), errors="replace")
+
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_CONTEXT = 4  # tokens decoded with the new ones, since a token's text can depend on those before it
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's spelling of a byte
+# Byte-level vocabularies spell a visible Latin-1 byte as itself, and the others, in order, from U+0100 on.
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
+}
 
 
 class Tokenizer:
@@ -19,11 +30,13 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._inner: Any = None
+        self._bytes: dict[int, bytes] = {}
         if any((folder / name).exists() for name in _FILES):
             from transformers import AutoTokenizer
 
             try:
                 self._inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+                self._inner.encode("")  # the first call changes settings, which is not safe beside other threads
             except Exception as error:  # the tokenizers library raises plain exceptions
                 raise ModelError(f"cannot load the tokenizer in {folder}: {error}") from error
 
@@ -52,7 +65,15 @@ class Tokenizer:
             return ""
         return self._inner.decode(ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
 
-    def render(self, conversation: Conversation, template: str | None = None) -> str:
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds in the middle of a text. It may be part of a character. A special token adds nothing."""
+        if (known := self._bytes.get(token)) is None:
+            known = self._bytes[token] = self._spell(token)
+        return known
+
+    def render(
+        self, conversation: Conversation, template: str | None = None, variables: Mapping[str, Any] | None = None
+    ) -> str:
         """The prompt for the assistant's next turn. Transformers renders templates in Jinja's sandbox."""
         inner = self.require("chat")
         if not (template or inner.chat_template):
@@ -63,12 +84,35 @@ class Tokenizer:
         )
         if not conversation or not well_formed:
             raise RequestError("a conversation is a list of one or more messages, each with a role and content string")
+        for name in variables or ():
+            if name in inspect.signature(inner.apply_chat_template).parameters:
+                raise RequestError(f"{name} is not a variable that a request may give to the chat template")
         try:
             return inner.apply_chat_template(
-                list(conversation), chat_template=template, add_generation_prompt=True, tokenize=False
-            )
+                list(conversation), chat_template=template, add_generation_prompt=True, tokenize=False,
+                **variables or {},
+            )  # fmt: skip
         except Exception as error:  # a template may raise anything
             raise RequestError(f"the chat template refused the conversation: {error}") from error
+
+    @functools.cached_property
+    def _anchor(self) -> tuple[list[int], int]:
+        """An ordinary token and the length of its text. Tokenizers drop a space at the start, but not after this."""
+        for token in range(len(self._inner) if self.present else 0):
+            if (text := self.decode([token])).isascii() and text.isalnum():
+                return [token], len(text)
+        return [], 0
+
+    def _spell(self, token: int) -> bytes:
+        anchor, length = self._anchor
+        text = self.decode([*anchor, token])[length:]
+        if "\ufffd" in text:
+            piece = self._inner.convert_ids_to_tokens(token)
+            if byte := _BYTE_TOKEN.fullmatch(piece):
+                return bytes.fromhex(byte[1])
+            if set(piece) <= _BYTE_OF.keys():
+                return bytes(_BYTE_OF[character] for character in piece)
+        return text.encode()
 
 
 class TextStream:
@@ -76,40 +120,36 @@ class TextStream:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str]) -> None:
         self._tokenizer, self._stops = tokenizer, stops
-        self._ids = list(prompt[-_CONTEXT:])
-        self._seen = len(self._ids)  # of `_ids`, those whose text has been taken
-        self._before = tokenizer.decode(self._ids)
-        if self._before.endswith("\ufffd"):  # the prompt ends inside a character
-            self._ids, self._seen, self._before = [], 0, ""
+        self._begun = any(map(tokenizer.token_bytes, reversed(prompt)))
+        self._decoder = Utf8Decoder()
         self._held = ""
         self.stopped = False
 
     def push(self, ids: Sequence[int], last: bool) -> str:
         """The text that is now certain."""
-        self._ids += ids
-        whole = self._tokenizer.decode(self._ids)
-        if not last and (whole.endswith("\ufffd") or len(whole) <= len(self._before)):
-            return self._release(whole[len(self._before) :].rstrip("\ufffd"))
-        text, self._held = self._held + whole[len(self._before) :], ""
-        self._ids = self._ids[self._seen :]
-        self._seen, self._before = len(self._ids), self._tokenizer.decode(self._ids)
-        if (cut := self._first_stop(text)) is not None:
+        spell = self._tokenizer.token_bytes if self._begun else self._spell_from_start
+        text = self._held + self._decoder.decode(b"".join(map(spell, ids)), last)
+        if not self._stops:
+            return text
+        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.stopped = True
-            return text[:cut]
-        keep = 0 if last else max((_overlap(text, stop) for stop in self._stops), default=0)
-        self._held = text[len(text) - keep :]
-        return text[: len(text) - keep]
+            return text[: min(found)]
+        certain = len(text) if last else min(_possible_start(text, stop) for stop in self._stops)
+        self._held = text[certain:]
+        return text[:certain]
 
-    def _release(self, unsettled: str) -> str:
-        """Nothing, unless a stop string ends before the half character."""
-        cut = self._first_stop(self._held + unsettled)
-        self.stopped = cut is not None
-        return (self._held + unsettled)[: cut or 0]
+    def _spell_from_start(self, token: int) -> bytes:
+        data = self._tokenizer.token_bytes(token)
+        if data and not self._begun:
+            self._begun = True
+            if not self._tokenizer.decode([token]).startswith(" "):
+                return data.removeprefix(b" ")
+        return data
 
-    def _first_stop(self, text: str) -> int | None:
-        return min((at for stop in self._stops if (at := text.find(stop)) >= 0), default=None)
 
-
-def _overlap(text: str, stop: str) -> int:
-    """The length of the longest end of `text` that begins `stop`."""
-    return next((size for size in range(min(len(text), len(stop) - 1), 0, -1) if text.endswith(stop[:size])), 0)
+def _possible_start(text: str, stop: str) -> int:
+    """Where the longest end of `text` that begins `stop` starts."""
+    at = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return at if at >= 0 else len(text)
