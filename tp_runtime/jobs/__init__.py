@@ -1,0 +1,1 @@
+"""Batch jobs: OpenAI's batch JSONL in and out, resumable after a kill."""

@@ -1,0 +1,83 @@
+"""The input file."""
+
+from __future__ import annotations
+
+import codecs
+import hashlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tp_plugins.errors import ConfigError
+from tp_runtime.protocol.bodies import ROUTES, ChatBody, CompletionBody
+from tp_runtime.protocol.errors import ApiError
+from tp_runtime.protocol.parsing import MAX_BODY_BYTES, unsupported
+
+MAX_ID_LENGTH = 1024
+
+
+class Source:
+    """It is read twice: once for its digest and its length, and once for the work."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if not os.path.isfile(path):
+            raise ConfigError(f"the input {path} {'is not a regular file' if os.path.exists(path) else 'is missing'}")
+        self._state = self._stat()
+        digest, self.count = hashlib.sha256(), 0
+        for number, data in self.lines():
+            digest.update(b"%d %b\n" % (number, data))
+            self.count += 1
+        self.digest = digest.hexdigest()[:16]
+
+    def lines(self) -> Iterator[tuple[int, bytes]]:
+        """Each line that is not blank, in UTF-8, with its number. One that is too long is cut just past the limit."""
+        try:
+            with self.path.open("rb") as raw:
+                wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            encoding, errors = ("utf-16", "surrogatepass") if wide else ("utf-8", "surrogateescape")
+            with self.path.open(encoding=encoding, errors=errors) as file:
+                for number, line in enumerate(iter(lambda: file.readline(MAX_BODY_BYTES + 1), ""), 1):
+                    rest = line
+                    while rest and not rest.endswith("\n"):
+                        rest = file.readline(MAX_BODY_BYTES)
+                    if len(line.removesuffix("\n")) <= MAX_BODY_BYTES:
+                        line = line.lstrip("\ufeff").strip()  # files that were joined have a mark on inner lines
+                    if line:
+                        yield number, line.encode(errors=errors)
+        except (OSError, UnicodeError) as error:
+            raise ConfigError(f"cannot read the input {self.path}: {error}") from error
+
+    def check_unchanged(self) -> None:
+        if self._stat() != self._state:
+            raise ConfigError(f"the input {self.path} changed while the job was running")
+
+    def _stat(self) -> tuple[int, int] | None:
+        try:
+            state = self.path.stat()
+        except OSError:
+            return None
+        return state.st_size, state.st_mtime_ns
+
+
+def custom_id_of(line: dict[str, Any]) -> str:
+    custom_id = line.get("custom_id")
+    if not isinstance(custom_id, str) or not 0 < len(custom_id) <= MAX_ID_LENGTH:
+        raise ApiError(f"custom_id must be a string of 1 to {MAX_ID_LENGTH} characters", param="custom_id")
+    return custom_id
+
+
+def body_of(line: dict[str, Any]) -> CompletionBody | ChatBody:
+    method, url = line.get("method", "POST"), line.get("url")
+    if str(method).upper() != "POST":
+        raise ApiError(f"method must be POST, not {method!r:.80}", param="method")
+    kind = ROUTES.get("/" + str(url).strip().strip("/").lower())
+    if kind is None:
+        raise ApiError(f"url must be {' or '.join(ROUTES)}, not {url!r:.80}", param="url")
+    if not isinstance(line.get("body"), dict):
+        raise ApiError("body must be a JSON object", param="body")
+    body = kind.parse(line["body"])
+    if body.stream:
+        raise unsupported("stream", " in a batch")
+    return body

@@ -1,0 +1,62 @@
+"""The model's name picks the adapter, and a body becomes requests to the runtime."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+
+from tp_plugins.errors import ConfigError, RequestError, UnknownAdapterError
+from tp_runtime.protocol.bodies import ChatBody, CompletionBody
+from tp_runtime.protocol.errors import ApiError
+from tp_runtime.results import Completion
+from tp_runtime.runtime import Runtime
+from tp_runtime.scheduling.request import Request
+
+
+def base_names(model: str, given: Sequence[str] | None, adapters: Iterable[str]) -> list[str]:
+    """What requests may call the base model."""
+    names = list(dict.fromkeys(given or [model, model.rstrip("/") or model]))
+    for name in set(names).intersection(adapters):
+        raise ConfigError(f"{name!r} names both the base model and an adapter")
+    return names
+
+
+class Models:
+    def __init__(self, runtime: Runtime, base: Sequence[str]) -> None:
+        self.runtime, self.base = runtime, base
+
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*self.base, *self.runtime.library.names()]))
+
+    def adapter(self, model: str) -> str | None:
+        return None if not model or model in self.base else model
+
+    def not_found(self, model: str) -> ApiError:
+        message = f"the model {model!r:.80} does not exist: it is neither {self.base[0]!r} nor an adapter"
+        return ApiError(message, 404, "model_not_found", "model")
+
+    def requests(
+        self, body: CompletionBody | ChatBody, deliver: Callable[[int, Completion | Exception], None], streaming: bool
+    ) -> list[Request]:
+        """One for each choice, checked but not submitted. This may take long: it tokenises, and may read an adapter."""
+        runtime, adapter, chat = self.runtime, self.adapter(body.model), isinstance(body, ChatBody)
+        choices = [body.sampling_params(choice) for choice in range(body.n)]
+        if body.alternatives is not None:
+            runtime.tokenizer.require("logprobs")
+        requests: list[Request] = []
+        try:
+            if isinstance(body, ChatBody):
+                prompts = [runtime.chat_prompt([message.turn() for message in body.messages], adapter)]
+            else:
+                prompts = body.prompts
+            for prompt in prompts:
+                for params in choices:
+                    listener = functools.partial(deliver, len(requests))
+                    requests.append(runtime.request(prompt, params, adapter, listener, streaming))
+                    prompt = requests[-1].tokens  # so that it is tokenised once
+        except UnknownAdapterError:
+            raise self.not_found(body.model) from None
+        except RequestError as error:
+            which = "" if chat or body.sequences == body.n else f"prompt {len(requests) // body.n}: "
+            raise ApiError(f"{which}{error}") from None
+        return requests

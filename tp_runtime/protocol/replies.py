@@ -1,0 +1,79 @@
+"""Answers in OpenAI's shape, whole or as the chunks of a stream."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from tp_runtime.protocol.bodies import ChatBody, CompletionBody
+from tp_runtime.protocol.logprobs import CompletionLogprobs, chat_logprobs
+from tp_runtime.protocol.models import Models
+from tp_runtime.results import Completion
+
+Json = dict[str, Any]
+
+
+class Reply:
+    """The reply to one body. It counts the tokens that pass through it."""
+
+    def __init__(self, models: Models, body: CompletionBody | ChatBody) -> None:
+        self._body, self._tokenizer = body, models.runtime.tokenizer
+        self._chat, self._scored = isinstance(body, ChatBody), body.alternatives is not None
+        self._prompts = body.prompts if isinstance(body, CompletionBody) else []
+        chat_kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        self._head: Json = {
+            "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{secrets.token_hex(16)}",
+            "object": chat_kind if self._chat else "text_completion",
+            "created": int(time.time()),
+            "model": body.model or models.base[0],
+        }
+        self._begun: set[int] = set()
+        self._logprobs: dict[int, CompletionLogprobs] = {}
+        self._prompt_tokens = self._completion_tokens = 0
+
+    def whole(self, answers: Sequence[Completion]) -> Json:
+        choices = [self._choice(index, answer) for index, answer in enumerate(answers)]
+        return {**self._head, "choices": choices, "usage": self._usage()}
+
+    def chunk(self, index: int, part: Completion) -> Json:
+        chunk, options = {**self._head, "choices": [self._choice(index, part)]}, self._body.stream_options
+        if options.include_usage:
+            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+        return chunk
+
+    def usage_chunk(self) -> Json:
+        return {**self._head, "choices": [], "usage": self._usage()}
+
+    def _usage(self) -> Json:
+        prompt, completion = self._prompt_tokens, self._completion_tokens
+        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+
+    def _choice(self, index: int, part: Completion) -> Json:
+        first = index not in self._begun
+        if first:
+            self._begun.add(index)
+            self._prompt_tokens += 0 if index % self._body.n else len(part.prompt_token_ids)
+        self._completion_tokens += len(part.token_ids)
+        choice = self._chat_choice(part, first) if self._chat else self._text_choice(index, part, first)
+        choice["index"], choice["finish_reason"] = index, part.finish_reason
+        if self._body.return_token_ids:
+            choice["token_ids"] = part.token_ids
+            choice["prompt_token_ids"] = part.prompt_token_ids if first else None
+        return choice
+
+    def _chat_choice(self, part: Completion, first: bool) -> Json:
+        message = {"role": "assistant", "content": part.text, "refusal": None} if first else {"content": part.text}
+        logprobs = chat_logprobs(self._tokenizer, part) if self._scored else None
+        return {"delta" if self._body.stream else "message": message, "logprobs": logprobs}
+
+    def _text_choice(self, index: int, part: Completion, first: bool) -> Json:
+        echoed = None
+        if first and self._body.echo:
+            prompt = self._prompts[index // self._body.n]
+            echoed = prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
+        if first and self._scored:
+            self._logprobs[index] = CompletionLogprobs(self._tokenizer)
+        logprobs = self._logprobs[index](part, echoed) if self._scored else None
+        return {"text": (echoed or "") + part.text, "logprobs": logprobs}
