@@ -1,0 +1,74 @@
+"""`tp-runtime serve`"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tp_plugins.errors import ConfigError
+from tp_runtime.async_llm import AsyncLLM
+from tp_runtime.cli.batch import ServedNames
+from tp_runtime.cli.shared import ModelArguments, with_model_arguments
+from tp_runtime.protocol.models import base_names
+from tp_runtime.server.settings import DRAIN_TIMEOUT, MAX_QUEUE, Settings
+
+_KEY_VARIABLE = "TP_RUNTIME_API_KEY"
+ApiKey = Annotated[str | None, typer.Option(help=f"The server's key; by default ${_KEY_VARIABLE}.", show_default=False)]
+
+
+def api_key_from(flag: str | None) -> str | None:
+    """An empty key is refused, because a secret that failed to load must not open the server to all."""
+    key = os.environ.get(_KEY_VARIABLE) if flag is None else flag
+    if key is not None and not re.fullmatch(r"[!-~]+", key := key.strip()):
+        raise ConfigError("the API key must be one or more visible ASCII characters, with no spaces")
+    return key
+
+
+@with_model_arguments
+def serve(
+    arguments: ModelArguments,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    api_key: ApiKey = None,
+    served_model_name: ServedNames = None,
+    enable_adapter_loading: Annotated[
+        bool, typer.Option("--enable-adapter-loading", help="Let clients load and unload adapters from --adapter-dir.")
+    ] = False,
+    max_queue: Annotated[
+        int, typer.Option(min=1, help="The most unfinished sequences, running ones included. More get a 429.")
+    ] = MAX_QUEUE,
+    drain_timeout: Annotated[
+        int, typer.Option(min=1, help="Seconds that requests get to finish after SIGTERM.")
+    ] = DRAIN_TIMEOUT,
+) -> None:
+    """Serve OpenAI's API, in which the name of the model picks the adapter."""
+    try:
+        from tp_runtime.server import listening
+    except ModuleNotFoundError as error:
+        raise ConfigError(f"the server needs {error.name}: pip install 'tp-runtime[serve]'") from None
+    if arguments.launcher == "mpi":
+        raise ConfigError("--launcher mpi is for generate and batch; the server needs Ray to replace ranks")
+    if enable_adapter_loading and not arguments.adapter_dir:
+        raise ConfigError("--enable-adapter-loading needs --adapter-dir, the folder that clients may load from")
+    adapters = arguments.adapters()
+    settings = Settings(
+        base_names=base_names(arguments.model, served_model_name, adapters),
+        api_key=api_key_from(api_key),
+        max_queue=max_queue,
+        drain_timeout=drain_timeout,
+        loadable=Path(arguments.adapter_dir) if enable_adapter_loading and arguments.adapter_dir else None,
+    )
+
+    async def run(llm: AsyncLLM) -> None:
+        async with llm:
+            for name, path in adapters.items():
+                await llm.load_adapter(name, path)
+            await listening.serve(llm, settings, listener)
+
+    with listening.bind(host, port) as listener:
+        asyncio.run(run(AsyncLLM(arguments.model, **arguments.options())))

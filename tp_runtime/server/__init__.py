@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server. It needs the `serve` extra."""

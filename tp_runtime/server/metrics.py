@@ -1,0 +1,66 @@
+"""Prometheus metrics. No label holds an adapter's name or anything else that a client chooses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from operator import attrgetter
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from tp_runtime.coordinator import Coordinator
+from tp_runtime.runtime import Runtime
+
+_PREFIX = "tp_runtime"
+_SECONDS = (0.002, 0.004, 0.007, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_GAUGES: dict[str, tuple[str, Callable[[Coordinator], float]]] = {
+    "ranks_healthy": ("1 while the ranks are up.", attrgetter("healthy")),
+    "requests_waiting": ("Sequences that wait for room in the batch.", lambda one: len(one.scheduler.waiting)),
+    "requests_running": ("Sequences in the batch.", lambda one: len(one.scheduler.running)),
+    "kv_cache_usage_ratio": (
+        "The share of KV blocks that requests hold.",
+        lambda one: 1 - one.scheduler.blocks.free / one.scheduler.blocks.count,
+    ),
+}
+_COUNTERS: dict[str, tuple[str, Callable[[Coordinator], float]]] = {
+    "rank_restarts": ("Times that the ranks were replaced.", attrgetter("restarts")),
+    "preemptions": ("Sequences that gave up their KV blocks.", attrgetter("scheduler.preemptions")),
+    "adapter_hits": ("Sequences whose adapter was on the ranks.", attrgetter("scheduler.residency.hits")),
+    "adapter_loads": ("Adapters sent to the ranks.", attrgetter("scheduler.residency.loads")),
+    "adapter_evictions": ("Adapters that made room for another.", attrgetter("scheduler.residency.evictions")),
+}
+
+
+class Metrics:
+    def __init__(self, runtime: Runtime) -> None:
+        self.registry = CollectorRegistry()
+        common: dict[str, Any] = {"namespace": _PREFIX, "registry": self.registry}
+        self.first_token = Histogram(
+            "time_to_first_token_seconds", "From a request's arrival to its first token.", buckets=_SECONDS, **common
+        )
+        self.between_tokens = Histogram(
+            "time_between_tokens_seconds", "From one token of a sequence to the next.", buckets=_SECONDS, **common
+        )
+        self.prompt_tokens = Counter("prompt_tokens", "Tokens in the prompts of sequences that began.", **common)
+        self.generated_tokens = Counter("generated_tokens", "Tokens generated.", **common)
+        self.accepted = Gauge("requests_accepted", "Unfinished sequences, which --max-queue limits.", **common)
+        self.responses = Counter("http_responses", "Responses that began.", ["route", "status"], **common)
+        self.registry.register(_Groups(runtime))
+        ProcessCollector(registry=self.registry)
+
+
+class _Groups(Collector):
+    """Reads each tensor-parallel group's own counts when it is scraped."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    def collect(self) -> Iterator[Metric]:
+        for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+            for name, (meaning, read) in table.items():
+                family = kind(f"{_PREFIX}_{name}", meaning, labels=["group"])
+                for group, coordinator in enumerate(self._runtime.replicas.coordinators):
+                    family.add_metric([str(group)], read(coordinator))
+                yield family
