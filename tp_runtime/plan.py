@@ -10,6 +10,7 @@ from tp_plugins.batch import PAGE
 from tp_plugins.errors import ConfigError
 from tp_plugins.planning import Limits
 from tp_runtime.checkpoints import Checkpoint
+from tp_runtime.checkpoints.quantization import Quantization
 from tp_runtime.layers.builder import Builder
 from tp_runtime.models import FAMILIES
 from tp_runtime.options import Options
@@ -45,7 +46,7 @@ def describe_shards(checkpoint: Checkpoint, options: Options, device: str) -> li
     dtype = options.dtype if options.dtype != "auto" else "float32" if device == "cpu" else config.dtype
     group, shards = tuple(range(options.tensor_parallel_size)), []
     for rank in group:
-        net = Builder(rank, group, dtype, checkpoint.source)
+        net = Builder(rank, group, dtype, checkpoint.source, Quantization.of(checkpoint, options))
         FAMILIES[config.model_type](net, config)
         shards.append(net.shard())
     return shards
@@ -56,7 +57,7 @@ def make_plan(checkpoint: Checkpoint, options: Options, device: str) -> Plan:
     length, ranks = context_length(checkpoint, options), options.tensor_parallel_size
     tokens = options.max_num_batched_tokens or max(_STEP_TOKENS[device], options.max_num_seqs)
     limits = Limits(tokens, min(options.max_num_seqs, tokens), -(-length // PAGE))
-    sharers = ranks if options.share_gpus or device == "cpu" else 1
+    sharers = ranks * options.data_parallel_size if options.share_gpus or device == "cpu" else 1
     builds = tuple(
         Build(
             shard=shard,
