@@ -3,6 +3,7 @@
 from tp_plugins.activation import SiluMul
 from tp_plugins.attention import PagedAttention
 from tp_plugins.bias import Bias
+from tp_plugins.cast import Cast
 from tp_plugins.dora import Dora
 from tp_plugins.embedding import Embedding
 from tp_plugins.epilogue import Epilogue
@@ -10,6 +11,7 @@ from tp_plugins.fp8_gemm import Fp8Gemm
 from tp_plugins.gemm import Gemm
 from tp_plugins.greedy import Pick, Summarise
 from tp_plugins.lora import Lora
+from tp_plugins.matmul import MatMul
 from tp_plugins.norm import RmsNorm
 from tp_plugins.qserve_gemm import QServeGemm
 from tp_plugins.quantize import Dequantize, Quantize
@@ -17,6 +19,7 @@ from tp_plugins.rope import Rope
 
 AnyPlugin = (
     Bias
+    | Cast
     | Dequantize
     | Dora
     | Embedding
@@ -24,6 +27,7 @@ AnyPlugin = (
     | Fp8Gemm
     | Gemm
     | Lora
+    | MatMul
     | PagedAttention
     | Pick
     | QServeGemm
