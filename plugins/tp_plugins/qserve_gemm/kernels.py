@@ -13,32 +13,31 @@ from tp_plugins.quantize.tiles import place, start, store
 from tp_plugins.quantize.tiling import Tiling
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter has no assembler
-_SPLIT = tl.constexpr("and.b32 $0, $2, 0x0f0f0f0f; shr.u32 $1, $2, 4; and.b32 $1, $1, 0x0f0f0f0f;")
+_NIBBLES = tl.constexpr("shr.u32 $0, $1, {0}; and.b32 $0, $0, 0x0f0f0f0f;")
 # With 128 added, the four sums stay within their bytes; flipping the top bits takes it off again.
-_SPLIT_AND_SCALE = tl.constexpr(
-    """{ .reg .b32 low, high;
-    and.b32 low, $2, 0x0f0f0f0f; shr.u32 high, $2, 4; and.b32 high, high, 0x0f0f0f0f;
-    mad.lo.u32 low, low, $3, $7; mad.lo.u32 high, high, $3, $7;
-    xor.b32 $0, low, 0x80808080; xor.b32 $1, high, 0x80808080; }"""
+_SCALED = tl.constexpr(
+    "{{ .reg .b32 t; shr.u32 t, $1, {0}; and.b32 t, t, 0x0f0f0f0f; mad.lo.u32 t, t, $2, $6; xor.b32 $0, t, 0x80808080; }}"
 )
+_TEN = tl.constexpr("=r" + ",r" * 9)  # the result, the bytes, and four copies each of the step and the floor
+
+
+@triton.constexpr_function
+def _shifted(assembly: str, shift: int) -> str:
+    return assembly.format(shift)
 
 
 @triton.jit
-def _widen(packed: tl.tensor, group: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Bytes [rows, 64] and each row's group entry, or None -> the int8 weights of the group's two halves."""
+def _widen(packed: tl.tensor, entry: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
+    """Bytes [rows, 64] and each row's group entry, or None -> the int8 weights of one half of the group."""
     if _INTERPRETED:
-        low, high = (packed & 15).to(tl.int32), (packed >> 4).to(tl.int32)
-        if group is not None:
-            low, high = low * (group & 255) + (group >> 8), high * (group & 255) + (group >> 8)
-        low, high = low.to(tl.int8), high.to(tl.int8)
-    elif group is None:
-        low, high = tl.inline_asm_elementwise(_SPLIT, "=&r,=&r,r", [packed], (tl.int8, tl.int8), True, 4)
+        codes = (packed.to(tl.int32) >> SHIFT) & 15
+        weights = (codes if entry is None else codes * (entry & 255) + (entry >> 8)).to(tl.int8)
+    elif entry is None:
+        weights = tl.inline_asm_elementwise(_shifted(_NIBBLES, SHIFT), "=r,r", [packed], tl.int8, True, 4)
     else:
-        operands = [packed, group & 255, ((group >> 8) + 128) * 0x01010101]
-        low, high = tl.inline_asm_elementwise(
-            _SPLIT_AND_SCALE, "=r,=r,r,r,r,r,r,r,r,r,r", operands, (tl.int8, tl.int8), True, 4
-        )
-    return low, high
+        operands = [packed, entry & 255, ((entry >> 8) + 128) * 0x01010101]
+        weights = tl.inline_asm_elementwise(_shifted(_SCALED, SHIFT), _TEN, operands, tl.int8, True, 4)
+    return weights
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -57,18 +56,12 @@ def _qserve_gemm(
     first, live, j = tl.program_id(1) * SPAN, t < tokens, tl.arange(0, GROUP // 2)
     rows, x_rows = weight + (n % N).to(tl.int64)[:, None] * (K // 2), x + t.to(tl.int64)[None, :] * K + j[:, None]
     scale = tl.load(scales + n % N)
-    if groups is not None:
-        entries = groups + (n % N)[:, None] * (K // GROUP)
-        entry = tl.load(entries + tl.minimum(first, K - 1) // GROUP)
     start(rows, first // 2, K // 2, LINES, PDL)
     total = tl.zeros((BN, BT), tl.int32)
     for group in range(first // GROUP, tl.minimum(first + SPAN, K) // GROUP):
         packed = tl.load(rows + group * (GROUP // 2) + j[None, :])
-        if groups is not None:
-            low, high = _widen(packed, entry.to(tl.int32))
-            entry = tl.load(entries + tl.minimum(group + 1, K // GROUP - 1))
-        else:
-            low, high = _widen(packed, None)
+        entry = None if groups is None else tl.load(groups + (n % N)[:, None] * (K // GROUP) + group).to(tl.int32)
+        low, high = _widen(packed, entry, 0), _widen(packed, entry, 4)
         total = tl.dot(low, tl.load(x_rows + group * GROUP, live[None, :], 0), total, out_dtype=tl.int32)
         total = tl.dot(high, tl.load(x_rows + group * GROUP + GROUP // 2, live[None, :], 0), total, out_dtype=tl.int32)
     result = total.to(tl.float32) * scale[:, None] * tl.load(act_scales + t, live, 0.0)[None, :]
