@@ -1,4 +1,4 @@
-"""The thread that owns every request: schedule, send, acknowledge."""
+"""The thread that owns every request of one group: schedule, send, acknowledge, and replace ranks that fail."""
 
 from __future__ import annotations
 
@@ -6,63 +6,95 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 
 from tp_plugins.errors import RankError, TpRuntimeError
-from tp_runtime.group import Bell, RankGroup
+from tp_runtime.group import RankGroup
 from tp_runtime.launchers import Launcher
+from tp_runtime.listeners import Guarded, Silent
 from tp_runtime.options import Options
 from tp_runtime.plan import Plan
 from tp_runtime.progress import log
+from tp_runtime.quarantine import Quarantine
+from tp_runtime.sampling_params import SamplingParams
 from tp_runtime.scheduling.request import Request
 from tp_runtime.scheduling.scheduler import Scheduler
+from tp_runtime.switchboard import Bell
 from tp_workers.messages import Sampled
 
+_POLL = 0.5  # seconds
+_SETTLED = 60.0  # seconds after which idle ranks count as having recovered
 
-class _Closed(TpRuntimeError):
-    def __init__(self) -> None:
-        super().__init__("the runtime is closed")
+
+class _Closed(Exception):
+    pass
 
 
 class Coordinator:
-    """Other threads hand it work through `submit` and `cancel`. When a rank fails, it replaces all of them."""
+    """Other threads hand it work through `submit`, `cancel` and `call`, once `started` has its result.
 
-    def __init__(self, launcher: Launcher, plan: Plan, options: Options, folder: Path) -> None:
+    When it gives up, it offers its requests to `hand_over`, which raises if nobody can take them.
+    """
+
+    group: RankGroup
+    scheduler: Scheduler
+
+    def __init__(
+        self, launcher: Launcher, plan: Plan, options: Options, folder: Path, index: int,
+        hand_over: Callable[[Sequence[Request]], None],
+    ) -> None:  # fmt: skip
         self._launcher, self._plan, self._options, self._folder = launcher, plan, options, folder
+        self._first_rank, self._hand_over = index * len(plan.builds), hand_over
+        self._max_restarts = options.max_restarts if launcher.replaces_ranks else 0
+        self._quarantine = Quarantine(self._max_restarts, plan.limits.sequences)
         self._bell = Bell()
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._lock = threading.Lock()
-        self._ended: TpRuntimeError | None = None
+        self._requests: set[Request] = set()  # submitted here and not yet ended
         self._closing = False
-        self._failures = 0  # since the last step that succeeded
+        self._failures = 0  # restarts since the last token
+        self.started: Future[None] = Future()
+        self.ended: TpRuntimeError | None = None
         self.restarts = 0
         self.healthy = False
-        try:
-            self._start_ranks([])
-        except BaseException:
-            self._bell.close()
-            raise
         self._thread = threading.Thread(target=self._run, name="tp-runtime coordinator", daemon=True)
         self._thread.start()
+
+    @property
+    def load(self) -> int:
+        return len(self._requests)
 
     def submit(self, requests: Sequence[Request]) -> None:
         """The requests join the queue together."""
 
         def add() -> None:
             for request in requests:
-                self.scheduler.add(request)
-
-        self.call(add)
-
-    def cancel(self, requests: Sequence[Request]) -> None:
-        def end() -> None:
-            for request in requests:
-                self.scheduler.end(request, TpRuntimeError("the request was cancelled"))
+                Guarded.watch(request, self._requests.discard)
+                self._quarantine.hold(request)
 
         with self._lock:
-            if not self._ended:
-                self._calls.put(end)
-                self._bell.ring()
+            self._enqueue(add)
+            self._requests.update(requests)
+        self._bell.ring()
+
+    def cancel(self, requests: Sequence[Request]) -> None:
+        """End those of the requests that are here."""
+
+        def end() -> None:
+            for request in requests:
+                self._fail(request, TpRuntimeError("the request was cancelled"))
+
+        with self._lock:
+            if not self.ended:
+                self._enqueue(end)
+        self._bell.ring()
+
+    def call(self, function: Callable[[], None]) -> None:
+        """Run a function on the coordinator's thread, between steps."""
+        with self._lock:
+            self._enqueue(function)
+        self._bell.ring()
 
     def close(self) -> None:
         self._closing = True
@@ -70,26 +102,23 @@ class Coordinator:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def call(self, function: Callable[[], None]) -> None:
-        """Run a function on the coordinator's thread, between steps."""
-        with self._lock:
-            if self._ended:
-                raise type(self._ended)(*self._ended.args)
-            self._calls.put(function)
-            self._bell.ring()
+    def _enqueue(self, function: Callable[[], None]) -> None:
+        if self.ended:
+            raise type(self.ended)(*self.ended.args)
+        self._calls.put(function)
 
-    def _start_ranks(self, unfinished: Sequence[Request]) -> None:
-        group = RankGroup(self._launcher, self._plan, self._folder, self._bell)
-        try:
-            group.start(self._options, self._check_open)
-        except BaseException:
-            group.close()
-            raise
-        scheduler = Scheduler(self._plan, self._options, group.blocks, group.send)
-        for request in unfinished:
-            request.forget_unacknowledged()
-            scheduler.add(request)
-        self.group, self.scheduler, self.healthy = group, scheduler, True
+    def _run_calls(self) -> None:
+        while not self._calls.empty():
+            with self._lock:  # `submit` has finished its accounts
+                function = self._calls.get()
+            function()
+
+    def _fail(self, request: Request, error: TpRuntimeError) -> None:
+        if request in self._quarantine.held:
+            del self._quarantine.held[request]
+            self.scheduler.add(request)  # so that every request ends in the one place
+        if request in self._requests:
+            self.scheduler.end(request, error)
 
     def _check_open(self) -> None:
         if self._closing:
@@ -97,65 +126,115 @@ class Coordinator:
 
     def _run(self) -> None:
         try:
+            self._start_ranks(least_blocks=1)
+        except BaseException as error:
+            self._bell.close()
+            return self.started.set_exception(error)
+        self.started.set_result(None)
+        try:
             while True:
                 try:
                     self._serve()
-                except _Closed:
-                    raise
                 except TpRuntimeError as error:
                     self._recover(error)
-        except _Closed as closed:
-            self._end(TpRuntimeError(*closed.args))
+        except _Closed:
+            self._end(TpRuntimeError("the runtime is closed"))
         except TpRuntimeError as error:
             self._end(error)
         except Exception as error:
             log.exception("The coordinator failed")
             self._end(TpRuntimeError(f"the coordinator failed: {error!r}"))
 
-    def _serve(self) -> None:
-        group, scheduler, heard = self.group, self.scheduler, time.monotonic()
-        while True:
+    def _start_ranks(self, least_blocks: int) -> None:
+        group = RankGroup(self._launcher, len(self._plan.builds), self._folder, self._bell, self._first_rank)
+        try:
+            group.start(self._plan, self._options, self._check_open, least_blocks)
+        except BaseException:
+            group.close()
+            raise
+        self.group, self.scheduler = group, Scheduler(self._plan, self._options, group.blocks, group.send)
+        self.healthy = True
+
+    def _serve(self, probe: Request | None = None) -> None:
+        """Run until the ranks fail or, given a probe, run that request alone."""
+        group, scheduler, quarantine = self.group, self.scheduler, self._quarantine
+        silence, idleness = 0.0, 0.0
+        while not (probe and probe.ended):
             self._check_open()
-            while not self._calls.empty():
-                self._calls.get()()
+            if not probe:
+                self._run_calls()
+                for request in quarantine.release():
+                    scheduler.add(request)
             while step := scheduler.schedule():
                 group.send(step)
-            if not scheduler.expects_reply:
-                heard = time.monotonic() + 1
-            for rank, reply in group.receive(1.0):
-                heard = time.monotonic()
+            busy, began, heard = scheduler.expects_reply, time.monotonic(), False
+            for rank, reply in group.receive(_POLL):
+                heard = True
                 scheduler.hear(rank, reply)
-                if isinstance(reply, Sampled):
+                if isinstance(reply, Sampled) and reply.tokens:
                     self._failures = 0
-            if time.monotonic() - heard > self._options.step_timeout:
-                raise RankError(f"the ranks hung: no reply within step_timeout={self._options.step_timeout:g} s")
+            waited = min(time.monotonic() - began, 2 * _POLL)  # time in which the driver was suspended does not count
+            silence, idleness = silence + waited if busy and not heard else 0, 0 if busy else idleness + waited
+            if silence > (timeout := self._options.step_timeout):
+                raise RankError(f"{group.unresponsive()} hung: no reply within step_timeout={timeout:g} s")
+            if idleness > _SETTLED:
+                self._failures = 0
 
     def _recover(self, cause: TpRuntimeError) -> None:
-        self.healthy = False
-        self.group.close()
-        while self._failures < self._options.max_restarts:
+        culprit = self._lose_ranks()
+        if culprit and self._max_restarts:
+            # It must not use up the restarts of the others. Whether the ranks are sound without it is tested below.
+            self._failures = min(self._failures, self._max_restarts - 1)
+        latest = ""
+        while self._failures < self._max_restarts:
             self._failures += 1
             self.restarts += 1
             log.warning("Replacing the ranks, because %s", cause)
             try:
-                return self._start_ranks(self.scheduler.unfinished())
-            except _Closed:
-                raise
+                self._start_ranks(self.group.blocks)
+                if culprit:
+                    self._probe()
+                    self._fail(culprit, RankError(f"this request ends the ranks, even when it runs alone: {cause}"))
+                return
             except TpRuntimeError as error:
-                log.warning("The new ranks did not start: %s", error)
-        raise RankError(f"gave up after {self._failures} restarts: {cause}")
+                self.healthy = False
+                self.group.close()
+                log.warning("The new ranks failed: %s", error)
+                latest = f"; the last new ranks failed too: {error}"
+        raise RankError(f"gave up after {self._failures} restarts: {cause}{latest}") if self._failures else cause
+
+    def _lose_ranks(self) -> Request | None:
+        """End the ranks and take back their requests. Gives the request that is to blame, if that is known."""
+        self.healthy = False
+        self.group.close()
+        unfinished = self.scheduler.unfinished()
+        for request in unfinished:
+            request.forget_unacknowledged()
+        return self._quarantine.ranks_lost(unfinished)
+
+    def _probe(self) -> None:
+        probe = Request([0], SamplingParams(max_tokens=1, temperature=0), None, Silent(), 2, frozenset())
+        self.scheduler.add(probe)
+        self._serve(probe)
 
     def _end(self, error: TpRuntimeError) -> None:
         with self._lock:
-            self._ended = error
-        while not self._calls.empty():
-            self._calls.get()()
+            self.ended = error
         try:
+            self._run_calls()
             if self.healthy:
-                self.healthy = False
-                self.group.close()
+                self._lose_ranks()
         finally:
+            self.healthy = False
             self._bell.close()
-            for request in self.scheduler.unfinished():
+            self._give_away([request for request in self._quarantine.held if not request.ended], error)
+            self._give_away(list(self._requests), error)
+
+    def _give_away(self, requests: list[Request], error: TpRuntimeError) -> None:
+        self._requests.difference_update(requests)
+        try:
+            self._hand_over(requests)
+        except TpRuntimeError:
+            for request in requests:
                 request.ended = True
                 request.listener.failed(error)

@@ -10,13 +10,17 @@ from tp_workers.link import Endpoint
 
 
 class Launcher(Protocol):
-    device: str  # "cpu" or "cuda"
+    """Runs one tensor-parallel group."""
 
-    def start(self, endpoint: Endpoint, died: Callable[[int, str], None]) -> None:
-        """Start every rank. `died(rank, cause)` may be called from any thread."""
+    device: str  # "cpu" or "cuda"
+    host: str | None  # how other machines reach the driver, if a rank may be on one
+    replaces_ranks: bool  # whether `start` may follow a failure
+
+    def start(self, endpoint: Endpoint, died: Callable[[int, str], None], check: Callable[[], None]) -> None:
+        """Start every rank. `died(rank, cause)` may be called from any thread, and `check` may raise to give up."""
 
     def stop(self) -> None:
-        """End the ranks, whatever they are doing. `start` may follow."""
+        """End the ranks, whatever they are doing."""
 
     def close(self) -> None:
         """Give back what the launcher holds."""

@@ -4,81 +4,143 @@ from __future__ import annotations
 
 import contextlib
 import os
+import queue
+import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+import numpy
 import ray
+from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from tp_plugins.errors import ConfigError
+from tp_plugins.errors import ConfigError, RankError
 from tp_runtime.launchers.ray_session import LOOPBACK, RaySession
 from tp_runtime.options import Options
-from tp_workers.actor import RankActor
+from tp_runtime.progress import log
+from tp_workers.actor import Assignment, RankActor
+from tp_workers.driver_files import Question, answer
 from tp_workers.link import Endpoint
+from tp_workers.processes import Process, kill_local
 
-_SHARED_GPU = 0.01  # the fraction that a rank claims; `gpu_memory_utilization` divides the memory
-_CPU = 0.01  # ranks on a CPU divide the cores among themselves, so there may be more ranks than cores
+_SHARE = 0.01  # what a rank claims of a device that ranks divide among themselves
+_Actor = ray.remote(RankActor)
+
+
+class _Attendant:
+    """A thread that watches one actor, and answers its questions about the driver's files through the object store."""
+
+    def __init__(self, actor: Any, assignment: Assignment, died: Callable[[int, str], None]) -> None:
+        self.actor = actor
+        self.process: Process | None = None
+        self._results: queue.SimpleQueue[Future | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._attend, args=(assignment, died), name="attendant", daemon=True)
+        self._thread.start()
+
+    def dismiss(self) -> None:
+        self._results.put(None)
+        self._thread.join()
+
+    def _result(self, reference: ray.ObjectRef) -> Any:
+        reference.future().add_done_callback(self._results.put)
+        future = self._results.get()
+        return future and future.result()
+
+    def _attend(self, assignment: Assignment, died: Callable[[int, str], None]) -> None:
+        try:
+            self.process = self._result(self.actor.start.remote(assignment))
+            heard = self.process and self._result(self.actor.attend.remote(None))
+            announced = False
+            while isinstance(heard, Question):
+                if heard.count and not announced:
+                    log.info("Rank %d cannot see %s, so files go through the object store", assignment.rank, heard.path)
+                    announced = True
+                heard = self._result(self.actor.attend.remote(numpy.frombuffer(answer(heard), numpy.uint8)))
+        except Exception as error:
+            heard = str(error)
+        if heard:
+            died(assignment.rank, heard)
 
 
 class RayLauncher:
+    replaces_ranks = True
+
     def __init__(self, options: Options) -> None:
         self._options, self._ranks = options, options.tensor_parallel_size
-        self._actors: list[Any] = []
-        self._running: list[ray.ObjectRef] = []
+        self._everyone = self._ranks * options.data_parallel_size
+        self._attendants: list[_Attendant] = []
+        self._predecessors: list[Process] = []
         self._placement: PlacementGroup | None = None
         RaySession.enter()
         has_gpus = ray.cluster_resources().get("GPU", 0) > 0
         self.device = "cpu" if options.engine == "cpu" or (options.engine == "auto" and not has_gpus) else "cuda"
+        self.host = None if RaySession.embedded else ray.util.get_node_ip_address()
 
-    def start(self, endpoint: Endpoint, died: Callable[[int, str], None]) -> None:
-        gpus = 0.0 if self.device == "cpu" else _SHARED_GPU if self._options.share_gpus else 1.0
-        placement = self._place({"CPU": _CPU} | ({"GPU": gpus} if gpus else {}))
-        threads = max(1, len(os.sched_getaffinity(0)) // self._ranks)
-        for rank in range(self._ranks):
-            strategy = PlacementGroupSchedulingStrategy(placement, rank)
-            actor = ray.remote(RankActor).options(num_cpus=_CPU, num_gpus=gpus, scheduling_strategy=strategy).remote()
-            self._actors.append(actor)
-            self._running.append(actor.serve.remote(rank, endpoint, self._environment(rank), threads))  # type: ignore[attr-defined]
-
-            def ended(future: Future, rank: int = rank) -> None:
-                died(rank, str(future.exception() or "it stopped"))
-
-            self._running[-1].future().add_done_callback(ended)
+    def start(self, endpoint: Endpoint, died: Callable[[int, str], None], check: Callable[[], None]) -> None:
+        if not ray.is_initialized():
+            raise RankError("Ray has been shut down")
+        if self.device == "cuda":
+            cpus, gpus = 0.0, _SHARE if self._options.share_gpus else 1.0
+        else:  # a machine of our own may have more ranks than cores
+            cpus, gpus = _SHARE if RaySession.embedded else 1.0, 0.0
+        try:
+            placement = self._place({"GPU": gpus} if gpus else {"CPU": cpus}, check)
+            for rank in range(self._ranks):
+                strategy = PlacementGroupSchedulingStrategy(placement, rank)
+                actor = _Actor.options(num_cpus=cpus, num_gpus=gpus, scheduling_strategy=strategy).remote()
+                assignment = Assignment(rank, endpoint, self._environment(rank), self._everyone, (*self._predecessors,))
+                self._attendants.append(_Attendant(actor, assignment, died))
+        except RayError as error:
+            raise RankError(f"Ray did not start the ranks: {error}") from error
 
     def stop(self) -> None:
+        attendants, placement, self._attendants, self._placement = self._attendants, self._placement, [], None
+        for attendant in attendants:
+            attendant.dismiss()
+        processes = [attendant.process for attendant in attendants if attendant.process]
+        self._predecessors = [*self._predecessors, *processes][-4 * self._ranks :]
+        kill_local(processes)
         if ray.is_initialized():
-            for actor in self._actors:
-                ray.kill(actor)
-            if self._placement:
-                remove_placement_group(self._placement)
-        self._actors, self._running, self._placement = [], [], None
+            with contextlib.suppress(RayError):
+                for attendant in attendants:
+                    ray.kill(attendant.actor)
+                if placement:
+                    remove_placement_group(placement)
 
     def close(self) -> None:
-        with contextlib.ExitStack() as stack:
-            stack.callback(RaySession.leave)
+        try:
             self.stop()
+        finally:
+            RaySession.leave()
 
-    def _place(self, bundle: dict[str, float]) -> PlacementGroup:
-        asked = f"{self._ranks} ranks" + (f" with {bundle['GPU']:g} GPU each" if "GPU" in bundle else "")
-        advice = "; lower tensor_parallel_size, or pass share_gpus=True or engine='cpu'" if "GPU" in bundle else ""
-        gpus = ray.cluster_resources().get("GPU", 0)
-        if RaySession.embedded and bundle.get("GPU", 0) * self._ranks > gpus:
-            raise ConfigError(f"cannot place {asked}: this machine has {gpus:g} GPUs{advice}")
+    def _place(self, bundle: dict[str, float], check: Callable[[], None]) -> PlacementGroup:
+        ((kind, amount),) = bundle.items()
+        asked = f"{self._everyone} ranks with {amount:g} {kind} each"
+        advice = "lower tensor_parallel_size" + (", or pass share_gpus=True or engine='cpu'" if kind == "GPU" else "")
+        total = ray.cluster_resources().get(kind, 0)
+        if RaySession.embedded and amount * self._everyone > total:
+            raise ConfigError(f"cannot place {asked}: this machine has {total:g} {kind}s; {advice}")
         self._placement = placement_group([bundle] * self._ranks, strategy="PACK")
-        if not self._placement.wait(timeout := self._options.placement_timeout):
-            free = ray.available_resources()
-            raise ConfigError(
-                f"cannot place {asked} within placement_timeout={timeout:g} s: the cluster has "
-                f"{free.get('GPU', 0):g} GPUs and {free.get('CPU', 0):g} CPUs free{advice}"
-            )
+        timeout, began, announced = self._options.placement_timeout, time.monotonic(), False
+        while not self._placement.wait(1):
+            check()
+            if time.monotonic() - began > timeout:
+                raise ConfigError(
+                    f"cannot place {asked} within placement_timeout={timeout:g} s: the cluster has {total:g} {kind}s, "
+                    f"{ray.available_resources().get(kind, 0):g} of them free; add nodes, wait longer, or {advice}"
+                )
+            if not announced:
+                log.info("Waiting up to %g s for room for %s", timeout, asked)
+                announced = True
         return self._placement
 
     def _environment(self, rank: int) -> dict[str, str]:
-        environment = dict(LOOPBACK)
+        environment = {}
         if RaySession.embedded:
-            environment["HOME"] = os.path.expanduser("~")  # for the caches of compiled kernels
+            environment = LOOPBACK | {"HOME": os.path.expanduser("~")}  # for the caches of compiled kernels
         if self._options.share_gpus:
             environment["NCCL_HOSTID"] = f"tp-runtime-{rank}"  # NCCL refuses two ranks of one host on one GPU
         return environment

@@ -7,11 +7,16 @@ import logging
 import os
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from pathlib import Path
+from unittest import mock
 
 import ray
 from ray._private import ray_constants, services
+from ray._private.node import Node
+from ray._raylet import AuthenticationTokenLoader
+from ray.exceptions import AuthenticationError
 
 from tp_plugins.errors import ConfigError
 from tp_runtime.progress import log
@@ -63,16 +68,24 @@ class RaySession:
 
     @classmethod
     def _connect(cls) -> None:
-        address = services.get_ray_address_from_environment(None, None)
+        address = os.environ.get("RAY_ADDRESS")
         try:
+            address = services.get_ray_address_from_environment(None, None)
             if address in (None, "local"):
                 cls._start_embedded()
+            elif "://" in address:
+                raise ConfigError(
+                    f"RAY_ADDRESS is {address}, but the driver must run on a node of the cluster; "
+                    "use `ray job submit`, or set RAY_ADDRESS=local to run on this machine"
+                )
             else:
                 log.info("Joining the Ray cluster at %s", address)
                 ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
         except BaseException as error:
             ray.shutdown()
             cls._cleanup.close()
+            if isinstance(error, AuthenticationError):
+                raise ConfigError(f"cannot authenticate to the Ray cluster at {address}: {error}") from error
             if isinstance(error, ConnectionError):
                 advice = "start it, or run `ray stop` or set RAY_ADDRESS=local to do without it"
                 raise ConfigError(f"cannot reach the Ray cluster at {address}; {advice}") from error
@@ -81,16 +94,48 @@ class RaySession:
 
     @classmethod
     def _start_embedded(cls) -> None:
-        """A head asks cloud metadata addresses who hosts it, unless its home holds a cluster launcher's file."""
+        """A head asks cloud metadata addresses who hosts it, unless its home holds a cluster launcher's file.
+
+        That temporary home also takes the token that Ray makes for the cluster.
+        """
         log.info("Starting an embedded Ray")
         home = cls._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tp-runtime-", ignore_cleanup_errors=True))
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+        forget_token = AuthenticationTokenLoader.instance().reset_cache
+        forget_token()
+        cls._cleanup.callback(forget_token)
         cls._cleanup.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
         ray_constants.ENABLE_RAY_CLUSTER = False  # read from the environment when Ray was imported
         user_base = {"PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", os.path.expanduser("~/.local"))}
         with _environment(_QUIET | user_base | {"HOME": home, "RAY_enable_worker_prestart": "0"}):
-            ray.init(
-                "local", include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False,
-                object_store_memory=256 << 20,
-            )  # fmt: skip
+            cls._on_lasting_thread(_start_head)
         cls.embedded = True
+
+    @classmethod
+    def _on_lasting_thread(cls, function: Callable[[], None]) -> None:
+        """Linux kills Ray's processes when the thread that started them ends."""
+        if threading.current_thread() is threading.main_thread():
+            return function()
+        outcome: Future[None] = Future()
+        released = threading.Event()
+        cls._cleanup.callback(released.set)
+
+        def run() -> None:
+            try:
+                outcome.set_result(function())
+            except BaseException as error:
+                outcome.set_exception(error)
+            released.wait()
+
+        threading.Thread(target=run, name="tp-runtime ray", daemon=True).start()
+        outcome.result()
+
+
+def _start_head() -> None:
+    """Without the processes that a private Ray has no use for, each of which costs a second or more of start-up."""
+    unused = {name: mock.DEFAULT for name in ("start_api_server", "start_monitor", "start_log_monitor")}
+    with mock.patch.multiple(Node, create=True, **unused):  # type: ignore[call-overload]
+        ray.init(
+            "local", include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False,
+            object_store_memory=256 << 20,
+        )  # fmt: skip

@@ -4,24 +4,46 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from dataclasses import dataclass
 
 import msgspec
 import zmq
 
 from tp_workers.messages import Command, Note, Reply
+from tp_workers.processes import machine
+
+HEARTBEAT = 1.0  # seconds between the empty messages that say a rank's process still runs
 
 
-@dataclass(frozen=True)
-class Endpoint:
-    """Where the coordinator listens."""
+class Door(msgspec.Struct, frozen=True):
+    """A TCP address. CURVE encrypts the traffic, and each side proves itself with a key made for this one group."""
 
     address: str
+    server_key: bytes
+    public_key: bytes
+    secret_key: bytes
+
+    def __repr__(self) -> str:
+        return f"Door({self.address!r})"
+
+
+class Endpoint(msgspec.Struct, frozen=True):
+    """Where the coordinator listens: a socket in its private folder for its own machine, and a door for others."""
+
+    machine: str
+    ipc: str | None
+    door: Door | None
 
     def connect(self, context: zmq.Context, identity: bytes) -> zmq.Socket:
         socket = context.socket(zmq.DEALER)
         socket.identity, socket.linger, socket.sndhwm, socket.rcvhwm = identity, 2000, 0, 0
-        socket.connect(self.address)
+        if self.ipc and (not self.door or self.machine == machine()):
+            socket.connect(self.ipc)
+            return socket
+        assert self.door is not None
+        socket.curve_serverkey = self.door.server_key
+        socket.curve_publickey, socket.curve_secretkey = self.door.public_key, self.door.secret_key
+        socket.ipv6, socket.tcp_keepalive, socket.tcp_keepalive_idle = "[" in self.door.address, 1, 60
+        socket.connect(self.door.address)
         return socket
 
 
@@ -37,10 +59,11 @@ class Link:
         self._notes: dict[str, bytes] = {}
         self._early: deque[Command] = deque()
         self._inbox.send(msgspec.msgpack.encode(hello))  # from here on, the coordinator can reach the inbox
+        self._closed = threading.Event()
+        threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
 
     def send(self, reply: Reply) -> None:
-        with self._lock:
-            self._outbox.send(msgspec.msgpack.encode(reply))
+        self._write(msgspec.msgpack.encode(reply))
 
     def receive(self) -> Command:
         while not self._early:
@@ -57,7 +80,17 @@ class Link:
 
     def close(self) -> None:
         with self._lock:
+            self._closed.set()
             self._context.destroy()
+
+    def _write(self, data: bytes) -> None:
+        with self._lock:
+            if not self._closed.is_set():
+                self._outbox.send(data)
+
+    def _beat(self) -> None:
+        while not self._closed.wait(HEARTBEAT):
+            self._write(b"")
 
     def _read(self) -> None:
         command = self._decoder.decode(self._inbox.recv())
