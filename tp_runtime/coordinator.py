@@ -116,8 +116,9 @@ class Coordinator:
     def _fail(self, request: Request, error: TpRuntimeError) -> None:
         if request in self._quarantine.held:
             del self._quarantine.held[request]
-            self.scheduler.add(request)  # so that every request ends in the one place
-        if request in self._requests:
+            request.ended = True
+            request.listener.failed(error)
+        elif request in self._requests:
             self.scheduler.end(request, error)
 
     def _check_open(self) -> None:
@@ -221,17 +222,18 @@ class Coordinator:
         with self._lock:
             self.ended = error
         try:
-            self._run_calls()
             if self.healthy:
                 self._lose_ranks()
+            self._run_calls()
         finally:
             self.healthy = False
             self._bell.close()
-            self._give_away([request for request in self._quarantine.held if not request.ended], error)
-            self._give_away(list(self._requests), error)
+            self._give_away(error)
 
-    def _give_away(self, requests: list[Request], error: TpRuntimeError) -> None:
-        self._requests.difference_update(requests)
+    def _give_away(self, error: TpRuntimeError) -> None:
+        requests = list(self._quarantine.held | dict.fromkeys(self._requests))
+        self._quarantine.held.clear()
+        self._requests.clear()
         try:
             self._hand_over(requests)
         except TpRuntimeError:

@@ -71,9 +71,10 @@ class RankGroup:
         return self._gather(kind, check, advance)
 
     def send(self, command: Command) -> None:
-        data = msgspec.msgpack.encode(command)
-        for rank in range(self._size):
-            self._board.send(rank, data)
+        if not self._closed:
+            data = msgspec.msgpack.encode(command)
+            for rank in range(self._size):
+                self._board.send(rank, data)
 
     def receive(self, timeout: float) -> Iterator[tuple[int, Reply]]:
         """Wait for a reply or the bell, and give what has come. A rank's failure or death is raised."""
@@ -95,9 +96,9 @@ class RankGroup:
     def close(self) -> None:
         """When this returns, the ranks on this machine have let go of their memory."""
         if not self._closed:
+            self.send(Stop())
             self._closed = True
             try:
-                self.send(Stop())
                 self._launcher.stop()
             finally:
                 self._board.close()

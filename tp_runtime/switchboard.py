@@ -100,6 +100,8 @@ class Switchboard:
         try:
             self._socket.bind(f"tcp://{interface}:*")
         except zmq.ZMQError as error:
-            raise ConfigError(f"the driver cannot listen on {host}; run it on a node of the cluster: {error}") from error
+            raise ConfigError(
+                f"the driver cannot listen on {host}; run it on a node of the cluster: {error}"
+            ) from error
         port = self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2]
         return Door(f"tcp://{host}:{port}", server_key, public_key, secret_key)

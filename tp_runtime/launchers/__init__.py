@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Protocol
 
+from msgspec.structs import replace
+
+from tp_plugins.errors import ConfigError
 from tp_runtime.options import Options
 from tp_workers.link import Endpoint
 
@@ -26,7 +29,34 @@ class Launcher(Protocol):
         """Give back what the launcher holds."""
 
 
+def take_seat(launcher: str | None) -> int | None:
+    """Under the mpi launcher, the number of ranks. There every process but the first serves in here, and then exits."""
+    if launcher != "mpi":
+        return None
+    try:
+        from tp_runtime.launchers import mpi
+    except (ImportError, RuntimeError) as error:  # mpi4py raises the second where it finds no MPI library
+        raise ConfigError(f"the mpi launcher needs an MPI library and tp-runtime's `mpi` extra: {error}") from error
+    return mpi.take_seat().size
+
+
+def seated(options: Options) -> Options:
+    """The options, with the number of ranks that mpirun started if it did."""
+    ranks = take_seat(options.launcher)
+    if ranks is None:
+        return options
+    if options.data_parallel_size > 1:
+        raise ConfigError("the mpi launcher runs one group of ranks; data_parallel_size needs the ray launcher")
+    if options.tensor_parallel_size not in (1, ranks):
+        raise ConfigError(f"tensor_parallel_size is {options.tensor_parallel_size}, but mpirun started {ranks} ranks")
+    return replace(options, tensor_parallel_size=ranks)
+
+
 def make_launcher(options: Options) -> Launcher:
+    if options.launcher == "mpi":
+        from tp_runtime.launchers.mpi import MpiLauncher
+
+        return MpiLauncher(options)
     from tp_runtime.launchers.ray_actors import RayLauncher
 
     return RayLauncher(options)

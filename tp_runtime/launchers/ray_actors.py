@@ -18,7 +18,7 @@ from ray.util.placement_group import PlacementGroup, placement_group, remove_pla
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from tp_plugins.errors import ConfigError, RankError
-from tp_runtime.launchers.ray_session import LOOPBACK, RaySession
+from tp_runtime.launchers.ray_session import ALL_GPUS_VISIBLE, LOOPBACK, RaySession
 from tp_runtime.options import Options
 from tp_runtime.progress import log
 from tp_workers.actor import Assignment, RankActor
@@ -86,11 +86,14 @@ class RayLauncher:
             cpus, gpus = 0.0, _SHARE if self._options.share_gpus else 1.0
         else:  # a machine of our own may have more ranks than cores
             cpus, gpus = _SHARE if RaySession.embedded else 1.0, 0.0
+        needs: dict[str, Any] = {"num_cpus": cpus, "num_gpus": gpus}
+        if gpus and not RaySession.embedded:
+            needs["runtime_env"] = {"env_vars": ALL_GPUS_VISIBLE}
         try:
             placement = self._place({"GPU": gpus} if gpus else {"CPU": cpus}, check)
             for rank in range(self._ranks):
                 strategy = PlacementGroupSchedulingStrategy(placement, rank)
-                actor = _Actor.options(num_cpus=cpus, num_gpus=gpus, scheduling_strategy=strategy).remote()
+                actor = _Actor.options(**needs, scheduling_strategy=strategy).remote()
                 assignment = Assignment(rank, endpoint, self._environment(rank), self._everyone, (*self._predecessors,))
                 self._attendants.append(_Attendant(actor, assignment, died))
         except RayError as error:
@@ -102,13 +105,13 @@ class RayLauncher:
             attendant.dismiss()
         processes = [attendant.process for attendant in attendants if attendant.process]
         self._predecessors = [*self._predecessors, *processes][-4 * self._ranks :]
-        kill_local(processes)
         if ray.is_initialized():
             with contextlib.suppress(RayError):
                 for attendant in attendants:
                     ray.kill(attendant.actor)
                 if placement:
                     remove_placement_group(placement)
+        kill_local(processes)
 
     def close(self) -> None:
         try:

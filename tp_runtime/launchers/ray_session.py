@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import secrets
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -22,6 +23,7 @@ from tp_plugins.errors import ConfigError
 from tp_runtime.progress import log
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+ALL_GPUS_VISIBLE = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}  # so that NCCL can reach its peers
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
@@ -69,6 +71,8 @@ class RaySession:
     @classmethod
     def _connect(cls) -> None:
         address = os.environ.get("RAY_ADDRESS")
+        # Ray prints news of dead workers on stdout, which belongs to the caller. The coordinator logs the same news.
+        cls._cleanup.enter_context(mock.patch("ray._private.worker._worker_logs_enabled", False, create=True))
         try:
             address = services.get_ray_address_from_environment(None, None)
             if address in (None, "local"):
@@ -96,18 +100,20 @@ class RaySession:
     def _start_embedded(cls) -> None:
         """A head asks cloud metadata addresses who hosts it, unless its home holds a cluster launcher's file.
 
-        That temporary home also takes the token that Ray makes for the cluster.
+        That temporary home also holds the cluster's token, which Ray would otherwise make and announce on stdout.
         """
         log.info("Starting an embedded Ray")
         home = cls._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tp-runtime-", ignore_cleanup_errors=True))
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+        Path(home, ".ray").mkdir()
+        Path(home, ".ray", "auth_token").write_text(secrets.token_hex(32))
         forget_token = AuthenticationTokenLoader.instance().reset_cache
         forget_token()
         cls._cleanup.callback(forget_token)
         cls._cleanup.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
         ray_constants.ENABLE_RAY_CLUSTER = False  # read from the environment when Ray was imported
         user_base = {"PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", os.path.expanduser("~/.local"))}
-        with _environment(_QUIET | user_base | {"HOME": home, "RAY_enable_worker_prestart": "0"}):
+        with _environment(_QUIET | ALL_GPUS_VISIBLE | user_base | {"HOME": home, "RAY_enable_worker_prestart": "0"}):
             cls._on_lasting_thread(_start_head)
         cls.embedded = True
 

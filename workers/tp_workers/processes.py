@@ -40,7 +40,10 @@ def kill_local(processes: Iterable[Process]) -> None:
     killed = []
     for process in processes:
         with contextlib.suppress(psutil.Error):
-            if process.machine == machine() and abs((found := psutil.Process(process.pid)).create_time() - process.created) < 2:
+            if (
+                process.machine == machine()
+                and abs((found := psutil.Process(process.pid)).create_time() - process.created) < 2
+            ):
                 found.kill()
                 killed.append(found)
     deadline = time.monotonic() + _EXIT_TIMEOUT
