@@ -9,7 +9,7 @@ _LOAD_COST = 8  # how many requests longer a group's queue may be before it is b
 
 
 class Router:
-    """A group evicts the adapter used least recently, so the last `slots` that were sent to it are the resident ones."""
+    """A group evicts the adapter used least recently, so the last `slots` that it was sent are resident."""
 
     def __init__(self, groups: int, slots: int) -> None:
         self._slots = slots
