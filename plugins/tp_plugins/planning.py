@@ -21,7 +21,7 @@ _Lists = dict[str, NDArray[np.int32]]
 
 def tile_size(tokens: int) -> int:
     """Decode steps have a few tokens for each adapter, and prefill steps have hundreds."""
-    return 16 if tokens <= 512 else 64
+    return 8 if tokens <= 512 else 32
 
 
 @dataclass(frozen=True)

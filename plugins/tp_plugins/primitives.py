@@ -40,6 +40,17 @@ def prefetch(addresses: tl.tensor, PDL: tl.constexpr) -> None:
 
 
 @triton.jit
+def prefetch_bytes(address: tl.tensor, count: tl.tensor, PDL: tl.constexpr) -> None:
+    """Ask for a run of bytes to be brought into L2, with one instruction of one thread."""
+    if PDL:
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; setp.gt.and.s32 p, $2, 0, p;"
+            "@p cp.async.bulk.prefetch.L2.global [$1], $2; }",
+            "=&r,l,r", [address.to(tl.int64) & -16, count.to(tl.int32) & -16], dtype=tl.int32, is_pure=False, pack=1,
+        )  # fmt: skip
+
+
+@triton.jit
 def only_if(mask: tl.tensor, condition: tl.tensor) -> tl.tensor:
     """mask & condition, for a scalar condition, to which the interpreter's `&` gives the wrong type."""
     return tl.where(condition, mask, False)

@@ -5,31 +5,36 @@ import triton.language as tl
 from torch import Tensor
 
 from tp_plugins.batch import Batch
-from tp_plugins.epilogue.kernels import Stages, block_shape, finish_pair, load_tile
+from tp_plugins.epilogue.kernels import Stages, chunks_each, finish, geometry, load_tile
 
 
-@triton.jit(do_not_specialize=["module"])
+@triton.jit
+def _store_gated(tail: tl.tuple, chunk: tl.tensor, left: tl.tuple, right: tl.tuple) -> None:
+    gate, n, mask = left
+    tl.store(tail[0][None, :] + n[:, None], gate * tl.sigmoid(gate) * right[0], mask)
+
+
+@triton.jit(do_not_specialize=["module", "chunks"])
 def _silu_mul(
-    out: tl.tensor, y: tl.tensor, shrunk: tl.tensor, bias: tl.tensor, tiles: tl.tensor, table: tl.tensor,
-    module: tl.int32, HOW: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, BN: tl.constexpr, PDL: tl.constexpr,
+    out: tl.tensor, chunks: tl.int32, y: tl.tensor, shrunk: tl.tensor, bias: tl.tensor, tiles: tl.tensor,
+    table: tl.tensor, module: tl.int32, HOW: tl.constexpr, WIDTH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """y [tokens, splits, 2 WIDTH] -> out [tokens, WIDTH]. A block finishes the same columns of gate and of up."""
-    rows, live, slot, count = load_tile(tiles, TILE, PDL)
+    BN: tl.constexpr = HOW.columns
+    rows, live, slot, count = load_tile(tiles, HOW, PDL)
     if count > 0:
-        n = tl.program_id(0) * BN + tl.arange(0, BN)
-        inside = n < WIDTH
-        gate, up = finish_pair(
-            y, shrunk, bias, table, module, rows, live, slot, (0, 0, n, inside), (1, WIDTH, n, inside), HOW, PDL
-        )
-        tl.store(
-            out + rows[:, None] * WIDTH + n[None, :], gate * tl.sigmoid(gate) * up, live[:, None] & inside[None, :]
-        )
+        first = tl.program_id(0) * chunks * BN
+        finish(
+            (y, shrunk, bias), table, module, slot, (rows, live), ((0, 0, first), (1, WIDTH, first)),
+            chunks, WIDTH, BN, BN, _store_gated, (out + rows * WIDTH,), HOW, PDL,
+        )  # fmt: skip
 
 
 def silu_mul(batch: Batch, stages: Stages, out: Tensor) -> None:
-    width = out.shape[1]
-    block, warps = block_shape(batch, 2 * width)
+    width, shape = out.shape[1], geometry(batch)
+    total = triton.cdiv(width, shape.columns)
+    chunks = chunks_each(batch, total)
     batch.launcher(
-        _silu_mul, (triton.cdiv(width, block), len(batch.tiles)), out, *stages.arguments(batch, out),
-        WIDTH=width, TILE=batch.tile, BN=block, num_warps=warps, num_stages=1,
+        _silu_mul, (triton.cdiv(total, chunks), len(batch.tiles)), out, chunks,
+        *stages.arguments(batch, out, shape.columns), WIDTH=width, num_warps=shape.warps, num_stages=2,
     )  # fmt: skip

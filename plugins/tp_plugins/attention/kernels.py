@@ -9,8 +9,9 @@ from torch import Tensor
 
 from tp_plugins.batch import PAGE, QUERY_BLOCK, Batch
 from tp_plugins.contract import Tensors
-from tp_plugins.primitives import release, wait
+from tp_plugins.primitives import prefetch_bytes, release, wait
 
+_EARLY_BYTES = 1 << 25  # of the cache, asked for before the queries exist; L2 holds that much
 _NOTHING = tl.constexpr(-1e30)  # finite, so that a row which sees no key in a page gives no NaN
 
 
@@ -36,14 +37,14 @@ def _attend(
             k, v = tl.load(keys + offset, written, 0.0), tl.load(values + offset, written, 0.0)
         else:
             k, v = tl.load(keys + offset), tl.load(values + offset)
-        score = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee") * SCALE
+        score = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
         if MASKED:
             visible = seen[None, :] <= positions[:, None]
             if WINDOW > 0:
                 visible &= seen[None, :] > positions[:, None] - WINDOW
             score = tl.where(visible, score, -float("inf"))
-        new_top = tl.maximum(top, tl.max(score, 1))
-        share, fade = tl.exp2(score - new_top[:, None]), tl.exp2(top - new_top)
+        new_top = tl.maximum(top, tl.max(score, 1) * SCALE)
+        share, fade = tl.exp2(score * SCALE - new_top[:, None]), tl.exp2(top - new_top)
         total = tl.dot(share.to(q.dtype), v.to(q.dtype), total * fade[:, None], input_precision="ieee")
         weight = weight * fade + tl.sum(share, 1)
         top = new_top
@@ -78,15 +79,16 @@ def _combine(
     tl.store(out + g[:, None] * D + d[None, :], result, (g[:, None] < GROUP) & (d[None, :] < D))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["early"])
 def _decode(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor, partials: tl.tensor, log_sums: tl.tensor,
-    items: tl.tensor, blocks: tl.tensor, counters: tl.tensor,
+    items: tl.tensor, blocks: tl.tensor, counters: tl.tensor, early: tl.int32,
     SHAPE: tl.constexpr, GROUP: tl.constexpr, BG: tl.constexpr, BD: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A block takes one KV head with all its queries, and one split of one context.
 
-    The split that ends last merges the others, which saves a second kernel.
+    The split that ends last merges the others, which saves a second kernel. The first `early` pages are asked for
+    before the queries exist.
     """
     KV_HEADS: tl.constexpr = SHAPE[0]
     D: tl.constexpr = SHAPE[1]
@@ -98,19 +100,23 @@ def _decode(
     head, item = tl.program_id(0), tl.program_id(1)
     row, length, table = tl.load(items + item * 8), tl.load(items + item * 8 + 1), tl.load(items + item * 8 + 2)
     split, splits = tl.load(items + item * 8 + 3), tl.load(items + item * 8 + 4)
-    if length > 0 or item == 0:
-        wait(PDL)
     if length > 0:
         oldest = tl.maximum(length - WINDOW, 0) // PAGE if WINDOW > 0 else 0
         pages = tl.cdiv(length, PAGE) - oldest
+        first_page, end_page = oldest + pages * split // splits, oldest + pages * (split + 1) // splits
+        size: tl.constexpr = D * keys.dtype.element_ty.primitive_bitwidth // 8
+        for page in range(first_page, tl.minimum(end_page, first_page + early)):
+            offset = (tl.load(blocks + table + page).to(tl.int64) * KV_HEADS + head) * (PAGE * D)
+            prefetch_bytes(keys + offset, tl.minimum(length - page * PAGE, PAGE) * size, PDL)
+            prefetch_bytes(values + offset, tl.minimum(length - page * PAGE, PAGE) * size, PDL)
+        wait(PDL)
         g, d = tl.arange(0, ROWS), tl.arange(0, BD)
         mask = (g[:, None] < GROUP) & (d[None, :] < D)
         first_query = (row.to(tl.int64) * HEADS + head * GROUP) * D
         q = tl.load(queries + first_query + g[:, None] * D + d[None, :], mask, 0.0)
         total, top, weight = _attend(
             q, _empty_state(ROWS, BD), (keys, values, blocks + table, head),
-            oldest + pages * split // splits, oldest + pages * (split + 1) // splits,
-            tl.zeros((ROWS,), tl.int32) + length - 1, length, SHAPE, True,
+            first_page, end_page, tl.zeros((ROWS,), tl.int32) + length - 1, length, SHAPE, True,
         )  # fmt: skip
         weight = tl.maximum(weight, 1e-30)
         result = total / weight[:, None]
@@ -126,6 +132,8 @@ def _decode(
                 tl.store(counter, 0)
                 first = (item - split) * HEADS + head * GROUP
                 _combine(partials + first * D, log_sums + first, out + first_query, splits, HEADS, GROUP, D, BG, BD)
+    elif item == 0:
+        wait(PDL)
 
 
 @triton.jit
@@ -176,11 +184,12 @@ def decode(batch: Batch, inputs: Tensors, out: Tensor, workspace: Tensor, window
     q, keys, items = inputs["q"], inputs["keys"], len(batch.decodes)
     if not items:
         return
+    early = min(8, _EARLY_BYTES // (2 * keys[0].nbytes * items))
     scratch, constants = workspace.view(torch.float32), _constants(inputs, window)
     batch.launcher(
         _decode, (keys.shape[1], items), q, keys, inputs["values"], out, scratch, scratch[items * q.shape[1] :],
-        batch.decodes, batch.blocks, batch.counters,
-        **constants, BG=triton.next_power_of_2(constants["GROUP"]), num_warps=4, num_stages=_stages(inputs),
+        batch.decodes, batch.blocks, batch.counters, early,
+        **constants, BG=triton.next_power_of_2(constants["GROUP"]), num_warps=2, num_stages=_stages(inputs),
     )  # fmt: skip
 
 

@@ -7,14 +7,15 @@ from torch import Tensor
 
 from tp_plugins.batch import RANK_BLOCK, Batch
 from tp_plugins.lora import shrink_splits
-from tp_plugins.primitives import RANK, SCALE, A, as_pointer, release, table_entry, wait
+from tp_plugins.primitives import RANK, SCALE, A, as_pointer, prefetch, release, table_entry, wait
 
 
 @triton.jit(do_not_specialize=["module"])
 def _shrink(
     x: tl.tensor, shrunk: tl.tensor, items: tl.tensor, table: tl.tensor, module: tl.int32,
     MODULES: tl.constexpr, SECTIONS: tl.constexpr, MAX_RANK: tl.constexpr, K: tl.constexpr, SPLITS: tl.constexpr,
-    SPAN: tl.constexpr, TILE: tl.constexpr, BR: tl.constexpr, BK: tl.constexpr, SHADOW: tl.constexpr, PDL: tl.constexpr,
+    SPAN: tl.constexpr, TILE: tl.constexpr, BR: tl.constexpr, BK: tl.constexpr, LINES: tl.constexpr,
+    SHADOW: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """x [tokens, K] -> shrunk [tokens, SECTIONS, SPLITS, MAX_RANK], already times the adapter's scale.
 
@@ -34,17 +35,21 @@ def _shrink(
         scale = tl.load(entry + SCALE).to(tl.int32).to(tl.float32, bitcast=True)
         if first_rank < rank:
             t, r = tl.arange(0, TILE), first_rank + tl.arange(0, BR)
-            rows = (first + t).to(tl.int64)[:, None]
-            total = tl.zeros((TILE, BR), tl.float32)
+            rows = (first + t).to(tl.int64)[None, :]
+            if LINES > 0:
+                line: tl.constexpr = 1024 // x.dtype.element_ty.primitive_bitwidth
+                starts = tl.minimum(split * SPAN + tl.minimum(tl.arange(0, LINES) * line, SPAN - 1), K - 1)
+                prefetch(a + tl.minimum(r, rank - 1)[:, None] * K + starts[None, :], PDL)
+            total = tl.zeros((BR, TILE), tl.float32)
             for done in range(0, SPAN, BK):
                 k = split * SPAN + done + tl.arange(0, BK)
+                w = tl.load(a + r[:, None] * K + k[None, :], (r[:, None] < rank) & (k[None, :] < K), 0.0)
                 v = tl.load(
-                    x + rows * K + k[None, :], (t[:, None] < count) & (k[None, :] < K), 0.0, cache_modifier=".cg"
+                    x + rows * K + k[:, None], (t[None, :] < count) & (k[:, None] < K), 0.0, cache_modifier=".cg"
                 )
-                w = tl.load(a + r[None, :] * K + k[:, None], (r[None, :] < rank) & (k[:, None] < K), 0.0)
-                total = tl.dot(v, w, total, input_precision="ieee")
-            out = shrunk + ((rows * SECTIONS + section) * SPLITS + split) * MAX_RANK + r[None, :]
-            tl.store(out, total * scale, t[:, None] < count)
+                total = tl.dot(w, v, total, input_precision="ieee")
+            out = shrunk + ((rows * SECTIONS + section) * SPLITS + split) * MAX_RANK + r[:, None]
+            tl.store(out, total * scale, t[None, :] < count)
     if SHADOW and section + split + tl.program_id(2) == 0:
         wait(PDL)
 
@@ -55,11 +60,13 @@ def shrink(batch: Batch, x: Tensor, module: int, sections: int, workspace: Tenso
     shrunk = workspace.view(torch.float32)[: tokens * sections * splits * max_rank]
     shrunk = shrunk.view(tokens, sections, splits, max_rank)
     block = 256 // x.element_size()
+    span = triton.cdiv(depth, block * splits) * block
+    lines = triton.next_power_of_2(span * x.element_size() // 128) if batch.tile <= 16 else 0
     lanes = min(len(batch.shrinks), max(len(batch.tiles), 8))
     batch.launcher(
         _shrink, (sections, splits, lanes), x, shrunk, batch.shrinks, batch.adapters.entries, module,
         MODULES=batch.adapters.modules, SECTIONS=sections, MAX_RANK=max_rank, K=depth, SPLITS=splits,
-        SPAN=triton.cdiv(depth, block * splits) * block, TILE=batch.tile, BR=RANK_BLOCK, BK=block, SHADOW=in_shadow,
+        SPAN=span, LINES=lines, TILE=batch.tile, BR=RANK_BLOCK, BK=block, SHADOW=in_shadow,
         num_warps=2 if batch.tile <= 16 else 4, num_stages=3 if batch.tile <= 16 else 5,
     )  # fmt: skip
     return shrunk

@@ -6,72 +6,84 @@ from torch import Tensor
 
 from tp_plugins.batch import PAGE, Batch
 from tp_plugins.contract import Tensors
-from tp_plugins.epilogue.kernels import Stages, block_shape, finish_pair, load_tile
+from tp_plugins.epilogue.kernels import Stages, chunks_each, finish, geometry, load_tile
 from tp_plugins.primitives import only_if, table_entry, weight_or_replacement
 from tp_plugins.rope import Rope
 
 
 @triton.jit
-def _store_cached(at: tl.tensor, block: tl.tensor, mask: tl.tensor) -> None:
+def _store_head(at: tl.tensor, half: tl.tensor, low: tl.tensor, high: tl.tensor, mask: tl.tensor) -> None:
     if at.dtype.element_ty == tl.float8e4nv:
-        block = tl.clamp(block, -448.0, 448.0)
-    tl.store(at, block.to(at.dtype.element_ty), mask)
+        low, high = tl.clamp(low, -448.0, 448.0), tl.clamp(high, -448.0, 448.0)
+    tl.store(at, low.to(at.dtype.element_ty), mask)
+    tl.store(at + half, high.to(at.dtype.element_ty), mask)
 
 
-@triton.jit(do_not_specialize=["module", "norm_module"])
+@triton.jit
+def _rotate_head(tail: tl.tuple, chunk: tl.tensor, left: tl.tuple, right: tl.tuple) -> None:
+    section, cos, sin, queries, cached, norm = tail[0]
+    D: tl.constexpr = tail[1]
+    PAGE: tl.constexpr = tail[2]
+    low, _, mask = left
+    high, d = right[0], tl.arange(0, low.shape[0])[:, None]
+    if len(norm) > 0:
+        unit = tl.rsqrt(tl.sum(low * low + high * high, 0) / D + norm[2])[None, :]
+        low = tl.where(section < 2, low * unit * norm[0][:, None], low)
+        high = tl.where(section < 2, high * unit * norm[1][:, None], high)
+    low, high = low * cos - high * sin, high * cos + low * sin
+    if section == 0:
+        _store_head(queries[None, :] + chunk * D + d, D // 2, low, high, mask)
+    else:
+        _store_head(cached[None, :] + chunk * (PAGE * D) + d, D // 2, low, high, mask)
+
+
+@triton.jit(do_not_specialize=["module", "norm_module", "chunks"])
 def _rotate_and_cache(
     out: tl.tensor, angles: tl.tensor, keys: tl.tensor, values: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor,
-    positions: tl.tensor, cache_rows: tl.tensor, norm_module: tl.int32, eps: tl.float32,
+    positions: tl.tensor, cache_rows: tl.tensor, norm_module: tl.int32, eps: tl.float32, chunks: tl.int32,
     y: tl.tensor, shrunk: tl.tensor, bias: tl.tensor, tiles: tl.tensor, table: tl.tensor, module: tl.int32,
     HOW: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
-    TILE: tl.constexpr, BN: tl.constexpr, PDL: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A block finishes both halves of one head of q, k or v, so the rotation needs no exchange between threads."""
-    rows, live, slot, count = load_tile(tiles, TILE, PDL)
+    """A chunk is both halves of one head of q, k or v, so the rotation needs no exchange between threads."""
+    HALF: tl.constexpr = D // 2
+    rows, live, slot, count = load_tile(tiles, HOW, PDL)
     if count > 0:
-        HALF: tl.constexpr = D // 2
-        section = (tl.program_id(0) >= HEADS).to(tl.int32) + (tl.program_id(0) >= HEADS + KV_HEADS).to(tl.int32)
+        index = tl.program_id(0) * chunks
+        section = (index >= HEADS).to(tl.int32) + (index >= HEADS + KV_HEADS).to(tl.int32)
         first_head = tl.where(section == 0, 0, HEADS + (section - 1) * KV_HEADS)
-        head, d = tl.program_id(0) - first_head, tl.arange(0, BN)
-        inside = d < HALF
-        mask = live[:, None] & inside[None, :]
-        angle = angles + tl.load(positions + rows, live, 0)[:, None] * D + d[None, :]
-        rotated = only_if(mask, section < 2)
+        head, d = index - first_head, tl.arange(0, tl.constexpr(HOW.columns))
+        angle = angles + tl.load(positions + rows, live, 0)[None, :] * D + d[:, None]
+        rotated = only_if(live[None, :] & (d[:, None] < HALF), section < 2)
         cos, sin = tl.load(angle, rotated, 1.0), tl.load(angle + HALF, rotated, 0.0)
         cache_row = tl.load(cache_rows + rows, live, 0).to(tl.int64)
-        low, high = finish_pair(
-            y, shrunk, bias, table, module, rows, live, slot,
-            (section, first_head * D, head * D + d, inside), (section, first_head * D, head * D + HALF + d, inside),
-            HOW, PDL,
-        )  # fmt: skip
-        if q_norm is not None:  # noqa: SIM102 (the outer test is settled at compile time)
-            if section < 2:
-                entry = table_entry(table, slot, norm_module + section, HOW.modules)
-                weight = weight_or_replacement(q_norm if section == 0 else k_norm, entry)
-                unit = tl.rsqrt(tl.sum(low * low + high * high, 1) / D + eps)[:, None]
-                low *= unit * tl.load(weight + d, inside, 0.0).to(tl.float32)[None, :]
-                high *= unit * tl.load(weight + HALF + d, inside, 0.0).to(tl.float32)[None, :]
-        low, high = low * cos - high * sin, high * cos + low * sin
-        if section == 0:
-            query = out + (rows[:, None] * HEADS + head) * D + d[None, :]
-            tl.store(query, low, mask)
-            tl.store(query + HALF, high, mask)
+        cache = tl.multiple_of(keys if section == 1 else values, 16)
+        cached = cache + ((cache_row // PAGE * KV_HEADS + head) * PAGE + cache_row % PAGE) * D
+        if q_norm is not None:
+            entry = table_entry(table, slot, norm_module + tl.minimum(section, 1), HOW.modules)
+            weight = weight_or_replacement(q_norm if section == 0 else k_norm, entry) + d
+            norm = (
+                tl.load(weight, d < HALF, 0.0).to(tl.float32),
+                tl.load(weight + HALF, d < HALF, 0.0).to(tl.float32),
+                eps,
+            )
         else:
-            offset = ((cache_row // PAGE * KV_HEADS + head) * PAGE + cache_row % PAGE)[:, None] * D + d[None, :]
-            if section == 1:
-                _store_cached(keys + offset, low, mask)
-                _store_cached(keys + offset + HALF, high, mask)
-            else:
-                _store_cached(values + offset, low, mask)
-                _store_cached(values + offset + HALF, high, mask)
+            norm = ()
+        finish(
+            (y, shrunk, bias), table, module, slot, (rows, live),
+            ((section, first_head * D, head * D), (section, first_head * D, head * D + HALF)), chunks, HEADS * D, D, HALF,
+            _rotate_head, ((section, cos, sin, out + (rows * HEADS + head) * D, cached, norm), D, PAGE), HOW, PDL,
+        )  # fmt: skip
 
 
 def rotate_and_cache(batch: Batch, stages: Stages, rope: Rope, inputs: Tensors, out: Tensor) -> None:
-    _, warps = block_shape(batch, sum(rope.widths))
+    heads = rope.heads + 2 * rope.kv_heads
+    chunks = next(count for count in range(chunks_each(batch, heads), 0, -1) if rope.kv_heads % count == 0)
     batch.launcher(
-        _rotate_and_cache, (rope.heads + 2 * rope.kv_heads, len(batch.tiles)),
+        _rotate_and_cache, (heads // chunks, len(batch.tiles)),
         out, inputs["angles"], inputs["keys"], inputs["values"], inputs.get("q_norm"), inputs.get("k_norm"),
-        batch.positions, batch.cache_rows, rope.norm_module, rope.eps, *stages.arguments(batch, out),
-        HEADS=rope.heads, KV_HEADS=rope.kv_heads, D=rope.head_dim, PAGE=PAGE, TILE=batch.tile,
-        BN=max(16, triton.next_power_of_2(rope.head_dim // 2)), num_warps=warps, num_stages=1,
+        batch.positions, batch.cache_rows, rope.norm_module, rope.eps, chunks,
+        *stages.arguments(batch, out, max(16, triton.next_power_of_2(rope.head_dim // 2))),
+        HEADS=rope.heads, KV_HEADS=rope.kv_heads, D=rope.head_dim, PAGE=PAGE, num_warps=geometry(batch).warps,
+        num_stages=2,
     )  # fmt: skip
