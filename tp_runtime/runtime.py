@@ -7,7 +7,7 @@ import contextlib
 import operator
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -56,9 +56,11 @@ class Runtime:
         atexit.unregister(self.close)
         self._cleanup.close()
 
-    def chat_prompt(self, conversation: Conversation, adapter: str | None) -> list[int]:
+    def chat_prompt(
+        self, conversation: Conversation, adapter: str | None, variables: Mapping[str, Any] | None = None
+    ) -> list[int]:
         template = None if adapter is None else self.library.get(adapter).chat_template
-        return self._encode(self.tokenizer.render(conversation, template), special=False)
+        return self._encode(self.tokenizer.render(conversation, template, variables), special=False)
 
     def request(
         self, prompt: Prompt, params: SamplingParams, adapter: str | None, deliver: Deliver, streaming: bool = False

@@ -8,11 +8,13 @@ import sys
 import typer
 
 from tp_plugins.errors import TpRuntimeError
-from tp_runtime.cli import bench, doctor, generate
+from tp_runtime.cli import batch, bench, doctor, generate, serve
 from tp_runtime.progress import log
 
 _COMMANDS = (
     generate.generate,
+    batch.batch,
+    serve.serve,
     bench.bench,
     doctor.doctor,
 )
