@@ -35,8 +35,9 @@ def cut(network: Network, given: Mapping[str, Port], plugin_layers: bool) -> Net
         return plugin_layers and isinstance(node.op, Plugin) and bool(passed) and described
 
     nodes: list[Node] = []
-    for inside, run in itertools.groupby(network.nodes, fits):
-        nodes += [_segment(list(run), ports, stored, readers)] if inside else run
+    for inside, group in itertools.groupby(network.nodes, fits):
+        run = list(group)
+        nodes += [_segment(run, ports, stored, readers)] if inside else run
     return replace(network, nodes=tuple(nodes))
 
 

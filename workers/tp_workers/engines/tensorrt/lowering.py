@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from tp_plugins.activation import SiluMul
+from tp_plugins.add import Add
 from tp_plugins.bias import Bias
 from tp_plugins.cast import Cast
 from tp_plugins.contract import Plugin
@@ -51,14 +52,18 @@ class Segment(Plugin, frozen=True):
         return hashlib.sha256(msgspec.json.encode((self, profile, toolchain()))).hexdigest()[:32]
 
 
+def _cast(net: Definition, x: Any, dtype: Any) -> Any:
+    return net.add_cast(x, dtype).get_output(0)
+
+
 def _product(net: Definition, a: Any, transa: bool, b: Any, transb: bool) -> Any:
-    """TensorRT may sum float16 products in float16, unless the operands are cast. It folds the casts into the kernel."""
+    """TensorRT may sum float16 products in float16, unless the operands are cast. It fuses the casts away."""
     ways = {False: trt.MatrixOperation.NONE, True: trt.MatrixOperation.TRANSPOSE}
     half = a.dtype == trt.DataType.HALF
     if half:
-        a, b = (net.add_cast(operand, trt.DataType.FLOAT).get_output(0) for operand in (a, b))
+        a, b = (_cast(net, operand, trt.DataType.FLOAT) for operand in (a, b))
     y = net.add_matrix_multiply(a, ways[transa], b, ways[transb]).get_output(0)
-    return net.add_cast(y, trt.DataType.HALF).get_output(0) if half else y
+    return _cast(net, y, trt.DataType.HALF) if half else y
 
 
 def _reshape(net: Definition, x: Any, shape: tuple[int, ...]) -> Any:
@@ -67,26 +72,25 @@ def _reshape(net: Definition, x: Any, shape: tuple[int, ...]) -> Any:
     return layer.get_output(0)
 
 
-def _bias(net: Definition, op: Bias, inputs: Operands) -> Any:
-    row = _reshape(net, inputs["bias"], (1, -1))
-    return net.add_elementwise(inputs["y"], row, trt.ElementWiseOperation.SUM).get_output(0)
+def _sum(net: Definition, a: Any, b: Any) -> Any:
+    return net.add_elementwise(a, b, trt.ElementWiseOperation.SUM).get_output(0)
 
 
 def _silu_mul(net: Definition, op: SiluMul, inputs: Operands) -> Any:
     y = inputs["y"]
-    halves = _reshape(net, net.add_cast(y, trt.DataType.FLOAT).get_output(0), (0, 2, y.shape[1] // 2))
+    halves = _reshape(net, _cast(net, y, trt.DataType.FLOAT), (0, 2, y.shape[1] // 2))
     gate, up = (net.add_gather(halves, net.add_constant((), index).get_output(0), 1).get_output(0) for index in _HALVES)
-    sigmoid = net.add_activation(gate, trt.ActivationType.SIGMOID).get_output(0)
-    silu = net.add_elementwise(gate, sigmoid, trt.ElementWiseOperation.PROD).get_output(0)
-    return net.add_cast(net.add_elementwise(silu, up, trt.ElementWiseOperation.PROD).get_output(0), y.dtype).get_output(
-        0
-    )
+    result = net.add_activation(gate, trt.ActivationType.SIGMOID).get_output(0)
+    for factor in (gate, up):
+        result = net.add_elementwise(result, factor, trt.ElementWiseOperation.PROD).get_output(0)
+    return _cast(net, result, y.dtype)
 
 
 _HALVES = np.array([0], np.int32), np.array([1], np.int32)  # TensorRT reads constants only when it builds
 _NATIVE: dict[type, Callable[[Definition, Any, Operands], Any]] = {
-    Bias: _bias,
-    Cast: lambda net, op, inputs: net.add_cast(inputs["x"], TYPES[dtype_of(op.dtype)]).get_output(0),
+    Add: lambda net, op, inputs: _sum(net, inputs["a"], inputs["b"]),
+    Bias: lambda net, op, inputs: _sum(net, inputs["y"], _reshape(net, inputs["bias"], (1, -1))),
+    Cast: lambda net, op, inputs: _cast(net, inputs["x"], TYPES[dtype_of(op.dtype)]),
     Gemm: lambda net, op, inputs: _product(net, inputs["x"], False, inputs["weight"], True),
     MatMul: lambda net, op, inputs: _product(net, inputs["a"], op.transa, inputs["b"], op.transb),
     SiluMul: _silu_mul,
