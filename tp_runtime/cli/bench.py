@@ -2,20 +2,35 @@
 
 from __future__ import annotations
 
+import asyncio
+import dataclasses
+import inspect
 import json
+import math
 import time
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated
 
 import typer
 
 from tp_plugins.errors import ConfigError
+from tp_runtime.cli.serve import ApiKey, api_key_from
 from tp_runtime.cli.shared import ModelArguments, with_model_arguments
 from tp_runtime.progress import log
-from tp_runtime.workloads import WORKLOADS, load_random_adapters, measure
+from tp_runtime.traffic import Client
+from tp_runtime.workloads import WORKLOADS, Workload, load_random_adapters, measure
 
 _KINDS = ("lora", "dora", "none")
 
 
+def _model_is_optional(command: Callable[..., None]) -> Callable[..., None]:
+    parameters = inspect.signature(command).parameters.values()
+    changed = [one.replace(default="") if one.name == "model" else one for one in parameters]
+    command.__signature__ = inspect.Signature(changed)  # type: ignore[attr-defined]
+    return command
+
+
+@_model_is_optional
 @with_model_arguments
 def bench(
     arguments: ModelArguments,
@@ -28,11 +43,34 @@ def bench(
     ] = 32,
     rank: Annotated[int, typer.Option(min=1, help="The rank of the random adapters.")] = 16,
     repeats: Annotated[int, typer.Option(min=1)] = 3,
+    requests: Annotated[int | None, typer.Option(min=1, help="Requests in a run, in place of the workload's.")] = None,
+    url: Annotated[
+        str | None, typer.Option(help="Drive the server there, with its adapters or with the one that MODEL names.")
+    ] = None,
+    rate: Annotated[
+        float | None, typer.Option(min=0.001, help="With --url, arrivals a second; by default all come at once.")
+    ] = None,
+    api_key: ApiKey = None,
 ) -> None:
     """Measure output tokens a second, and print a JSON line for each workload and kind of adapter."""
     for flag, given, known in (("--workload", workload, WORKLOADS), ("--kind", kind, _KINDS)):
         for name in set(given or ()) - set(known):
             raise ConfigError(f"{flag} is one of {', '.join(known)}, not {name!r}")
+    workloads = {
+        name: dataclasses.replace(WORKLOADS[name], requests=requests or WORKLOADS[name].requests)
+        for name in workload or WORKLOADS
+    }
+    if rate is not None and not math.isfinite(rate):
+        rate = None
+    if url is not None:
+        if arguments.options() or arguments.adapter or set(kind or ()) - {"none"}:
+            raise ConfigError("with --url, the server's own command line sets the runtime's options and the adapters")
+        client = Client(url, api_key_from(api_key))
+        base, adapters = asyncio.run(client.models())
+        models = [arguments.model] if arguments.model else adapters[:num_adapters] if adapters and not kind else [base]
+        return _drive(client, workloads, models, set(adapters), rate, repeats)
+    if not arguments.model or rate:
+        raise ConfigError("--rate needs --url" if rate else "give a MODEL to start, or the --url of a running server")
     start = time.perf_counter()
     with arguments.open(enable_prefix_caching=False) as llm:
         log.info("Started in %.1f s", time.perf_counter() - start)
@@ -40,10 +78,21 @@ def bench(
             adapters = list(arguments.adapters())
             if one in ("lora", "dora"):
                 adapters = load_random_adapters(llm, num_adapters, rank, dora=one == "dora")
-            for name in workload or WORKLOADS:
-                rate = measure(llm, WORKLOADS[name], adapters, repeats)
-                used = min(len(adapters), WORKLOADS[name].requests)
-                row = {"workload": name, "kind": one, "adapters": used, "tokens_per_second": round(rate, 1)}
+            for name, sizes in workloads.items():
+                speed = measure(llm, sizes, adapters, repeats)
+                used = min(len(adapters), sizes.requests)
+                row = {"workload": name, "kind": one, "adapters": used, "tokens_per_second": round(speed, 1)}
                 print(json.dumps(row), flush=True)
             for name in adapters:
                 llm.unload_adapter(name)
+
+
+def _drive(
+    client: Client, workloads: Mapping[str, Workload], models: Sequence[str], adapters: set[str], rate: float | None,
+    repeats: int,
+) -> None:  # fmt: skip
+    for name, sizes in workloads.items():
+        figures = asyncio.run(client.measure(sizes, models, rate or math.inf, repeats))
+        used = len(adapters.intersection(models[: sizes.requests]))
+        row = {"workload": name, "adapters": used, "requests": sizes.requests, "rate": rate}
+        print(json.dumps(row | figures), flush=True)
