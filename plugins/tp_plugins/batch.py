@@ -12,7 +12,7 @@ from tp_plugins.adapter_table import AdapterTable
 from tp_plugins.launcher import Launcher
 
 PAGE = 64  # tokens in one block of the KV cache
-QUERY_BLOCK = 128  # queries in one item of prefill attention
+QUERY_BLOCK = 64  # queries in one item of prefill attention
 RANK_BLOCK = 16  # LoRA ranks in one item of the shrink
 
 

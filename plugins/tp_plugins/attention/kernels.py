@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tp_plugins.batch import PAGE, QUERY_BLOCK, Batch
 from tp_plugins.contract import Tensors
-from tp_plugins.primitives import prefetch_bytes, release, wait
+from tp_plugins.primitives import only_if, prefetch_bytes, release, wait
 
 _EARLY_BYTES = 1 << 25  # of the cache, asked for before the queries exist; L2 holds that much
 _NOTHING = tl.constexpr(-1e30)  # finite, so that a row which sees no key in a page gives no NaN
@@ -61,22 +61,23 @@ def _combine(
     partials: tl.tensor, log_sums: tl.tensor, out: tl.tensor, splits: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, BG: tl.constexpr, BD: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Merge the splits of one KV head's queries, four at a time."""
-    g, d = tl.arange(0, BG), tl.arange(0, BD)
-    total, top, weight = _empty_state(BG, BD)
-    for first in range(0, splits, 4):
-        s = first + tl.arange(0, 4)
-        index, there = s[:, None] * HEADS + g[None, :], (s[:, None] < splits) & (g[None, :] < GROUP)
-        log_sum = tl.load(log_sums + index, there, -float("inf"), cache_modifier=".cg")
-        mask = there[:, :, None] & (d[None, None, :] < D)
-        part = tl.load(partials + index[:, :, None] * D + d[None, None, :], mask, 0.0, cache_modifier=".cg")
-        new_top = tl.maximum(top, tl.max(log_sum, 0))
-        share, fade = tl.exp2(log_sum - new_top[None, :]), tl.exp2(top - new_top)
-        total = total * fade[:, None] + tl.sum(part * share[:, :, None], 0)
-        weight = weight * fade + tl.sum(share, 0)
-        top = new_top
-    result = total / tl.maximum(weight, 1e-30)[:, None]
-    tl.store(out + g[:, None] * D + d[None, :], result, (g[:, None] < GROUP) & (d[None, :] < D))
+    """Merge the splits of one KV head's queries, eight at a time. Each thread keeps to its own elements."""
+    at = tl.arange(0, BG * BD)
+    g, d = at // BD, at % BD
+    inside = (g < GROUP) & (d < D)
+    total, weight = tl.zeros(at.shape, tl.float32), tl.zeros(at.shape, tl.float32)
+    top = tl.full(at.shape, _NOTHING, tl.float32)
+    for first in range(0, splits, 8):
+        loaded = ()
+        for s in tl.static_range(8):
+            index, there = (first + s) * HEADS + g, only_if(inside, first + s < splits)
+            log_sum = tl.load(log_sums + index, there, -float("inf"), cache_modifier=".cg")
+            loaded += ((log_sum, tl.load(partials + index * D + d, there, 0.0, cache_modifier=".cg")),)
+        for s in tl.static_range(8):
+            new_top = tl.maximum(top, loaded[s][0])
+            share, fade = tl.exp2(loaded[s][0] - new_top), tl.exp2(top - new_top)
+            total, weight, top = total * fade + loaded[s][1] * share, weight * fade + share, new_top
+    tl.store(out + g * D + d, total / tl.maximum(weight, 1e-30), inside)
 
 
 @triton.jit(do_not_specialize=["early"])
@@ -177,7 +178,7 @@ def _constants(inputs: Tensors, window: int) -> dict[str, object]:
 
 def _stages(inputs: Tensors) -> int:
     """Pages in flight. Wide heads and float32 leave shared memory for one."""
-    return 3 if inputs["keys"].shape[3] * inputs["q"].element_size() <= 256 else 1
+    return 4 if inputs["keys"].shape[3] * inputs["q"].element_size() <= 256 else 1
 
 
 def decode(batch: Batch, inputs: Tensors, out: Tensor, workspace: Tensor, window: int) -> None:
@@ -198,5 +199,5 @@ def prefill(batch: Batch, inputs: Tensors, out: Tensor, window: int) -> None:
     batch.launcher(
         _prefill, (q.shape[1] // keys.shape[3], len(batch.prefills)), q, keys, inputs["values"], out,
         batch.prefills, batch.blocks,
-        **_constants(inputs, window), ROWS=QUERY_BLOCK, num_warps=8, num_stages=_stages(inputs),
+        **_constants(inputs, window), ROWS=QUERY_BLOCK, num_warps=4, num_stages=_stages(inputs),
     )  # fmt: skip

@@ -41,7 +41,7 @@ class Geometry:
 
 
 def geometry(batch: Batch) -> Geometry:
-    return Geometry(64, 2, 3, 8) if batch.tile <= 16 else Geometry(64, 4, 3, 32)
+    return Geometry(64, 2, 2, 16) if batch.tile <= 16 else Geometry(64, 4, 2, 32)
 
 
 def chunks_each(batch: Batch, chunks: int) -> int:
@@ -131,10 +131,11 @@ def _finish_chunk(
     rows, live = tile
     section, offset, _ = run
     rank, b, gains, shifts = adapter
-    at, mask = y + rows[None, :] * (HOW.splits * HOW.width) + (offset + n)[:, None], inside[:, None] & live[None, :]
+    at, mask = y + rows[:, None] * (HOW.splits * HOW.width) + (offset + n)[None, :], live[:, None] & inside[None, :]
     total = tl.load(at, mask, 0.0).to(tl.float32)
     for split in tl.static_range(1, tl.constexpr(HOW.splits)):
         total += tl.load(at + split * HOW.width, mask, 0.0)
+    total = tl.trans(total)
     if HOW.shrink_splits > 0:
         r = tl.arange(0, 16)
         factors = as_pointer(b, u.dtype) + n[:, None] * rank + r[None, :]

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from tp_plugins.batch import RANK_BLOCK, Batch
 from tp_plugins.lora import shrink_splits
-from tp_plugins.primitives import RANK, SCALE, A, as_pointer, prefetch, release, table_entry, wait
+from tp_plugins.primitives import RANK, SCALE, A, as_pointer, release, table_entry, wait
 
 
 @triton.jit(do_not_specialize=["module"])
 def _shrink(
     x: tl.tensor, shrunk: tl.tensor, items: tl.tensor, table: tl.tensor, module: tl.int32,
     MODULES: tl.constexpr, SECTIONS: tl.constexpr, MAX_RANK: tl.constexpr, K: tl.constexpr, SPLITS: tl.constexpr,
-    SPAN: tl.constexpr, TILE: tl.constexpr, BR: tl.constexpr, BK: tl.constexpr, LINES: tl.constexpr,
+    SPAN: tl.constexpr, TILE: tl.constexpr, BR: tl.constexpr, BK: tl.constexpr,
     SHADOW: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """x [tokens, K] -> shrunk [tokens, SECTIONS, SPLITS, MAX_RANK], already times the adapter's scale.
@@ -36,10 +36,6 @@ def _shrink(
         if first_rank < rank:
             t, r = tl.arange(0, TILE), first_rank + tl.arange(0, BR)
             rows = (first + t).to(tl.int64)[None, :]
-            if LINES > 0:
-                line: tl.constexpr = 1024 // x.dtype.element_ty.primitive_bitwidth
-                starts = tl.minimum(split * SPAN + tl.minimum(tl.arange(0, LINES) * line, SPAN - 1), K - 1)
-                prefetch(a + tl.minimum(r, rank - 1)[:, None] * K + starts[None, :], PDL)
             total = tl.zeros((BR, TILE), tl.float32)
             for done in range(0, SPAN, BK):
                 k = split * SPAN + done + tl.arange(0, BK)
@@ -61,12 +57,11 @@ def shrink(batch: Batch, x: Tensor, module: int, sections: int, workspace: Tenso
     shrunk = shrunk.view(tokens, sections, splits, max_rank)
     block = 256 // x.element_size()
     span = triton.cdiv(depth, block * splits) * block
-    lines = triton.next_power_of_2(span * x.element_size() // 128) if batch.tile <= 16 else 0
     lanes = min(len(batch.shrinks), max(len(batch.tiles), 8))
     batch.launcher(
         _shrink, (sections, splits, lanes), x, shrunk, batch.shrinks, batch.adapters.entries, module,
         MODULES=batch.adapters.modules, SECTIONS=sections, MAX_RANK=max_rank, K=depth, SPLITS=splits,
-        SPAN=span, LINES=lines, TILE=batch.tile, BR=RANK_BLOCK, BK=block, SHADOW=in_shadow,
-        num_warps=2 if batch.tile <= 16 else 4, num_stages=3 if batch.tile <= 16 else 5,
+        SPAN=span, TILE=batch.tile, BR=RANK_BLOCK, BK=block, SHADOW=in_shadow,
+        num_warps=2, num_stages=4,
     )  # fmt: skip
     return shrunk
