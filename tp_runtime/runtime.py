@@ -16,6 +16,7 @@ from tp_plugins.errors import RequestError
 from tp_runtime.adapters.library import Library
 from tp_runtime.answers import Answer, Deliver
 from tp_runtime.checkpoints import Checkpoint
+from tp_runtime.launchers import seated
 from tp_runtime.options import Options
 from tp_runtime.plan import describe_shards, make_plan
 from tp_runtime.progress import log
@@ -30,7 +31,7 @@ _MAX_TOKEN_CHARACTERS = 256  # longer than any vocabulary's longest token, so th
 
 class Runtime:
     def __init__(self, model: str | os.PathLike[str], options: Options) -> None:
-        self.options = options
+        self.options = options = seated(options)
         self.checkpoint = Checkpoint.open(model, dummy=options.load_format == "dummy")  # type: ignore[arg-type]
         describe_shards(self.checkpoint, options, "cpu")  # finds a bad checkpoint before anything starts
         self.tokenizer = Tokenizer(self.checkpoint.folder)
