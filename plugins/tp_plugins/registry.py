@@ -1,9 +1,11 @@
 """Every plugin that a network may hold. A new plugin adds one line here."""
 
 from tp_plugins.activation import SiluMul
+from tp_plugins.add import Add
 from tp_plugins.attention import PagedAttention
 from tp_plugins.bias import Bias
 from tp_plugins.cast import Cast
+from tp_plugins.columns import Columns, Zeros
 from tp_plugins.dora import Dora
 from tp_plugins.embedding import Embedding
 from tp_plugins.epilogue import Epilogue
@@ -18,9 +20,11 @@ from tp_plugins.quantize import Dequantize, Quantize
 from tp_plugins.rope import Rope
 
 AnyPlugin = (
-    Bias
+    Add
+    | Bias
     | Cast
     | Dequantize
+    | Columns
     | Dora
     | Embedding
     | Epilogue
@@ -36,4 +40,5 @@ AnyPlugin = (
     | Rope
     | SiluMul
     | Summarise
+    | Zeros
 )  # fmt: skip
