@@ -10,6 +10,7 @@ from tp_workers.adapter_messages import AdapterCommand, AdapterReply
 from tp_workers.message import Message
 from tp_workers.network import Shard
 from tp_workers.sources import Range
+from tp_workers.toolkit_messages import Done, ToolkitCommand
 
 
 class Note(Message, frozen=True):
@@ -140,5 +141,5 @@ class Failed(Message, frozen=True):
     text: str
 
 
-Command = Note | Build | Allocate | Step | Stop | AdapterCommand
-Reply = Note | Hello | Progress | Notice | Built | Ready | Sampled | Failed | AdapterReply
+Command = Note | Build | Allocate | Step | Stop | AdapterCommand | ToolkitCommand
+Reply = Note | Hello | Progress | Notice | Built | Ready | Sampled | Failed | AdapterReply | Done

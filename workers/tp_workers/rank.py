@@ -20,6 +20,8 @@ from tp_workers.link import Endpoint, Link
 from tp_workers.model import Model
 from tp_workers.recipes import Context
 from tp_workers.sources import Files
+from tp_workers.toolkit_messages import ToolkitCommand
+from tp_workers.workbench import Workbench
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Rank:
         self._seat = seat
         self._link = Link(endpoint, seat.rank, messages.Hello(seat.node, os.getpid(), str(seat.device)))
         self._reporter = ThreadPoolExecutor(1, "reporter")  # waits for the GPU, so that the loop never does
+        self._workbench = Workbench(seat.device, seat.files, self._connect)
         self._model: Model
 
     def serve(self) -> None:
@@ -64,16 +67,26 @@ class Rank:
                     self._reporter.submit(self._report, picks)
             case _ if isinstance(command, AdapterCommand):
                 self._model.adapters.obey(command, self._link.send)
+            case _ if isinstance(command, ToolkitCommand):
+                self._link.send(self._workbench.obey(command))
             case messages.Build():
-                self._model = Model(command, self._seat.rank, self._connect(command.shard.groups), self._progress)
+                if command.prebuilt:
+                    self._adopt(command.prebuilt)
+                connected = {group: self._connect(group) for group in command.shard.groups}
+                context = Context(self._seat.device, self._seat.files, connected)
+                self._model = Model(command, self._seat.rank, context, self._progress)
                 self._link.send(messages.Built(self._model.blocks_that_fit()))
             case messages.Allocate():
                 self._link.send(messages.Ready(self._model.allocate(command.blocks)))
 
-    def _connect(self, groups: tuple[Group, ...]) -> Context:
-        seat = self._seat
-        connected = {group: seat.connect(group, seat.rank, seat.device, self._link) for group in groups}
-        return Context(seat.device, seat.files, connected)
+    def _connect(self, group: Group) -> Communicator:
+        return self._seat.connect(group, self._seat.rank, self._seat.device, self._link)
+
+    def _adopt(self, prebuilt: messages.Prebuilt) -> None:
+        from tp_workers.engines import tensorrt
+
+        if notice := tensorrt.adopt(prebuilt):
+            self._link.send(messages.Notice(f"Rank {self._seat.rank}: {notice}"))
 
     def _progress(self, loaded: int) -> None:
         self._link.send(messages.Progress(loaded))

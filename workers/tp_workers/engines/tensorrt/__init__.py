@@ -57,7 +57,7 @@ def adopt(prebuilt: Prebuilt) -> str | None:
     """Take an engine folder's plans for this rank. If they do not suit it, returns a notice that says why."""
     if differences := prebuilt.toolchain.differences(toolchain()):
         return (
-            f"Rebuilding the plans of {prebuilt.folder}: {differences}. They are cached from now on; "
+            f"rebuilding the plans of {prebuilt.folder}: {differences}. They are cached from now on; "
             "`tp-runtime build` brings the folder up to date"
         )
     plans().prebuilt.update(prebuilt.plans)

@@ -1,0 +1,60 @@
+import msgspec
+import pytest
+import torch
+
+from tp_runtime.toolkit import Session
+from tp_workers.communicators import Communicator
+from tp_workers.sources import Files
+from tp_workers.toolkit_messages import ToolkitCommand
+from tp_workers.workbench import Workbench
+
+
+class LocalSession(Session):
+    """One rank in this process. Without a GPU, its `cuda` engine runs in Triton's interpreter."""
+
+    def _launch(self, options, folder, stack):
+        device = torch.device("cuda" if torch.cuda.is_available() and options.engine != "cpu" else "cpu")
+        self.bench = Workbench(device, Files(), lambda group: Communicator())
+
+        def ask(commands):
+            return [self.bench.obey(msgspec.msgpack.decode(msgspec.msgpack.encode(commands[0]), type=ToolkitCommand))]
+
+        return device.type, ask
+
+
+_SESSIONS = [
+    *(f"cpu-{ranks}" for ranks in (1, 2, 3)),
+    "cuda-local",
+    *(pytest.param(name, marks=pytest.mark.gpu) for name in ("tensorrt-local", "cuda-2", "tensorrt-2")),
+]
+
+
+@pytest.fixture(scope="session")
+def sessions(request):
+    """Starts each kind of session once."""
+    started = {}
+
+    def get(name):
+        if name not in started:
+            engine, ranks = name.split("-")
+            if ranks == "local":
+                started[name] = LocalSession(engine=engine)
+            else:
+                request.getfixturevalue("ray_session")
+                shared = engine != "cpu" and torch.cuda.device_count() < int(ranks)
+                started[name] = Session(int(ranks), engine=engine, share_gpus=shared)
+        return started[name]
+
+    yield get
+    for session in started.values():
+        session.close()
+
+
+@pytest.fixture(params=_SESSIONS)
+def session(request, sessions):
+    return sessions(request.param)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

@@ -1,0 +1,116 @@
+"""A rank that runs the layer toolkit's networks."""
+
+from __future__ import annotations
+
+from collections import ChainMap, OrderedDict
+from collections.abc import Callable
+
+import msgspec
+import torch
+from torch import Tensor
+
+from tp_plugins.adapter_table import AdapterTable, ModuleWeights
+from tp_plugins.batch import Batch, Sequences
+from tp_plugins.contract import MatrixProduct
+from tp_plugins.planning import Limits, Planner
+from tp_workers import engines
+from tp_workers.communicators import Communicator, Group
+from tp_workers.recipes import Context
+from tp_workers.sources import Files, InlineTensor
+from tp_workers.toolkit_messages import Done, Entry, Free, Gain, Needs, Put, Run, Stage, ToolkitCommand
+
+_PROGRAMS = 256  # the most recently used are kept
+_NORM_ROWS = 4096  # of a weight at a time
+
+
+class Workbench:
+    """Holds weights by name and adapter tensors by pointer. The driver has checked every command."""
+
+    def __init__(self, device: torch.device, files: Files, connect: Callable[[Group], Communicator]) -> None:
+        self._device, self._connect = device, connect
+        self._communicators: dict[Group, Communicator] = {}
+        self._context = Context(device, files, self._communicators)
+        self._recipes: set[str] = set()
+        self._weights: dict[str, Tensor] = {}
+        self._pool: dict[int, Tensor] = {}
+        self._values: ChainMap[str, Tensor] = ChainMap({}, self._weights)  # the first map lasts for one run
+        self._programs: OrderedDict[bytes, engines.Program] = OrderedDict()
+
+    def obey(self, command: ToolkitCommand) -> Done:
+        match command:
+            case Put():
+                self._provide(command.needs)
+                self._pool |= {pointer: self._tensor(tensor) for pointer, tensor in command.tensors.items()}
+                if command.gain:
+                    self._pool[command.gain.pointer] = self._gain(command.gain)
+            case Free():
+                for pointer in command.pointers:
+                    self._pool.pop(pointer, None)  # a rank outside the layer's group never had it
+            case Run():
+                return self._run(command)
+        return Done()
+
+    def _provide(self, needs: Needs) -> None:
+        for group in needs.groups:
+            if group not in self._communicators:
+                self._communicators[group] = self._connect(group)
+        for name, recipe in needs.weights.items():
+            if name not in self._recipes:
+                self._weights.update({f"{name}:{role}": x for role, x in recipe.load(self._context).items()})
+                self._recipes.add(name)
+
+    def _tensor(self, inline: InlineTensor) -> Tensor:
+        return inline.tensor().to(self._device)
+
+    def _gain(self, gain: Gain) -> Tensor:
+        site, a, b = gain.site, self._tensor(gain.a), self._tensor(gain.b)
+        assert isinstance(site.product, MatrixProduct)
+        inputs, parts = {role: self._weights[value] for role, value in site.weights.items()}, []
+        for start in range(0, len(b), _NORM_ROWS):
+            stop = min(start + _NORM_ROWS, len(b))
+            rows = site.product.dense_rows(inputs, site.first_row + start, site.first_row + stop)
+            parts.append(torch.addmm(rows.float(), b[start:stop], a).square().sum(1))
+        squares = torch.cat(parts)
+        if site.summed_over:
+            squares = self._communicators[site.summed_over].all_reduce(squares)
+        return self._tensor(gain.magnitude) * squares.rsqrt()
+
+    def _run(self, run: Run) -> Done:
+        self._provide(run.needs)
+        values = self._values
+        values.update({name: self._tensor(tensor) for name, tensor in run.inputs.items()})
+        for stage in run.stages:
+            network = stage.network
+            results = self._program(run.engine, stage)(self._batch(stage), *(values[name] for name in network.inputs))
+            values.update(zip(network.outputs, results, strict=True))
+        done = Done({name: InlineTensor.of(values[name]) for name in run.outputs})
+        values.clear()
+        return done
+
+    def _program(self, engine: str, stage: Stage) -> engines.Program:
+        """An engine may rely on every shape and type, except the number of rows in the network's inputs."""
+        network = stage.network
+        read = {name: self._values.get(name) for node in network.nodes for name in node.inputs.values()}
+        specs = [(x.shape[name in network.inputs :], str(x.dtype)) for name, x in read.items() if x is not None]
+        key = msgspec.msgpack.encode((engine, network, [(tuple(shape), dtype) for shape, dtype in specs]))
+        program = self._programs.pop(key, None) or engines.build(engine, network, self._values, self._context)
+        self._programs[key] = program
+        if len(self._programs) > _PROGRAMS:
+            self._programs.popitem(last=False)
+        return program
+
+    def _batch(self, stage: Stage) -> Batch:
+        """Requests with the same entries share a slot of the table."""
+        requests = [tuple(entries[index] for entries in stage.entries.values()) for index in range(len(stage.counts))]
+        slots = {adapter: slot for slot, adapter in enumerate(dict.fromkeys(requests), 1)}
+        modules = 1 + max(getattr(node.op, "module", 0) for node in stage.network.nodes)
+        table = AdapterTable(len(slots), max(modules, 1 + max(stage.entries, default=0)), stage.max_rank, self._device)
+        for adapter, slot in slots.items():
+            table.assign(slot, dict(zip(stage.entries, map(self._module_weights, adapter), strict=True)))
+        tokens, count = sum(stage.counts), len(stage.counts)
+        sequences = Sequences([0] * tokens, stage.counts, [0] * count, [slots[one] for one in requests], [[]] * count)
+        return Planner(Limits(tokens, count), table).plan(sequences)
+
+    def _module_weights(self, entry: Entry) -> ModuleWeights:
+        a, b = (self._pool[pointer][entry.index] if pointer else None for pointer in (entry.a, entry.b))
+        return ModuleWeights(a, b, gain=self._pool[entry.gain] if entry.gain else None)
