@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import itertools
 import json
 import statistics
 from collections import defaultdict
@@ -113,7 +114,7 @@ def timeline(run: Callable[[], None], layers: int) -> list[tuple[str, float]]:
         torch.cuda.synchronize()
     kernels = [event for event in profile.events() if event.device_type.name == "CUDA" and "Memset" not in event.name]
     kernels.sort(key=lambda event: event.time_range.end)
-    gains = [(b.name[:24], b.time_range.end - a.time_range.end) for a, b in zip(kernels, kernels[1:], strict=False)]
+    gains = [(b.name[:24], b.time_range.end - a.time_range.end) for a, b in itertools.pairwise(kernels)]
     each = len(gains) // layers
     rows = [gains[layer * each : (layer + 1) * each] for layer in range(min(1, layers - 1), layers)]
     return [(column[0][0], statistics.median(gain for _, gain in column)) for column in zip(*rows, strict=True)]

@@ -21,6 +21,7 @@ class How(NamedTuple):
 
     width: int
     splits: int
+    padded_splits: int  # to a power of two
     sections: int
     shrink_splits: int  # 0 without LoRA
     max_rank: int
@@ -62,9 +63,11 @@ class Stages:
 
     def arguments(self, batch: Batch, out: Tensor, columns: int) -> tuple[Any, ...]:
         """y, shrunk, bias, tiles, table, module and HOW. Without a bias, `out` stands in to give the model's type."""
+        splits = self.y.shape[1] if self.y.dim() == 3 else 1
         how = How(
             width=self.y.shape[-1],
-            splits=self.y.shape[1] if self.y.dim() == 3 else 1,
+            splits=splits,
+            padded_splits=triton.next_power_of_2(splits),
             sections=len(self.widths),
             shrink_splits=0 if self.shrunk is None else self.shrunk.shape[2],
             max_rank=batch.adapters.max_rank,
@@ -131,11 +134,13 @@ def _finish_chunk(
     rows, live = tile
     section, offset, _ = run
     rank, b, gains, shifts = adapter
-    at, mask = y + rows[:, None] * (HOW.splits * HOW.width) + (offset + n)[None, :], live[:, None] & inside[None, :]
-    total = tl.load(at, mask, 0.0).to(tl.float32)
-    for split in tl.static_range(1, tl.constexpr(HOW.splits)):
-        total += tl.load(at + split * HOW.width, mask, 0.0)
-    total = tl.trans(total)
+    if HOW.splits == 1:
+        at = y + rows[None, :] * HOW.width + (offset + n)[:, None]
+        total = tl.load(at, inside[:, None] & live[None, :], 0.0).to(tl.float32)
+    else:  # one load and a sum: separate loads get a layout in shared memory that is copied four bytes at a time
+        split = tl.arange(0, tl.constexpr(HOW.padded_splits))[None, None, :]
+        at = y + (rows[None, :, None] * HOW.splits + split) * HOW.width + (offset + n)[:, None, None]
+        total = tl.sum(tl.load(at, inside[:, None, None] & live[None, :, None] & (split < HOW.splits), 0.0), 2)
     if HOW.shrink_splits > 0:
         r = tl.arange(0, 16)
         factors = as_pointer(b, u.dtype) + n[:, None] * rank + r[None, :]
@@ -159,7 +164,8 @@ def _finish_chunk(
 @triton.jit
 def _sweep(
     inputs: tl.tuple, tile: tl.tuple, runs: tl.tuple, adapters: tl.tuple, chunks: tl.tensor, end: tl.tensor,
-    STEP: tl.constexpr, USED: tl.constexpr, TAIL: tl.constexpr, tail: tl.tuple, HOW: tl.constexpr, GENERAL: tl.constexpr,
+    STEP: tl.constexpr, USED: tl.constexpr, TAIL: tl.constexpr, tail: tl.tuple,
+    HOW: tl.constexpr, GENERAL: tl.constexpr,
 ) -> None:  # fmt: skip
     dtype: tl.constexpr = inputs[2].dtype.element_ty
     u0 = _load_shrunk(inputs[1], tile, runs[0][0], adapters[0][0], 0, HOW).to(dtype)
@@ -221,8 +227,9 @@ def _store_plain(
     if count > 0:
         first = tl.program_id(0) * chunks * (2 * BN)
         finish(
-            (y, shrunk, bias), table, module, slot, (rows, live), ((SECTION, OFFSET, first), (SECTION, OFFSET, first + BN)),
-            chunks, WIDTH, 2 * BN, BN, _store_both, (out + rows * HOW.width + OFFSET,), HOW, PDL,
+            (y, shrunk, bias), table, module, slot, (rows, live),
+            ((SECTION, OFFSET, first), (SECTION, OFFSET, first + BN)), chunks, WIDTH, 2 * BN, BN,
+            _store_both, (out + rows * HOW.width + OFFSET,), HOW, PDL,
         )  # fmt: skip
 
 

@@ -50,18 +50,24 @@ def _shrink(
         wait(PDL)
 
 
+def pipeline(batch: Batch) -> tuple[int, int]:
+    """The bytes of each row in a stage, and the stages. A few blocks can only be fast with much in flight."""
+    return (512, 5) if len(batch.tiles) <= 8 and batch.tile <= 16 else (256, 4)
+
+
 def shrink(batch: Batch, x: Tensor, module: int, sections: int, workspace: Tensor, in_shadow: bool) -> Tensor:
     tokens, depth = x.shape
     splits, max_rank = shrink_splits(batch, depth), batch.adapters.max_rank
     shrunk = workspace.view(torch.float32)[: tokens * sections * splits * max_rank]
     shrunk = shrunk.view(tokens, sections, splits, max_rank)
-    block = 256 // x.element_size()
+    row_bytes, stages = pipeline(batch)
+    block = min(row_bytes // x.element_size(), max(16, triton.next_power_of_2(depth)))
     span = triton.cdiv(depth, block * splits) * block
     lanes = min(len(batch.shrinks), max(len(batch.tiles), 8))
     batch.launcher(
         _shrink, (sections, splits, lanes), x, shrunk, batch.shrinks, batch.adapters.entries, module,
         MODULES=batch.adapters.modules, SECTIONS=sections, MAX_RANK=max_rank, K=depth, SPLITS=splits,
         SPAN=span, TILE=batch.tile, BR=RANK_BLOCK, BK=block, SHADOW=in_shadow,
-        num_warps=2, num_stages=4,
+        num_warps=2, num_stages=stages,
     )  # fmt: skip
     return shrunk

@@ -71,7 +71,8 @@ def _rotate_and_cache(
             norm = ()
         finish(
             (y, shrunk, bias), table, module, slot, (rows, live),
-            ((section, first_head * D, head * D), (section, first_head * D, head * D + HALF)), chunks, HEADS * D, D, HALF,
+            ((section, first_head * D, head * D), (section, first_head * D, head * D + HALF)),
+            chunks, HEADS * D, D, HALF,
             _rotate_head, ((section, cos, sin, out + (rows * HEADS + head) * D, cached, norm), D, PAGE), HOW, PDL,
         )  # fmt: skip
 

@@ -1,0 +1,30 @@
+# Each target first installs what it needs into .venv.
+PYTHON ?= python3
+VENV ?= .venv
+EXTRAS := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),test$(shell echo ,)cuda,test)
+ADAPTER := build/pirate
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+
+.PHONY: demo test lint
+
+demo: $(VENV)/installed $(ADAPTER)/adapter_config.json
+	$(VENV)/bin/python examples/demo.py $(ADAPTER)
+
+test: $(VENV)/installed
+	.ci/system-packages
+	$(VENV)/bin/python -m pytest $(ARGS)
+
+lint: $(VENV)/installed
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet torch==2.13.0
+	$(VENV)/bin/pip install --quiet --editable '.[$(EXTRAS)]'
+	touch $@
+
+$(ADAPTER)/adapter_config.json: examples/train_adapter.py | $(VENV)/installed
+	$(VENV)/bin/python examples/train_adapter.py $(ADAPTER)

@@ -1,0 +1,57 @@
+import json
+import subprocess
+import sys
+
+from typer.testing import CliRunner
+
+from tests.support.models import EOS, byte_tokenizer
+from tp_runtime import workloads
+from tp_runtime.cli import app
+
+
+def command(*arguments):
+    return subprocess.run([sys.executable, "-m", "tp_runtime", *map(str, arguments)], capture_output=True, text=True)
+
+
+def test_generate_prints_pefts_text_alone_on_stdout(zoo):
+    adapter = f"a={zoo.adapters('llama')['dora']}"
+    done = command(
+        "generate",
+        zoo.model("llama"),
+        "-tp",
+        2,
+        "--engine",
+        "cpu",
+        "--adapter",
+        adapter,
+        "--prompt",
+        "Hi",
+        "--max-tokens",
+        6,
+    )
+    tokenizer = byte_tokenizer()
+    ids = zoo.reference("llama", "dora").generate(
+        tokenizer("Hi", return_tensors="pt").input_ids, max_new_tokens=6, pad_token_id=EOS
+    )
+    assert (done.returncode, done.stdout) == (0, tokenizer.decode(ids[0, 2:], skip_special_tokens=True) + "\n")
+    assert "2 ranks on the cpu engine" in done.stderr
+
+
+def test_an_error_is_one_line_with_no_traceback(tmp_path):
+    done = command("generate", tmp_path / "absent", "--prompt", "Hi")
+    assert (done.returncode, done.stdout, done.stderr) == (1, "", f"error: there is no folder {tmp_path}/absent\n")
+
+
+def test_doctor_names_the_engine():
+    result = CliRunner().invoke(app, ["doctor"])
+    assert result.exit_code == 0
+    assert {"torch", "ray", "engine"} <= {line.split()[0] for line in result.stdout.splitlines()}
+
+
+def test_bench_prints_a_row_for_each_kind(ray_session, zoo, monkeypatch):
+    monkeypatch.setitem(workloads.WORKLOADS, "chat", workloads.Workload(4, 10, 3))
+    arguments = ["bench", str(zoo.model("llama")), "--engine", "cpu", "--load-format", "dummy", "--workload", "chat"]
+    result = CliRunner().invoke(app, [*arguments, "--num-adapters", "3", "--kind", "dora", "--kind", "none"])
+    rows = [json.loads(line) for line in result.stdout.splitlines()]
+    assert [(row["kind"], row["adapters"]) for row in rows] == [("dora", 3), ("none", 0)]
+    assert all(row["tokens_per_second"] > 0 for row in rows)
