@@ -15,7 +15,7 @@ from tp_plugins.batch import PAGE
 from tp_plugins.errors import RequestError
 from tp_runtime.adapters.library import Library
 from tp_runtime.answers import Answer, Deliver
-from tp_runtime.checkpoints import Checkpoint
+from tp_runtime.engine_folder import open_model, with_plans
 from tp_runtime.launchers import seated
 from tp_runtime.options import Options
 from tp_runtime.plan import describe_shards, make_plan
@@ -32,13 +32,15 @@ _MAX_TOKEN_CHARACTERS = 256  # longer than any vocabulary's longest token, so th
 class Runtime:
     def __init__(self, model: str | os.PathLike[str], options: Options) -> None:
         self.options = options = seated(options)
-        self.checkpoint = Checkpoint.open(model, dummy=options.load_format == "dummy")  # type: ignore[arg-type]
+        self.checkpoint, prebuilt = open_model(model, options)
         describe_shards(self.checkpoint, options, "cpu")  # finds a bad checkpoint before anything starts
         self.tokenizer = Tokenizer(self.checkpoint.folder)
         self._eos_ids = frozenset(self.checkpoint.config.eos_token_id) or frozenset(self.tokenizer.eos_ids)
         with contextlib.ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tp-runtime-")))
-            self.replicas = Replicas(options, lambda device: make_plan(self.checkpoint, options, device), folder)
+            self.replicas = Replicas(
+                options, lambda device: with_plans(make_plan(self.checkpoint, options, device), prebuilt), folder
+            )
             stack.callback(self.replicas.close)
             self.plan = self.replicas.plan
             self.library = Library(self.checkpoint, self.plan, options, self.replicas, folder)

@@ -8,13 +8,14 @@ import sys
 import typer
 
 from tp_plugins.errors import TpRuntimeError
-from tp_runtime.cli import batch, bench, doctor, generate, serve
+from tp_runtime.cli import batch, bench, build, doctor, generate, serve
 from tp_runtime.progress import log
 
 _COMMANDS = (
     generate.generate,
     batch.batch,
     serve.serve,
+    build.build,
     bench.bench,
     doctor.doctor,
 )
