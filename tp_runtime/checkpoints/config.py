@@ -63,6 +63,7 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
                 "num_key_value_heads": raw.get("num_key_value_heads") or raw["num_attention_heads"],
                 "head_dim": raw.get("head_dim") or raw["hidden_size"] // raw["num_attention_heads"],
                 "dtype": raw.get("dtype") or raw.get("torch_dtype") or "float32",
+                "quantization_config": raw.get("quantization_config") or raw.get("compression_config"),
                 "eos_token_id": [
                     i for end in ends for i in (end if isinstance(end, list) else [end]) if type(i) is int
                 ],
@@ -90,5 +91,3 @@ def _check_architecture(path: Path, raw: dict[str, Any]) -> None:
         raise ModelError(f"{path}: unknown architecture {classes}; only the causal language model of {family} runs")
     if raw.get("hidden_act", "silu") not in ("silu", "swish"):
         raise ModelError(f"{path}: the activation {raw['hidden_act']!r} is not supported, only silu")
-    if raw.get("quantization_config"):
-        raise ModelError(f"{path}: quantised checkpoints are not supported")

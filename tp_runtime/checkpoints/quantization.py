@@ -6,15 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from tp_plugins.errors import ConfigError
 from tp_runtime.checkpoints import Checkpoint
+from tp_runtime.checkpoints.formats.base import Matrix, Shape, Stored
 from tp_runtime.options import Options
 from tp_workers.matrices.fp8 import Fp8Matrix
 from tp_workers.matrices.reading import Named
 from tp_workers.matrices.w4a8 import Unrounded
-from tp_workers.matrices.w4a8_files import AnyW4A8Matrix
-
-Matrix = Fp8Matrix | AnyW4A8Matrix
-Shape = tuple[int, int]
 
 _AT_LOAD: dict[str, Callable[[Named, Shape], Matrix]] = {
     "fp8": lambda weight, shape: Fp8Matrix(weight),
@@ -33,10 +31,18 @@ class Quantization:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, options: Options) -> Quantization:
+        found = checkpoint.format
+        scheme = found.quantization if found else options.quantization
+        if options.quantization not in (None, scheme):
+            raise ConfigError(f"quantization is {options.quantization}, but {checkpoint.folder} is already {scheme}")
+        if options.fp8_route != "auto" and scheme != "fp8":
+            raise ConfigError(f"fp8_route is {options.fp8_route}, but the model is not in FP8; set quantization to fp8")
+
         def matrix(name: str, shape: Shape) -> Matrix | None:
-            if options.quantization is None:
+            if found and checkpoint.tensors is not None:
+                return found.matrix(Stored(checkpoint.folder, checkpoint.tensors), name, shape, options.w4a8_layout)
+            if scheme is None:
                 return None
-            weight = Named(f"{name}.weight", checkpoint.source(f"{name}.weight", shape))
-            return _AT_LOAD[options.quantization](weight, shape)
+            return _AT_LOAD[scheme](Named(f"{name}.weight", checkpoint.source(f"{name}.weight", shape)), shape)
 
         return cls(matrix, options.fp8_route, options.kv_cache_dtype == "fp8")

@@ -46,4 +46,4 @@ def unpack_qserve(qweight: Tensor) -> Tensor:
 
 def unpermute_channels(table: Tensor, run: int) -> Tensor:
     """[groups, N], with each `run` of channels in the order 0, 8, ..., 1, 9, ... -> [N, groups]."""
-    return table.unflatten(1, (-1, 8, run // 8)).transpose(2, 3).flatten(1).T
+    return (table.unflatten(1, (-1, 8, run // 8)).transpose(2, 3).flatten(1) if run else table).T

@@ -32,10 +32,8 @@ class Named(msgspec.Struct, frozen=True):
         return self.finite(self.read(files, device).float().flatten())
 
     def scales(self, files: Files, device: torch.device) -> Tensor:
-        """Like `numbers`, and positive. A byte is a power of two, with 127 for 1."""
+        """Like `numbers`, and positive."""
         values = self.numbers(files, device)
-        if self.source.dtype in ("uint8", "float8_e8m0fnu"):
-            values = self.finite(torch.exp2(values - 127) if self.source.dtype == "uint8" else values)
         if (smallest := values.min().item()) <= 0:
             raise ModelError(f"the tensor {self.name} holds the scale {smallest:g}, but scales must be above zero")
         return values
