@@ -13,7 +13,7 @@ from tp_plugins.batch import Batch
 from tp_plugins.contract import MatrixProduct, Specs, Tensors, TensorSpec
 from tp_plugins.errors import ConfigError
 from tp_plugins.quantize import FP8
-from tp_plugins.quantize.tiling import FEW_TOKENS, Tiling, narrow_tiling, wide_tiling
+from tp_plugins.quantize.tiling import FEW_TOKENS, Tiling, fp8_tiling
 
 Route = Literal["auto", "low-latency", "general", "dequantize"]
 
@@ -72,9 +72,7 @@ class Fp8Gemm(MatrixProduct, frozen=True):
 
     def _tiling(self, inputs: Specs) -> Tiling:
         tokens, (width, depth) = inputs["x"].shape[0], inputs["weight"].shape
-        if self._narrow(tokens):
-            return narrow_tiling(tokens, width, depth, _grouped(inputs), self.partials)
-        return wide_tiling(_grouped(inputs))
+        return fp8_tiling(tokens, width, depth, _grouped(inputs), self._narrow(tokens), self.partials)
 
     def _card_has_fp8(self, device: torch.device) -> bool:
         found = _has_fp8(device)

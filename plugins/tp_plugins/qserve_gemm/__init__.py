@@ -12,7 +12,7 @@ from tp_plugins.contract import MatrixProduct, Specs, Tensors, TensorSpec
 from tp_plugins.errors import ModelError
 from tp_plugins.qserve_gemm.packing import unpack, unpack_groups
 from tp_plugins.quantize import GROUP
-from tp_plugins.quantize.tiling import FEW_TOKENS, Tiling, narrow_tiling, wide_tiling
+from tp_plugins.quantize.tiling import FEW_TOKENS, qserve_tiling
 
 VERSION = 1  # of the operands' layout
 _VECTOR_TOKENS = 4
@@ -39,7 +39,7 @@ class QServeGemm(MatrixProduct, frozen=True):
         (tokens, depth), width, dtype = inputs["x"].shape, inputs["weight"].shape[0], getattr(torch, self.dtype)
         if not self.partials or tokens > FEW_TOKENS:
             return (TensorSpec((tokens, width), dtype),)
-        splits = 1 if tokens <= _VECTOR_TOKENS else self._tiling(tokens, width, depth).splits
+        splits = 1 if tokens <= _VECTOR_TOKENS else qserve_tiling(tokens, width, depth, True).splits
         return (TensorSpec((tokens, splits, width), torch.float32 if splits > 1 else dtype),)
 
     def reference(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
@@ -55,16 +55,13 @@ class QServeGemm(MatrixProduct, frozen=True):
         if tokens <= _VECTOR_TOKENS:
             qserve_gemv(batch, inputs, outputs[0])
         else:
-            qserve_gemm(batch, inputs, outputs[0], self._tiling(tokens, len(inputs["weight"]), depth))
+            qserve_gemm(batch, inputs, outputs[0], qserve_tiling(tokens, len(inputs["weight"]), depth, self.partials))
 
     def dense_rows(self, inputs: Tensors, start: int, stop: int) -> Tensor:
         rows = _integers(inputs, slice(start, stop)) * inputs["s1_scales"][start:stop, None]
         if "s1_szeros" in inputs:
             rows -= inputs["s1_szeros"][start:stop, None]
         return rows[:, self.offset : self.offset + self.features]
-
-    def _tiling(self, tokens: int, width: int, depth: int) -> Tiling:
-        return narrow_tiling(tokens, width, depth, True, self.partials) if tokens <= FEW_TOKENS else wide_tiling(False)
 
 
 def _integers(inputs: Tensors, rows: slice) -> Tensor:

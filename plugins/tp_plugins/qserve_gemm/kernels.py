@@ -153,7 +153,7 @@ def _qserve_gemv(
 
 def vector_shape(width: int, depth: int) -> tuple[int, int]:
     """A block's rows, and its threads."""
-    return 8, min(128, max(32, triton.next_power_of_2(depth // 32)))
+    return 4, min(64, max(32, triton.next_power_of_2(depth // 32)))
 
 
 def qserve_gemv(batch: Batch, inputs: Tensors, y: Tensor) -> None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from dataclasses import dataclass
 
 from tp_plugins.quantize import GROUP
 
-FEW_TOKENS = 64
-_TARGET_BLOCKS = 264  # two for each multiprocessor of an H100
+FEW_TOKENS = 256
+_MULTIPROCESSORS = 132  # of an H100
 
 
 @dataclass(frozen=True)
@@ -33,14 +34,33 @@ class Tiling:
 
 
 @functools.cache
-def narrow_tiling(tokens: int, width: int, depth: int, grouped: bool, partials: bool) -> Tiling:
-    """For the time of reading the weight once. K is split only where an epilogue will sum the `partials`."""
-    block_tokens, block_depth = min(FEW_TOKENS, max(16, 1 << (tokens - 1).bit_length())), GROUP if grouped else 256
-    blocks = -(-width // 64) * -(-tokens // block_tokens)
-    splits = max(1, min(8, _TARGET_BLOCKS // blocks, depth // 512)) if partials else 1
-    return Tiling(block_tokens, 64, block_depth, splits, stages=4, warps=4, prefetch_lines=4)
+def fp8_tiling(tokens: int, width: int, depth: int, grouped: bool, narrow: bool, partials: bool) -> Tiling:
+    """A `narrow` tiling aims at the time of reading the weight once, and the other at the tensor cores' rate.
+
+    A product that is rescaled group by group needs registers for two sums.
+    """
+    if not narrow:
+        return Tiling(128 if grouped else 256, 128, GROUP, splits=1, stages=3, warps=8, prefetch_lines=0)
+    block_tokens, block_width = _block_tokens(tokens), 64 if tokens <= 128 else 128
+    block_depth = GROUP if grouped or tokens > 64 else 256
+    tiling = Tiling(block_tokens, block_width, block_depth, 1, stages=4, warps=block_width // 16, prefetch_lines=4)
+    return _split(tiling, tokens, width, depth, _MULTIPROCESSORS) if partials else tiling
 
 
-def wide_tiling(rescaled: bool) -> Tiling:
-    """For the tensor cores' rate. A product that is `rescaled` group by group needs registers for two sums."""
-    return Tiling(128 if rescaled else 256, 128, GROUP, splits=1, stages=3, warps=8, prefetch_lines=0)
+@functools.cache
+def qserve_tiling(tokens: int, width: int, depth: int, partials: bool) -> Tiling:
+    """Two blocks share a multiprocessor, so that one widens weights while the other multiplies."""
+    if tokens > FEW_TOKENS:
+        return Tiling(128, 128, GROUP, splits=1, stages=3, warps=4, prefetch_lines=0)
+    tiling = Tiling(_block_tokens(tokens), 64, GROUP, 1, stages=6 if tokens <= 64 else 4, warps=4, prefetch_lines=4)
+    return _split(tiling, tokens, width, depth, 2 * _MULTIPROCESSORS) if partials else tiling
+
+
+def _block_tokens(tokens: int) -> int:
+    return min(128, max(16, 1 << (tokens - 1).bit_length()))
+
+
+def _split(tiling: Tiling, tokens: int, width: int, depth: int, blocks: int) -> Tiling:
+    """Split K until there are about this many blocks. The epilogue pays for each split."""
+    splits = min(4, blocks // tiling.grid(tokens, width)[0], depth // 512)
+    return dataclasses.replace(tiling, splits=max(1, splits))
