@@ -1,0 +1,120 @@
+"""A row layer in chunks of tokens, so that one chunk's all-reduce runs on a second stream beside the next's product."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from tp_plugins.batch import Batch, Sequences
+from tp_plugins.contract import MatrixProduct, Plugin, Tensors
+from tp_plugins.dora import Dora
+from tp_plugins.epilogue import Epilogue
+from tp_plugins.errors import ConfigError
+from tp_plugins.lora import Lora
+from tp_workers.communicators import Communicator, Group
+from tp_workers.network import AllReduce, Network, Node
+
+_CHUNKS = 4
+_FEWEST_TOKENS = 128  # in a chunk, since each reads the weight again
+_PER_TOKEN = ("x", "act_scales")
+
+Apply = Callable[[Plugin, Batch, Tensors], tuple[Tensor, ...]]
+
+
+@dataclass(frozen=True)
+class Overlapped:
+    """A product, its adapters and the all-reduce. Its inputs' roles are the names of the values that `nodes` read."""
+
+    nodes: tuple[Node, ...]
+    group: Group
+
+    def __call__(self, apply: Apply, communicator: Communicator, batch: Batch, inputs: Tensors) -> Tensor:
+        tokens = len(inputs[self.nodes[0].inputs["x"]])
+        size = -(-tokens // (16 * max(1, min(_CHUNKS, tokens // _FEWEST_TOKENS)))) * 16
+        if size >= tokens:
+            y = self._run(apply, batch, inputs, slice(None))
+            return y if batch.launcher.compile_only else communicator.all_reduce(y)
+        parts: list[Tensor] = []  # alive until the second stream has finished with them
+        for start in range(0, tokens, size):
+            rows = slice(start, min(start + size, tokens))
+            parts.append(self._run(apply, _cut(batch, rows), inputs, rows))
+            if start == 0:
+                result = parts[0].new_empty(tokens, parts[0].shape[1])
+            if not batch.launcher.compile_only:
+                with _beside(result.device):
+                    result[rows] = communicator.all_reduce(parts[-1])
+        if result.is_cuda and not batch.launcher.compile_only:
+            torch.cuda.current_stream().wait_stream(_second_stream(result.device))
+        return result
+
+    def _run(self, apply: Apply, batch: Batch, inputs: Tensors, rows: slice) -> Tensor:
+        made: dict[str, Tensor] = {}
+        for node in self.nodes:
+            tensors = {
+                role: made[value] if value in made else inputs[value][rows if role in _PER_TOKEN else slice(None)]
+                for role, value in node.inputs.items()
+            }
+            assert isinstance(node.op, Plugin)
+            made[node.outputs[0]] = y = apply(node.op, batch, tensors)[0]
+        return y
+
+
+def fold(network: Network) -> Network:
+    """The network with each overlapped all-reduce and the layer before it as one node."""
+    nodes: list[Node] = []
+    for node in network.nodes:
+        if isinstance(node.op, AllReduce) and node.op.overlapped:
+            layer = [nodes.pop()]
+            while isinstance(layer[0].op, Lora | Dora | Epilogue):
+                layer.insert(0, nodes.pop())
+            if not isinstance(layer[0].op, MatrixProduct):
+                raise ConfigError("the overlapped FP8 route cannot run inside a TensorRT plan; use the cuda engine")
+            made = {value for one in layer for value in one.outputs}
+            inputs = {value: value for one in layer for value in one.inputs.values() if value not in made}
+            node = Node(Overlapped(tuple(layer), node.op.group), inputs, node.outputs)  # type: ignore[arg-type]
+        nodes.append(node)
+    return replace(network, nodes=tuple(nodes))
+
+
+def _cut(batch: Batch, rows: slice) -> Batch:
+    """The batch as a linear layer sees some of its rows. The lists are cut on the device, where a graph replays it."""
+    counts = [
+        max(0, min(span.rows.stop, rows.stop) - max(span.rows.start, rows.start)) for span in batch.sequences.spans()
+    ]
+    whole = batch.sequences
+    tiles, shrinks = batch.tiles.clone(), batch.shrinks.clone()
+    for items in (tiles, shrinks[1:]):
+        items[:, 1] += items[:, 0]
+        items[:, :2] = items[:, :2].clamp(rows.start, rows.stop) - rows.start
+        items[:, 1] -= items[:, 0]
+    return dataclasses.replace(
+        batch,
+        sequences=Sequences(whole.tokens[rows], counts, whole.starts, whole.slots, whole.blocks),
+        launcher=dataclasses.replace(batch.launcher, pdl=False),  # a chunk of padding has no block that would wait
+        tiles=tiles,
+        shrinks=shrinks,
+        slots=batch.slots[rows],
+    )
+
+
+@functools.cache
+def _second_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)
+
+
+@contextlib.contextmanager
+def _beside(device: torch.device) -> Iterator[None]:
+    """Run on the second stream, after all that the current one holds."""
+    if device.type != "cuda":
+        yield
+        return
+    _second_stream(device).wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(_second_stream(device)):
+        yield
