@@ -16,7 +16,8 @@ _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter h
 _NIBBLES = tl.constexpr("shr.u32 $0, $1, {0}; and.b32 $0, $0, 0x0f0f0f0f;")
 # With 128 added, the four sums stay within their bytes; flipping the top bits takes it off again.
 _SCALED = tl.constexpr(
-    "{{ .reg .b32 t; shr.u32 t, $1, {0}; and.b32 t, t, 0x0f0f0f0f; mad.lo.u32 t, t, $2, $6; xor.b32 $0, t, 0x80808080; }}"
+    "{{ .reg .b32 t; shr.u32 t, $1, {0}; and.b32 t, t, 0x0f0f0f0f;"
+    "mad.lo.u32 t, t, $2, $6; xor.b32 $0, t, 0x80808080; }}"
 )
 _TEN = tl.constexpr("=r" + ",r" * 9)  # the result, the bytes, and four copies each of the step and the floor
 
