@@ -31,6 +31,7 @@ class How(NamedTuple):
     tile: int
     columns: int  # in one chunk of one run
     stages: int
+    prefetch: bool
 
 
 @dataclass(frozen=True)
@@ -39,10 +40,11 @@ class Geometry:
     warps: int
     stages: int
     blocks: int  # to aim at, for each multiprocessor
+    prefetch: bool  # worth it where a tile is the only reader of its adapter
 
 
 def geometry(batch: Batch) -> Geometry:
-    return Geometry(64, 2, 2, 16) if batch.tile <= 16 else Geometry(64, 4, 2, 32)
+    return Geometry(64, 2, 2, 16, True) if batch.tile <= 16 else Geometry(64, 4, 2, 32, False)
 
 
 def chunks_each(batch: Batch, chunks: int) -> int:
@@ -77,6 +79,7 @@ class Stages:
             tile=batch.tile,
             columns=columns,
             stages=geometry(batch).stages,
+            prefetch=geometry(batch).prefetch,
         )
         bias = out if self.bias is None else self.bias
         shrunk = self.y if self.shrunk is None else self.shrunk
@@ -198,7 +201,7 @@ def finish(
     """
     adapters = _look_up(table, slot, module + runs[0][0], HOW), _look_up(table, slot, module + runs[1][0], HOW)
     size: tl.constexpr = inputs[2].dtype.element_ty.primitive_bitwidth // 8
-    if HOW.tile <= 16:
+    if HOW.prefetch:
         _prefetch_adapter(adapters[0], runs[0][2], tl.minimum(runs[0][2] + chunks * STEP, end), size, PDL)
         if STEP == USED:  # otherwise the runs interleave, and that covered both
             _prefetch_adapter(adapters[1], runs[1][2], tl.minimum(runs[1][2] + chunks * STEP, end), size, PDL)
