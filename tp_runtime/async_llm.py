@@ -8,9 +8,10 @@ import os
 from collections.abc import AsyncGenerator, Callable
 from typing import Any, Self
 
+from tp_runtime.adapters.library import AdapterSource
 from tp_runtime.batches import SCORING, Adapters, Conversations, Params, Prompts, chat_prompts, make_requests
 from tp_runtime.options import Options
-from tp_runtime.results import Completion, RankInfo
+from tp_runtime.results import AdapterInfo, Completion, RankInfo
 from tp_runtime.runtime import Prompt, Runtime
 from tp_runtime.sampling_params import SamplingParams
 
@@ -67,11 +68,16 @@ class AsyncLLM:
         finally:
             self._runtime.cancel([request])
 
-    async def load_adapter(self, name: str, path: str | os.PathLike[str], replace: bool = False) -> None:
-        await asyncio.to_thread(self._runtime.library.load, name, path, replace)
+    async def load_adapter(
+        self, name: str, source: AdapterSource, replace: bool = False, *, config: Any = None, pin: bool | None = None
+    ) -> None:
+        await asyncio.to_thread(self._runtime.library.load, name, source, replace, config, pin)
 
     async def unload_adapter(self, name: str) -> None:
         await asyncio.to_thread(self._runtime.library.unload, name)
+
+    def adapters(self) -> list[AdapterInfo]:
+        return self._runtime.library.describe()
 
     def ranks(self) -> list[RankInfo]:
         return self._runtime.replicas.ranks()

@@ -7,10 +7,11 @@ import queue
 from collections.abc import Iterator
 from typing import Any, Self
 
+from tp_runtime.adapters.library import AdapterSource
 from tp_runtime.batches import SCORING, Adapters, Conversations, Params, Prompts, chat_prompts, make_requests
 from tp_runtime.options import Options
 from tp_runtime.progress import progress_bar
-from tp_runtime.results import Completion, RankInfo
+from tp_runtime.results import AdapterInfo, Completion, RankInfo
 from tp_runtime.runtime import Prompt, Runtime
 from tp_runtime.sampling_params import SamplingParams
 from tp_runtime.scheduling.request import Request
@@ -61,12 +62,22 @@ class LLM:
         request = self._runtime.request(prompt, sampling_params or SamplingParams(), adapter, parts.put, streaming=True)
         return self._drain(request, parts)
 
-    def load_adapter(self, name: str, path: str | os.PathLike[str], replace: bool = False) -> None:
-        """Give a name to the PEFT adapter in a folder or a hub repository."""
-        self._runtime.library.load(name, path, replace)
+    def load_adapter(
+        self, name: str, source: AdapterSource, replace: bool = False, *, config: Any = None, pin: bool | None = None
+    ) -> None:
+        """Check an adapter and give it a name. It is a folder, a hub id, or PEFT's tensors with their `config`.
+
+        With `replace`, running requests finish on the old weights. `pin` keeps it in the GPU pool; by default a
+        replacement is pinned if the old one was.
+        """
+        self._runtime.library.load(name, source, replace, config, pin)
 
     def unload_adapter(self, name: str) -> None:
+        """Refuse new requests for the adapter, and wait for those under way."""
         self._runtime.library.unload(name)
+
+    def adapters(self) -> list[AdapterInfo]:
+        return self._runtime.library.describe()
 
     def ranks(self) -> list[RankInfo]:
         return self._runtime.replicas.ranks()

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from tp_plugins.adapter_table import RANK_ALIGNMENT
 from tp_plugins.batch import PAGE
 from tp_plugins.errors import ConfigError
 from tp_plugins.planning import Limits
@@ -16,7 +18,7 @@ from tp_runtime.models import FAMILIES
 from tp_runtime.options import Options
 from tp_runtime.sharding import split
 from tp_workers.messages import Build
-from tp_workers.network import Shard
+from tp_workers.network import Shard, Site
 from tp_workers.sources import dtype_of
 
 _STEP_TOKENS = {"cpu": 512, "cuda": 8192}
@@ -58,6 +60,8 @@ def make_plan(checkpoint: Checkpoint, options: Options, device: str) -> Plan:
     tokens = options.max_num_batched_tokens or max(_STEP_TOKENS[device], options.max_num_seqs)
     limits = Limits(tokens, min(options.max_num_seqs, tokens), -(-length // PAGE))
     sharers = ranks * options.data_parallel_size if options.share_gpus or device == "cpu" else 1
+    shards = describe_shards(checkpoint, options, device)
+    adapter_bytes = options.adapter_gpu_bytes or max(_usual_pool(shard, options) for shard in shards)
     builds = tuple(
         Build(
             shard=shard,
@@ -68,16 +72,25 @@ def make_plan(checkpoint: Checkpoint, options: Options, device: str) -> Plan:
             vocabulary=split(checkpoint.config.vocab_size, ranks),
             slots=options.max_loras,
             max_lora_rank=options.max_lora_rank,
-            adapter_bytes=_adapter_bytes(shard, max(options.max_loras * _USUAL_RANK, options.max_lora_rank)),
+            adapter_bytes=adapter_bytes,
             memory_share=options.gpu_memory_utilization / sharers,
         )
-        for shard in describe_shards(checkpoint, options, device)
+        for shard in shards
     )
     return Plan(builds, length, limits)
 
 
-def _adapter_bytes(shard: Shard, rank: int) -> int:
-    """The size of factors with this much rank in all on every projection."""
-    sites = [site for site in shard.sites[:-1] if site.kind == "linear"]
-    values = sum(len(site.rows) + (len(site.columns) if site.columns else site.shape[1]) for site in sites)
-    return rank * values * dtype_of(shard.dtype).itemsize
+def _usual_pool(shard: Shard, options: Options) -> int:
+    """Room for a rank-16 DoRA on every projection in each slot, or for the largest adapter that can load."""
+
+    def size(sites: Sequence[Site], rank: int, vectors: int) -> int:
+        padded = -(-rank // RANK_ALIGNMENT) * RANK_ALIGNMENT
+        sides = [(len(site.rows), len(site.columns) if site.columns else site.shape[-1]) for site in sites]
+        return sum(padded * (rows + columns) * itemsize + vectors * (4 * rows + 16) for rows, columns in sides)
+
+    itemsize, embedding = dtype_of(shard.dtype).itemsize, shard.sites[0]
+    projections = [site for site in shard.sites[:-1] if site.kind == "linear"]
+    largest = size([embedding, *projections, shard.sites[-1]], options.max_lora_rank, vectors=2)
+    whole_copies = 2 * len(embedding.rows) * embedding.shape[1] * itemsize
+    usual = size(projections, min(_USUAL_RANK, options.max_lora_rank), vectors=1)
+    return max(options.max_loras * usual, largest + whole_copies * 5 // 4)  # those may have added rows

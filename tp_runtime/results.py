@@ -8,6 +8,7 @@ from typing import Literal
 from tp_workers.messages import Memory
 
 FinishReason = Literal["stop", "length"]
+Tier = Literal["gpu", "host", "disk"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,3 +33,14 @@ class RankInfo:
     device: str
     engine: str
     memory: Memory
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterInfo:
+    name: str
+    kind: Literal["lora", "dora"]
+    rank: int  # the largest of its modules'
+    modules: tuple[str, ...]  # the kinds of module that it changes, such as "q_proj"
+    size: int  # bytes in the pool of the rank that holds the most
+    tier: Tier  # the nearest that holds it
+    pinned: bool

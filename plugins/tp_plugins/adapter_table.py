@@ -8,13 +8,23 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 # The int64 fields of one entry. Addresses are 16-byte aligned, and zero means absent.
-A, B, GAIN, SHIFT, RANK, SCALE, WEIGHT = range(7)
+A, B, GAIN, SHIFT, RANK, SCALE, WEIGHT, TOKEN_ROWS = range(8)
+TOKEN_MAP = SHIFT  # only the embedding's kernel reads it, and an embedding has no shift
 FIELDS = 8
+ADDRESSES = {
+    "a": A, "b": B, "gain": GAIN, "shift": SHIFT, "weight": WEIGHT, "token_rows": TOKEN_ROWS, "token_map": TOKEN_MAP,
+}  # fmt: skip
 RANK_ALIGNMENT = 8
 BASE_SLOT = 0
+
+
+def scale_field(scale: float, depth: int) -> int:
+    """The low half holds the scale as a float32. The high half holds A's columns, which for an embedding vary."""
+    return struct.unpack("<q", struct.pack("<fi", scale, depth))[0]
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,9 @@ class ModuleWeights:
     gain: Tensor | None = None  # [N] float32
     shift: Tensor | None = None  # [N] float32
     weight: Tensor | None = None  # stands in for the module's own weight
+    token_rows: Tensor | None = None  # [n, hidden], which stand in for some rows of an embedding's or head's weight
+    token_map: Tensor | None = None  # int32, for each of the rank's ids: its row there, counted from 1, or 0
+    added_ids: int = 0  # to the vocabulary, all on the last rank; negative if it is shorter than the model's
 
     @property
     def rank(self) -> int:
@@ -34,11 +47,10 @@ class ModuleWeights:
 
     def entry(self) -> list[int]:
         fields = [0] * FIELDS
-        for index, tensor in ((A, self.a), (B, self.b), (GAIN, self.gain), (SHIFT, self.shift), (WEIGHT, self.weight)):
-            if tensor is not None:
+        for name, index in ADDRESSES.items():
+            if (tensor := getattr(self, name)) is not None:
                 fields[index] = tensor.data_ptr()
-        fields[RANK] = self.rank
-        (fields[SCALE],) = struct.unpack("i", struct.pack("f", self.scale))
+        fields[RANK], fields[SCALE] = self.rank, scale_field(self.scale, 0 if self.a is None else self.a.shape[1])
         return fields
 
 
@@ -56,16 +68,26 @@ class AdapterTable:
         self.max_rank = -(-max_rank // 16) * 16
         self.entries = torch.zeros(slots + 1, self.modules, FIELDS, dtype=torch.int64, device=device)
         self.ranks = [0] * (slots + 1)  # each slot's largest
+        self.heads: dict[int, ModuleWeights] = {}  # the slots that adapt the last module, which in a model is the head
         self._weights: list[Mapping[int, ModuleWeights]] = [{} for _ in self.ranks]
 
     def assign(self, slot: int, weights: Mapping[int, ModuleWeights]) -> None:
         """Point a slot at new weights, by module number, in the order of the current stream."""
-        host = torch.zeros(self.entries.shape[1:], dtype=torch.int64, pin_memory=self.entries.is_cuda)
-        if weights:
-            host.numpy()[list(weights)] = np.array([module.entry() for module in weights.values()])
+        entries = np.zeros((self.modules, FIELDS), np.int64)
+        for number, module in weights.items():
+            entries[number] = module.entry()
+        self.install(slot, weights, entries)
+
+    def install(self, slot: int, weights: Mapping[int, ModuleWeights], entries: NDArray[np.int64]) -> None:
+        """`assign`, for a caller that has the entries already."""
+        host = torch.empty(entries.shape, dtype=torch.int64, pin_memory=self.entries.is_cuda)
+        host.numpy()[:] = entries
         self.entries[slot].copy_(host, non_blocking=True)
-        self.ranks[slot] = max((module.rank for module in weights.values()), default=0)
+        self.ranks[slot] = int(entries[:, RANK].max())
         self._weights[slot] = weights
+        self.heads.pop(slot, None)
+        if self.modules - 1 in weights:
+            self.heads[slot] = weights[self.modules - 1]
 
     def get(self, slot: int, module: int) -> ModuleWeights:
         return self._weights[slot].get(module, _UNADAPTED)

@@ -2,72 +2,237 @@
 
 from __future__ import annotations
 
-import itertools
+import contextlib
+import functools
 import os
-import shutil
 import threading
+import time
 import weakref
-from dataclasses import dataclass
+from collections.abc import Mapping
+from concurrent.futures import Future
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from tp_plugins.errors import AdapterError, UnknownAdapterError
-from tp_runtime.adapters.peft import read_modules
+from torch import Tensor
+
+from tp_plugins.errors import AdapterError, TpRuntimeError, UnknownAdapterError
+from tp_runtime.adapters.disk import Disk
+from tp_runtime.adapters.folders import AdapterDir
+from tp_runtime.adapters.reader import Reader
+from tp_runtime.adapters.version import Version
 from tp_runtime.checkpoints import Checkpoint
-from tp_runtime.checkpoints.files import find_folder, read_header, read_json
+from tp_runtime.checkpoints.files import find_folder
 from tp_runtime.options import Options
 from tp_runtime.plan import Plan
-from tp_workers.adapter_messages import ModuleSources
+from tp_runtime.progress import log
+from tp_runtime.results import AdapterInfo, Tier
+from tp_runtime.sampling_params import SamplingParams
+from tp_runtime.scheduling.request import Request
 
 if TYPE_CHECKING:
+    from tp_runtime.coordinator import Coordinator
     from tp_runtime.replicas import Replicas
 
+AdapterSource = str | os.PathLike[str] | Mapping[str, Tensor]
 
-@dataclass(frozen=True, eq=False)
-class Version:
-    """One load of an adapter. Its copy of the file lasts as long as anything refers to it."""
-
-    number: int
-    name: str
-    modules: dict[int, ModuleSources]
-    chat_template: str | None = None
+_MAX_NAME = 255
+_HUB_FILES = (
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    "model.lora_*.npy",
+    "tokenizer*.json",
+    "chat_template.jinja",
+)
+_TIERS: tuple[Tier, ...] = ("gpu", "host", "disk")
 
 
 class Library:
-    """Safe to call from any thread."""
+    """Safe to call from any thread but a coordinator's."""
 
     def __init__(self, checkpoint: Checkpoint, plan: Plan, options: Options, replicas: Replicas, folder: Path) -> None:
-        self._sites, self._max_rank, self._folder = plan.builds[0].shard.sites, options.max_lora_rank, folder
+        self._replicas, self._slots, self._bytes = replicas, options.max_loras, plan.builds[0].adapter_bytes
+        self._dir = AdapterDir(options.adapter_dir)
+        self._disk = Disk(folder, options.adapter_disk_bytes, self._in_use, self._remove)
+        self._reader = Reader(checkpoint, plan, self._disk)
         self._versions: dict[str, Version] = {}
-        self._numbers = itertools.count(1)
-        self._lock = threading.Lock()
+        self._retired: weakref.WeakSet[Version] = weakref.WeakSet()  # that requests still refer to
+        self._lock = threading.Lock()  # nothing else is taken while it is held
+        self._pinning = threading.Lock()
 
-    def load(self, name: str, source: str | os.PathLike[str], replace: bool) -> None:
-        folder = find_folder(source, ["adapter_*"], AdapterError)
-        config = read_json(folder / "adapter_config.json", AdapterError)
-        read_header(folder / "adapter_model.safetensors", AdapterError)
-        number = next(self._numbers)
-        copy = Path(shutil.copyfile(folder / "adapter_model.safetensors", self._folder / f"{number}.safetensors"))
-        try:
-            modules = read_modules(folder, config, read_header(copy, AdapterError), self._sites, self._max_rank)
-        except BaseException:
-            copy.unlink()
-            raise
-        version = Version(number, name, modules)
-        weakref.finalize(version, copy.unlink, missing_ok=True)
-        with self._lock:
-            if name in self._versions and not replace:
-                raise AdapterError(f"an adapter named {name!r} is loaded already; pass replace=True to replace it")
-            self._versions[name] = version
+    def close(self) -> None:
+        self._disk.close()
+
+    def load(
+        self, name: str, source: AdapterSource, replace: bool = False, config: Any = None, pin: bool | None = None
+    ) -> None:
+        """The name changes hands last, so a failure changes nothing."""
+        if not isinstance(name, str) or not 0 < len(name) <= _MAX_NAME or not name.isprintable():
+            raise AdapterError(f"an adapter's name is 1 to {_MAX_NAME} printable characters, not {name!r:.80}")
+        self._check_free(name, replace)
+        version = self._read(name, source, config)
+        old = self._versions.get(name)
+        if old is not None and old.pinned if pin is None else pin:
+            with self._pinning:
+                self._publish_pinned(version, replace)
+        else:
+            self._publish(version, replace)
 
     def unload(self, name: str) -> None:
+        """Return once no request uses the name, under this version or an earlier one."""
+        if not isinstance(name, str) or not (name in self._versions or self._dir.find(name)):
+            raise _unknown(name)
+        if version := self._versions.get(name):
+            self._remove(version)
         with self._lock:
-            del self._versions[self.get(name).name]
+            going = [one for one in self._retired if one.name == name]
+        self._catch_up()
+        while any(map(self._in_use, going)):
+            time.sleep(0.005)
+        self._catch_up()
 
     def names(self) -> list[str]:
-        return list(self._versions)
+        return list(dict.fromkeys([*self._versions, *self._dir.names()]))
 
     def get(self, name: str) -> Version:
-        if not isinstance(name, str) or (version := self._versions.get(name)) is None:
-            raise UnknownAdapterError(f"unknown adapter {name!r:.80}; load it with load_adapter first")
+        version = self._find(name)
+        self._disk.touch(version)
         return version
+
+    def describe(self) -> list[AdapterInfo]:
+        infos = []
+        for name in self.names():
+            try:
+                version = self._versions.get(name) or self._find(name)
+            except AdapterError as error:
+                log.warning("Not listed: %s", error)
+                continue
+            tiers = [one.scheduler.residency.tier(version) for one in self._replicas.coordinators]
+            about = version.description
+            infos.append(
+                AdapterInfo(
+                    name=name, kind=about.kind, rank=about.rank, modules=about.modules, size=about.size,
+                    tier=min(tiers, key=_TIERS.index), pinned=version.pinned,
+                )
+            )  # fmt: skip
+        return infos
+
+    def _read(self, name: str, source: AdapterSource, config: Any) -> Version:
+        if isinstance(source, Mapping):
+            return self._reader.from_memory(name, source, config)
+        if config is not None:
+            raise AdapterError("config= goes with tensors in memory; a folder has its own adapter_config.json")
+        folder = find_folder(source, _HUB_FILES, AdapterError)
+        if not (folder / "adapter_model.safetensors").exists():
+            folder = find_folder(source, (*_HUB_FILES, "adapter_model.bin"), AdapterError)
+        return self._reader.from_folder(name, folder)
+
+    def _find(self, name: str) -> Version:
+        if not isinstance(name, str):
+            raise _unknown(name)
+        if version := self._versions.get(name):
+            if version.file.intact() and not (version.failed and version.from_adapter_dir):
+                return version
+            if not version.from_adapter_dir:
+                raise AdapterError(
+                    f"the adapter {name!r} left the disk tier, and its own file has since changed or gone; load it "
+                    "again with replace=True"
+                )
+            self._remove(version)
+        if (folder := self._dir.find(name)) is None:
+            raise _unknown(name)
+        self._dir.check_links(folder)
+        version = self._reader.from_folder(name, folder, lazily=True)
+        with self._lock:
+            version = self._versions.setdefault(name, version)
+        if version.copy:
+            self._disk.touch(version)
+        return version
+
+    def _check_free(self, name: str, replace: bool) -> None:
+        if not replace and (name in self._versions or self._dir.find(name)):
+            raise AdapterError(f"an adapter named {name!r} is loaded already; pass replace=True to replace it")
+
+    def _publish(self, version: Version, replace: bool) -> None:
+        with self._lock:
+            self._check_free(version.name, replace)
+            old, self._versions[version.name] = self._versions.get(version.name), version
+        self._disk.touch(version)
+        if old:
+            self._retire(old)
+
+    def _publish_pinned(self, version: Version, replace: bool) -> None:
+        """A request for one token brings the version to each group of ranks, in its turn like any other."""
+        pinned = [one for one in list(self._versions.values()) if one.pinned]
+        old = [one for one in pinned if one.name == version.name]
+        sizes = [one.description.size for one in (*pinned, version) if one not in old]
+        if len(sizes) > self._slots or sum(sizes) > self._bytes:
+            raise AdapterError(
+                f"cannot pin {version.name!r}: {len(sizes)} pinned adapters of {sum(sizes)} bytes would not fit in "
+                f"max_loras={self._slots} and adapter_gpu_bytes={self._bytes}"
+            )
+        for one in (version, *old):
+            one.pinned = one is version
+        try:
+            for coordinator in self._replicas.coordinators:
+                if coordinator.healthy:
+                    arrival = _Arrival()
+                    params = SamplingParams(max_tokens=1, temperature=0)
+                    coordinator.submit([Request([0], params, version, arrival, 2, frozenset())])
+                    arrival.result()
+            self._publish(version, replace)
+        except BaseException:
+            for one in old:
+                one.pinned = not one.retired
+            self._retire(version)
+            raise
+
+    def _remove(self, version: Version) -> None:
+        with self._lock:
+            if self._versions.get(version.name) is version:
+                del self._versions[version.name]
+        self._retire(version)
+
+    def _retire(self, version: Version) -> None:
+        version.retired, version.pinned = True, False
+        self._disk.discard(version)
+        with self._lock:
+            self._retired.add(version)
+        for coordinator in self._replicas.coordinators:
+            with contextlib.suppress(TpRuntimeError):  # its ranks are gone, and their memory with them
+                coordinator.call(functools.partial(_tell_scheduler, coordinator, version))
+
+    def _in_use(self, version: Version) -> bool:
+        demands = (one.scheduler.residency.demand.get(version, ()) for one in self._replicas.coordinators)
+        return any(not request.ended for requests in demands for request in list(requests))
+
+    def _catch_up(self) -> None:
+        """Wait until each coordinator has done what it was asked before now."""
+        for coordinator in self._replicas.coordinators:
+            with contextlib.suppress(TpRuntimeError):
+                reached = threading.Event()
+                coordinator.call(reached.set)
+                reached.wait()
+
+
+class _Arrival(Future[None]):
+    """Listens to a request whose answer does not matter."""
+
+    def scored(self, *score: object) -> None:
+        pass
+
+    def generated(self, *token: object) -> bool:
+        return True
+
+    def finished(self) -> None:
+        self.set_result(None)
+
+    def failed(self, error: Exception) -> None:
+        self.set_exception(error)
+
+
+def _tell_scheduler(coordinator: Coordinator, version: Version) -> None:
+    coordinator.scheduler.retire(version)
+
+
+def _unknown(name: object) -> UnknownAdapterError:
+    return UnknownAdapterError(f"unknown adapter {name!r:.80}; load it with load_adapter, or put it in adapter_dir")

@@ -1,50 +1,237 @@
-"""Reads the metadata of a LoRA or DoRA adapter that PEFT saved."""
+"""Assigns each tensor that PEFT saved to a module of the model, from names and shapes alone."""
 
 from __future__ import annotations
 
-import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from tp_plugins.errors import AdapterError
-from tp_workers.adapter_messages import ModuleSources
+from tp_runtime.adapters.settings import Settings, Targets
+from tp_runtime.progress import log
+from tp_workers.adapter_messages import Contents, ModuleSources, Role, Stored
 from tp_workers.network import Site
-from tp_workers.sources import FileTensor
 
-_KEY = re.compile(r"base_model\.model\.(.+)\.lora_(A|B|magnitude_vector)(\.weight)?")
-_UNDERSTOOD = {
-    "auto_mapping", "base_model_name_or_path", "exclude_modules", "inference_mode", "layers_pattern",
-    "layers_to_transform", "lora_alpha", "lora_dropout", "megatron_core", "peft_type", "peft_version",
-    "qalora_group_size", "r", "revision", "target_modules", "task_type", "use_dora", "use_rslora",
-}  # fmt: skip
-_OFF = {"bias": ("none",), "init_lora_weights": (True, "gaussian")}
+# A state dict taken straight from a model has the adapter's name ("default") in its keys, and a saved one has not.
+_KEY = re.compile(
+    r"""(?:base_model\.model\.)?(?P<module>.+?)\.(?:
+        (?P<a>lora_A(?:\.[^.]+)?\.weight) | (?P<b>lora_B(?:\.[^.]+)?\.weight) | (?P<lora_bias>lora_B(?:\.[^.]+)?\.bias)
+        | (?P<embedding_a>lora_embedding_A(?:\.[^.]+)?) | (?P<embedding_b>lora_embedding_B(?:\.[^.]+)?)
+        | (?P<magnitude>lora_magnitude_vector(?:\.[^.]+)?(?:\.weight)? | weight_m_wdecomp\.weight)
+        | (?P<token_rows>(?:base_layer\.)?token_adapter\.trainable_tokens_delta(?:\.[^.]+)?)
+        | (?P<wrapped_weight>(?:(?:base_layer|token_adapter|original_module)\.)+weight)
+        | (?P<trained_weight>modules_to_save(?:\.[^.]+)?\.weight)
+        | (?P<wrapped_bias>base_layer\.bias) | (?P<weight>weight) | (?P<bias>bias)
+    )""",
+    re.VERBOSE,
+)
+_FLOATS = ("float64", "float32", "float16", "bfloat16")
+_FEWEST_IDS, _MOST_IDS = 0.98, 2.0  # of the model's; resizing to the tokenizer's length drops a little padding
 
 
-def read_modules(
-    folder: Path, config: Mapping[str, Any], tensors: Mapping[str, FileTensor], sites: Sequence[Site], max_rank: int
-) -> dict[int, ModuleSources]:
-    if config.get("peft_type") != "LORA":
-        raise AdapterError(f"{folder}: the PEFT method {config.get('peft_type')} is not supported, only LORA")
-    for name, value in config.items():
-        if value and name not in _UNDERSTOOD and value not in _OFF.get(name, ()):
-            raise AdapterError(f"{folder}: {name}={value!r} is not supported")
-    rank, alpha = config.get("r", 8), config.get("lora_alpha", 8)
-    if not isinstance(rank, int) or not 1 <= rank <= max_rank:
-        raise AdapterError(f"{folder}: the rank is {rank}, and max_lora_rank is {max_rank}")
-    numbers = {site.name: number for number, site in enumerate(sites) if site.kind == "linear"}
-    found: dict[int, dict[str, FileTensor]] = defaultdict(dict)
-    for key, tensor in tensors.items():
-        if not (match := _KEY.fullmatch(key)) or match[1] not in numbers:
-            raise AdapterError(f"{folder}: the tensor {key} fits no linear module of this model")
-        found[numbers[match[1]]][match[2]] = tensor
-    scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
-    for number, parts in found.items():
-        outputs, inputs = sites[number].shape
-        expected = {"A": (rank, inputs), "B": (outputs, rank)}
-        expected |= {"magnitude_vector": (outputs,)} if config.get("use_dora") else {}
-        if (shapes := {part: tensor.shape for part, tensor in parts.items()}) != expected:
-            raise AdapterError(f"{folder}: {sites[number].name} has shapes {shapes}, but this model needs {expected}")
-    return {n: ModuleSources(p["A"], p["B"], scale, p.get("magnitude_vector")) for n, p in found.items()}
+@dataclass(frozen=True)
+class Target:
+    """What an adapter must fit."""
+
+    sites: tuple[Site, ...]  # of the last rank; the embedding is the first and the head the last
+    biased: frozenset[int]
+    tied: bool
+    max_rank: int
+
+    @property
+    def head(self) -> int:
+        return len(self.sites) - 1
+
+
+def match_tensors(settings: Settings, tensors: Mapping[str, Stored], target: Target) -> Contents:
+    if not tensors:
+        raise AdapterError("it has no tensors")
+    return _Matching(settings, tensors, target).contents()
+
+
+class _Matching:
+    """Each step takes the tensors that it understands out of `_found`. None may be left."""
+
+    def __init__(self, settings: Settings, tensors: Mapping[str, Stored], target: Target) -> None:
+        self._settings, self._tensors, self._target, self._sites = settings, tensors, target, target.sites
+        self._targets = Targets(settings)
+        self._taken: dict[int, dict[Role, Stored]] = defaultdict(dict)
+        self._token_ids: dict[int, list[int]] = {}
+        self._found: dict[int, dict[str, str]] = defaultdict(dict)
+        numbers = {site.name: number for number, site in enumerate(target.sites)}
+        for key, tensor in tensors.items():
+            if len(key) > 512 or not (match := _KEY.fullmatch(key)) or match["module"] not in numbers:
+                raise AdapterError(f"the tensor {key:.200} fits no module of this model")
+            if tensor.dtype not in _FLOATS:
+                raise AdapterError(f"the tensor {key} is {tensor.dtype}, where floats were expected")
+            if (other := self._found[numbers[match["module"]]].setdefault(str(match.lastgroup), key)) != key:
+                raise AdapterError(f"the tensors {other} and {key} have the same place; are there two adapters?")
+        self._keys = {id(tensor): key for key, tensor in tensors.items()}
+
+    def contents(self) -> Contents:
+        self._take_factors()
+        self._take_biases()
+        self._take_weights()
+        self._take_tokens()
+        for key in (key for parts in self._found.values() for key in parts.values()):
+            raise AdapterError(f"the tensor {key} would be left unused: the configuration gives it no part")
+        vocabulary = self._vocabulary()
+        for number, tensors in self._taken.items():
+            self._check_shapes(number, tensors, vocabulary)
+        modules = {
+            number: ModuleSources(
+                tensors,
+                self._targets.scale(self._sites[number].name) if "a" in tensors else 1.0,
+                tuple(self._token_ids.get(number, ())),
+            )
+            for number, tensors in sorted(self._taken.items())
+        }
+        return Contents(modules, vocabulary)
+
+    def _pop(self, number: int, part: str) -> Stored | None:
+        key = self._found[number].pop(part, None)
+        return None if key is None else self._tensors[key]
+
+    def _adapted(self, number: int) -> bool:
+        site, head = self._sites[number], self._target.head
+        if (
+            number == head
+            and self._target.tied
+            and self._settings.ensure_weight_tying
+            and "a" in self._taken.get(0, ())
+        ):
+            if self._settings.target_modules is not None and "a" not in self._found[head]:
+                raise AdapterError(f"ensure_weight_tying is set, but the LoRA tensors of {site.name} are missing")
+            return True
+        return site.kind != "norm" and self._targets.adapted(site.name, site.kind == "linear" and number != head)
+
+    def _take_factors(self) -> None:
+        settings, lacking = self._settings, []
+        for number, site in enumerate(self._sites):
+            if not self._adapted(number):
+                continue
+            prefix = "embedding_" if site.kind == "embedding" else ""
+            parts: dict[Role, str] = {"a": f"{prefix}a", "b": f"{prefix}b"}
+            parts |= {"magnitude": "magnitude"} if settings.use_dora else {}
+            parts |= {"lora_bias": "lora_bias"} if settings.lora_bias and not prefix else {}
+            tensors = {role: tensor for role, part in parts.items() if (tensor := self._pop(number, part))}
+            if not tensors:
+                lacking.append(site.name)
+                continue
+            if missing := [role for role in parts if role not in tensors]:
+                names = {"a": "lora_A", "b": "lora_B", "magnitude": "lora_magnitude_vector", "lora_bias": "lora_B.bias"}
+                raise AdapterError(f"{site.name} lacks its {names[missing[0]]}")
+            if (magnitude := tensors.get("magnitude")) and magnitude.shape[1:] == (1,):
+                tensors["magnitude"] = replace(magnitude, shape=magnitude.shape[:1])
+            self._taken[number] |= tensors
+        if lacking and settings.target_modules is not None:
+            text = f"the configuration targets {len(lacking)} modules that have no tensors, such as {lacking[0]}"
+            if settings.init_lora_weights is False:
+                raise AdapterError(f"{text}, and with init_lora_weights=false PEFT would fill them at random")
+            log.warning("An adapter is incomplete: %s. As in PEFT, they stay unchanged", text)
+
+    def _take_biases(self) -> None:
+        for number in sorted(self._target.biased & self._found.keys()):
+            if bias := self._pop(number, "wrapped_bias" if "a" in self._taken.get(number, ()) else "bias"):
+                self._taken[number]["bias"] = bias
+
+    def _take_weights(self) -> None:
+        """A module has a copy of its own (`modules_to_save`), or a new value for the base, which may be tied."""
+        own: dict[int, Stored] = {}
+        base: dict[int, Stored] = {}
+        settings, head = self._settings, self._target.head
+        whole = {number for number, site in enumerate(self._sites) if self._targets.saved_whole(site.name)}
+        tie = self._target.tied and settings.ensure_weight_tying and bool(whole & {0, head})
+        for number, site in enumerate(self._sites):
+            if site.kind == "linear" and number != head:
+                if number in whole or self._found[number].keys() & {"weight", "wrapped_weight", "trained_weight"}:
+                    raise AdapterError(
+                        f"it saves the whole weight of {site.name}; modules_to_save is supported only for the "
+                        "embedding, the head and norms"
+                    )
+                continue
+            if number in whole or (tie and number in (0, head)):
+                trained, plain = self._pop(number, "trained_weight"), self._pop(number, "weight")
+                if saved := trained or plain:
+                    own[number] = saved
+                elif not tie:
+                    raise AdapterError(f"modules_to_save names {site.name}, but its weight is missing")
+            wrapped = number in own or "a" in self._taken.get(number, ())
+            if copy := self._pop(number, "wrapped_weight") or (None if wrapped else self._pop(number, "weight")):
+                base[number] = copy
+        if tie and not own.keys() & {0, head}:
+            raise AdapterError("modules_to_save names the embedding, but its weight is missing")
+        for weights, tied in ((own, tie), (base, self._target.tied)):
+            if tied and (shared := weights.get(head) or weights.get(0)):  # PEFT loads the head's last
+                weights[0] = weights[head] = shared
+        for number, weight in (base | own).items():
+            self._taken[number]["weight"] = weight
+
+    def _take_tokens(self) -> None:
+        given, head = self._settings.trainable_token_indices, self._target.head
+        for name, ids in (given if isinstance(given, dict) else {self._sites[0].name: given}).items():
+            if not (numbers := [number for number in (0, head) if self._sites[number].name.endswith(name)]):
+                raise AdapterError(
+                    f"trainable_token_indices names {name!r:.80}, which is not the embedding or the head"
+                )
+            self._token_ids |= dict.fromkeys(numbers, ids) if ids else {}
+        follows = self._target.tied and 0 in self._token_ids
+        follows = follows and self._token_ids.setdefault(head, self._token_ids[0]) == self._token_ids[0]
+        if follows and self._targets.saved_whole(self._sites[head].name):
+            raise AdapterError("trainable_token_indices on a tied head that is in modules_to_save is not supported")
+        for number in sorted(self._token_ids):
+            rows = self._pop(number, "token_rows")
+            if not (rows := self._taken[0]["token_rows"] if follows and number == head else rows):
+                raise AdapterError(f"{self._sites[number].name} lacks its trainable_tokens_delta")
+            if "magnitude" in self._taken[number]:
+                raise AdapterError(f"{self._sites[number].name} has DoRA and trainable tokens, which PEFT cannot run")
+            self._taken[number]["token_rows"] = rows
+
+    def _vocabulary(self) -> int:
+        """The number of ids. Where it is larger than the model's, both ends must have every new row."""
+        ends, size = (0, self._target.head), self._sites[0].shape[0]
+        sizes = [
+            tensor.shape[role == "a"]
+            for number in ends
+            for role, tensor in self._taken.get(number, {}).items()
+            if len(tensor.shape) == 2 and role in ("weight", "a" if number == 0 else "b")
+        ]
+        largest = max((max(ids) for ids in self._token_ids.values()), default=0)
+        vocabulary = sizes[0] if sizes else max(size, largest + 1)
+        if largest >= vocabulary:
+            raise AdapterError(f"trainable_token_indices has the id {largest}, and the vocabulary only {vocabulary}")
+        if not max(_FEWEST_IDS * size, self._sites[0].rows.start + 1) <= vocabulary <= min(_MOST_IDS * size, 1 << 24):
+            raise AdapterError(
+                f"it has a vocabulary of {vocabulary}, and this model of {size}; is it for another model?"
+            )
+        for number in ends:
+            covered = set(range(size, vocabulary)) <= set(self._token_ids.get(number, ()))
+            if not covered and "weight" not in self._taken.get(number, ()):
+                raise AdapterError(
+                    f"it has a vocabulary of {vocabulary} and this model of {size}, but it lacks the new rows of "
+                    f"{self._sites[number].name}; save it with save_embedding_layers=True"
+                )
+        if vocabulary != size:
+            self._taken.setdefault(self._target.head, {})  # the head must learn of it
+        return vocabulary
+
+    def _check_shapes(self, number: int, tensors: Mapping[Role, Stored], vocabulary: int) -> None:
+        site = self._sites[number]
+        whole = (vocabulary, site.shape[1]) if number in (0, self._target.head) else site.shape
+        outputs, inputs = (whole[-1], whole[0]) if site.kind == "embedding" else (whole[0], whole[-1])
+        rank = self._targets.rank(site.name) if "a" in tensors else 0
+        if rank > self._target.max_rank:
+            raise AdapterError(f"{site.name} has the rank {rank}, and max_lora_rank is {self._target.max_rank}")
+        matrices = {"a": (rank, inputs), "b": (outputs, rank), "weight": whole}
+        matrices["token_rows"] = len(self._token_ids.get(number, ())), whole[-1]
+        for role, tensor in tensors.items():
+            if tensor.shape != (expected := matrices.get(role, (outputs,))):
+                key = self._keys.get(id(tensor), f"the magnitude of {site.name}")
+                at_rank = f" at the configured rank {rank}" if role in ("a", "b") else ""
+                raise AdapterError(
+                    f"{key} has the shape {tensor.shape}, but this model needs {expected}{at_rank}; "
+                    "is the adapter for another model?"
+                )

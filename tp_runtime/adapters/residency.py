@@ -1,84 +1,179 @@
-"""Which adapters have a slot on the ranks. It belongs to the coordinator's thread."""
+"""Which adapters the ranks hold, on their devices and in host memory. It belongs to the coordinator's thread."""
 
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 from tp_plugins.errors import AdapterError
-from tp_runtime.adapters.library import Version
-from tp_workers.adapter_messages import Commit, Drop, Stage, Staged
+from tp_runtime.adapters.version import File, Version
+from tp_runtime.progress import log
+from tp_runtime.results import Tier
+from tp_runtime.scheduling.request import Request
+from tp_workers.adapter_messages import Commit, Drop, Forget, Stage, Staged
 from tp_workers.messages import Command
+
+
+@dataclass(frozen=True)
+class Budget:
+    """For each rank."""
+
+    slots: int
+    gpu_bytes: int
+    host_bytes: int
 
 
 @dataclass
 class _Entry:
-    version: Version
     slot: int
     awaited: int  # ranks that have yet to stage it
+    file: File | None  # that they are reading; None from host memory
     error: str = ""
-    users: int = 0
-    fresh: bool = True  # the request that asked for it has not run yet
+    users: int = 0  # running requests
+    fresh: bool = True  # no request has used it since it came
 
 
 class Residency:
-    """Ranks obey commands in order, so a slot may change hands as soon as no later step will name it."""
+    """Ranks obey commands in order, so a slot may change hands as soon as no later step will name it.
 
-    def __init__(self, slots: int, ranks: int, send: Callable[[Command], None]) -> None:
-        self._ranks, self._send = ranks, send
+    Other threads may look up `demand` and call `tier` and `has_slot`.
+    """
+
+    def __init__(self, budget: Budget, ranks: int, send: Callable[[Command], None]) -> None:
+        self._budget, self._ranks, self._send = budget, ranks, send
         self.hits = self.loads = self.evictions = 0
-        self._free = list(range(slots, 0, -1))
-        self._entries: OrderedDict[int, _Entry] = OrderedDict()  # the least recently used first
+        self.gpu_bytes = self.host_bytes = 0
+        self.free_slots = list(range(budget.slots, 0, -1))
+        self.demand: dict[Version, dict[Request, None]] = {}  # unfinished requests, in order
+        self._entries: OrderedDict[Version, _Entry] = OrderedDict()  # the least recently used first
+        self._host: OrderedDict[Version, None] = OrderedDict()
+        self._staging: dict[int, Version] = {}
 
     @property
     def loading(self) -> bool:
-        return any(entry.awaited for entry in self._entries.values())
+        return bool(self._staging)
 
-    def acquire(self, version: Version) -> int | None:
-        """The adapter's slot, held until `release`. None means not yet: it is on its way, or every slot is in use."""
-        entry = self._entries.get(version.number)
-        if entry is None:
-            if self._free or self._evict():
-                self._entries[version.number] = _Entry(version, self._free.pop(), self._ranks)
-                self.loads += 1
-                self._send(Stage(version.number, version.modules))
-            return None
-        if entry.awaited:
-            return None
-        if entry.error:
-            self._drop(entry)
-            raise AdapterError(f"the adapter {version.name!r} failed to load: {entry.error}")
+    def has_slot(self, version: Version) -> bool:
+        return version in self._entries
+
+    def ready(self, version: Version) -> bool:
+        entry = self._entries.get(version)
+        return entry is not None and not entry.awaited
+
+    def tier(self, version: Version) -> Tier:
+        return "gpu" if self.ready(version) else "host" if version in self._host else "disk"
+
+    def want(self, version: Version, request: Request) -> None:
+        self.demand.setdefault(version, {})[request] = None
+
+    def unwant(self, version: Version, request: Request) -> None:
+        del self.demand[version][request]
+        if not self.demand[version]:
+            del self.demand[version]
+            self.purge(version)
+
+    def fetch(self, version: Version, spared: Container[Version]) -> bool:
+        """Start to bring an adapter in, if there is room or idle ones that are not `spared` can make it."""
+        if not self._make_room(version, spared):
+            return False
+        file = None if version in self._host else version.file
+        self._entries[version] = _Entry(self.free_slots.pop(), self._ranks, file)
+        self._staging[version.number] = version
+        self.gpu_bytes += version.description.size
+        self.loads += 1
+        self._send(Stage(version.number, file.path if file else "", version.description.contents if file else b""))
+        return True
+
+    def acquire(self, version: Version) -> int:
+        """The slot of an adapter that is `ready`, held until `release`."""
+        entry = self._entries[version]
         self.hits += not entry.fresh
         entry.users, entry.fresh = entry.users + 1, False
         return entry.slot
 
-    def has_slot(self, version: Version) -> bool:
-        return version.number in self._entries
-
     def release(self, version: Version) -> None:
-        self._entries[version.number].users -= 1
-        self._entries.move_to_end(version.number)
+        self._entries[version].users -= 1
+        self._entries.move_to_end(version)
 
-    def abandon(self, version: Version) -> None:
-        """A request that was waiting for this adapter has gone."""
-        if entry := self._entries.get(version.number):
-            entry.fresh = False
+    def staged(self, reply: Staged) -> tuple[list[Request], AdapterError] | None:
+        """Commit on all ranks or on none. A failure is returned with the requests that it ends."""
+        version = self._staging[reply.version]
+        entry = self._entries[version]
+        entry.error = entry.error or reply.error
+        if entry.awaited > 1:
+            entry.awaited -= 1
+            return None
+        del self._staging[reply.version]
+        file, error = entry.file, entry.error
+        if file and not file.intact():
+            error = "its file changed while it was being read"
+        if not error:
+            self._send(Commit(version.number, entry.slot))
+            entry.awaited, entry.file = 0, None
+            self.purge(version)
+            return None
+        self._drop(version, keep=False)
+        if file is None:
+            log.warning("The adapter %r will be read from its file, not from host memory: %s", version.name, error)
+            self._forget(version)
+            return None
+        if file is not version.file and not file.intact():  # a copy was made in time
+            return None
+        version.failed = True
+        return list(self.demand.get(version, ())), AdapterError(f"cannot load the adapter {version.name!r}: {error}")
 
-    def staged(self, reply: Staged) -> None:
-        entry = self._entries[reply.version]
-        entry.awaited, entry.error = entry.awaited - 1, entry.error or reply.error
-        if not entry.awaited and not entry.error:
-            self._send(Commit(reply.version, entry.slot))
+    def purge(self, version: Version) -> None:
+        """Free what a retired version holds, once no request wants it."""
+        if version.retired and version not in self.demand and version.number not in self._staging:
+            if version in self._entries:
+                self._drop(version, keep=False)
+            if version in self._host:
+                self._forget(version)
 
-    def _evict(self) -> bool:
-        idle = next((one for one in self._entries.values() if not (one.users or one.awaited or one.fresh)), None)
-        if idle:
-            self.evictions += 1
-            self._drop(idle)
-        return idle is not None
+    def _make_room(self, version: Version, spared: Container[Version]) -> bool:
+        """The least recently used go, but those that a queued request wants go last."""
+        slots, excess = len(self.free_slots), self.gpu_bytes + version.description.size - self._budget.gpu_bytes
+        if slots and excess <= 0:
+            return True
+        entries = self._entries.items()
+        idle = [one for one, entry in entries if not (entry.users or entry.awaited or one.pinned or one in spared)]
+        idle.sort(key=self.demand.__contains__)
+        for count, one in enumerate(idle, 1):
+            if (excess := excess - one.description.size) <= 0:
+                for leaving in idle[:count]:
+                    self._drop(leaving, keep=self._keep(leaving, version))
+                self.evictions += count
+                return True
+        pinned = [one.description.size for one in self._entries if one.pinned]
+        if len(pinned) == self._budget.slots or sum(pinned) + version.description.size > self._budget.gpu_bytes:
+            raise AdapterError(
+                f"the adapter {version.name!r} cannot fit beside the {len(pinned)} pinned ones; unload one, or raise "
+                "max_loras or adapter_gpu_bytes"
+            )
+        return False
 
-    def _drop(self, entry: _Entry) -> None:
-        del self._entries[entry.version.number]
-        self._free.append(entry.slot)
-        self._send(Drop(entry.version.number))
+    def _keep(self, version: Version, arriving: Version) -> bool:
+        """Whether an adapter that leaves the device is to be copied to host memory, where room is then made."""
+        if version in self._host:  # from an earlier time
+            self._host.move_to_end(version)
+            return False
+        size, budget = version.description.size, self._budget.host_bytes
+        needed = [one for one in (arriving, *self._staging.values()) if one in self._host]
+        if size + sum(one.description.size for one in needed) > budget:
+            return False
+        while self.host_bytes + size > budget:
+            self._forget(next(one for one in self._host if one not in needed))
+        self._host[version] = None
+        self.host_bytes += size
+        return True
+
+    def _drop(self, version: Version, keep: bool) -> None:
+        self.free_slots.append(self._entries.pop(version).slot)
+        self.gpu_bytes -= version.description.size
+        self._send(Drop(version.number, keep))
+
+    def _forget(self, version: Version) -> None:
+        del self._host[version]
+        self.host_bytes -= version.description.size
+        self._send(Forget(version.number))

@@ -22,10 +22,10 @@ class Vocabulary:
     head: str = "lm_head"
 
     def embed(self, net: Builder, tokens: str) -> str:
-        ids = self._ids(net)
-        module = net.site(Site(self.embedding, "embedding", (self.size, self.hidden_size), ids))
-        weight = self._weight(net, self.embedding)
-        return net.sum_over_ranks(net.add(Embedding(module, ids.start), weight=weight, rows=tokens))
+        ids, weights = self._ids(net), {"weight": self._weight(net, self.embedding)}
+        shape = self.size, self.hidden_size
+        module = net.site(Site(self.embedding, "embedding", shape, ids, summed_over=net.group, weights=weights))
+        return net.sum_over_ranks(net.add(Embedding(module, ids.start, ids.stop == self.size), rows=tokens, **weights))
 
     def add_heads(self, net: Builder) -> None:
         """The networks `head` and `adapted_head`, from hidden states to this rank's logits."""

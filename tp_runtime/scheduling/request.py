@@ -6,7 +6,7 @@ import hashlib
 import secrets
 from typing import Protocol
 
-from tp_runtime.adapters.library import Version
+from tp_runtime.adapters.version import Version
 from tp_runtime.results import FinishReason
 from tp_runtime.sampling_params import SamplingParams
 from tp_workers.messages import Choice, Penalties
@@ -44,7 +44,10 @@ class Request:
         self.scores_sent = 0
         self.scores_known = 0
         self.blocks: list[int] = []
+        self.block_keys: list[bytes] = []  # for the prefix cache
+        self.published = 0  # blocks that it has been offered
         self.slot = 0
+        self.blocked_since: int | None = None  # the step at which it came first in the wait for a slot
         self.ended = False
         self._penalised = bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
         self.plain = not (params.temperature or params.logprobs or params.logit_bias or self._penalised)
@@ -76,3 +79,4 @@ class Request:
         """Go back to what the ranks have reported, because they are gone."""
         del self.tokens[self.known :]
         self.computed, self.scores_sent, self.blocks = 0, self.scores_known, []
+        self.blocked_since = None

@@ -6,10 +6,12 @@ import itertools
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
 
-from tp_plugins.batch import Sequences
+from tp_plugins.batch import PAGE, Sequences
 from tp_plugins.errors import AdapterError
-from tp_runtime.adapters.residency import Residency
+from tp_runtime.adapters.residency import Budget, Residency
+from tp_runtime.adapters.version import Version
 from tp_runtime.options import Options
 from tp_runtime.plan import Plan
 from tp_runtime.results import FinishReason
@@ -19,6 +21,10 @@ from tp_workers.adapter_messages import Staged
 from tp_workers.messages import Choice, Command, Reply, Sampled, Step
 
 STEPS_IN_FLIGHT = 2  # a placeholder can name only the previous step's tokens
+PATIENCE = 32  # steps for which the first request that waits for a slot lets others take up the resident adapters
+_WINDOW = 4  # batches of the queue in which to look for those
+_LOOKAHEAD = 64  # requests that cannot run yet, whose adapters are fetched meanwhile
+_HOST_BYTES = 4 << 30
 
 
 @dataclass(frozen=True)
@@ -34,15 +40,26 @@ class Scheduler:
     """First come, first served. When the cache is full, the newest request gives up its blocks and waits again."""
 
     def __init__(self, plan: Plan, options: Options, blocks: int, send: Callable[[Command], None]) -> None:
-        self._limits, self.blocks = plan.limits, Blocks(blocks)
-        self.residency = Residency(options.max_loras, len(plan.builds), send)
+        self._limits, self.blocks = plan.limits, Blocks(blocks, options.enable_prefix_caching)
+        host_bytes = _HOST_BYTES if options.adapter_host_bytes is None else options.adapter_host_bytes
+        budget = Budget(options.max_loras, plan.builds[0].adapter_bytes, host_bytes)
+        self.residency = Residency(budget, len(plan.builds), send)
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self.flights: deque[Flight] = deque()
         self.preemptions = 0
+        self._steps = 0
+        self._settled = False  # nothing has happened since the queue was last searched in vain
 
     def add(self, request: Request) -> None:
         self.waiting.append(request)
+        self._settled = False
+        if request.adapter:
+            self.residency.want(request.adapter, request)
+
+    def retire(self, version: Version) -> None:
+        self.residency.purge(version)
+        self._settled = False
 
     def schedule(self) -> Step | None:
         if len(self.flights) >= STEPS_IN_FLIGHT:
@@ -50,8 +67,10 @@ class Scheduler:
         counts: dict[Request, int] = {}
         preemptions = self.preemptions
         budget = self._continue(counts)
-        if preemptions == self.preemptions:
+        if preemptions == self.preemptions and not self._settled:
             self._admit(counts, budget)
+            while not counts and not self._settled and not self.flights:  # requests failed, and no reply will come
+                self._admit(counts, budget)
         return self._step(counts) if counts else None
 
     @property
@@ -62,7 +81,10 @@ class Scheduler:
         if isinstance(reply, Sampled):
             self._acknowledge(reply)
         elif isinstance(reply, Staged):
-            self.residency.staged(reply)
+            self._settled = False
+            if failure := self.residency.staged(reply):
+                for request in failure[0]:
+                    self.end(request, failure[1])
 
     def _acknowledge(self, sampled: Sampled) -> None:
         flight = self.flights.popleft()
@@ -90,8 +112,9 @@ class Scheduler:
             self._vacate(request)
         else:
             self.waiting.remove(request)
-            if request.adapter:
-                self.residency.abandon(request.adapter)
+        self._settled = False
+        if request.adapter:
+            self.residency.unwant(request.adapter, request)
         if error:
             request.listener.failed(error)
         else:
@@ -102,49 +125,74 @@ class Scheduler:
 
     def _continue(self, counts: dict[Request, int]) -> int:
         """Give running requests their tokens, the oldest first, and return the budget that is left."""
-        budget, index = self._limits.tokens, 0
-        while index < len(self.running) and budget:
-            request = self.running[index]
-            count = min(request.wanted, budget)
-            if not self.blocks.grow(request, request.computed + count):
-                self._preempt(self.running[-1])
-                continue
-            if count:
+        budget = self._limits.tokens
+        for request in self.running:  # preemption shortens the list from its end
+            count = len(request.tokens) - request.computed
+            if count != 1 or len(request.tokens) >= request.limit:
+                count = min(request.wanted, budget)
+            if count and budget:
+                if request.computed + count > len(request.blocks) * PAGE and not self._grow(request):
+                    break
                 counts[request] = count
-            budget, index = budget - count, index + 1
+                budget -= count
         return budget
 
+    def _grow(self, request: Request) -> bool:
+        while not self.blocks.grow(request):
+            newest = self.running[-1]
+            self._preempt(newest)
+            if newest is request:
+                return False
+        return True
+
     def _admit(self, counts: dict[Request, int], budget: int) -> None:
-        """Requests may overtake one whose adapter is on its way, but not one that waits for a slot or for blocks."""
-        for request in list(itertools.islice(self.waiting, self._limits.sequences - len(self.running))):
-            if not budget or request.known < len(request.tokens):
+        """Requests overtake one whose adapter is on its way and, for a time, one that waits for a slot.
+
+        After that time only those that need no slot do, so the running ones drain and free one. Adapters are fetched
+        strictly in turn. Nothing overtakes a request that waits for blocks.
+        """
+        self._settled = True
+        residency, admitting, lookahead = self.residency, True, _LOOKAHEAD
+        earlier: set[Version] = set()  # adapters that requests further ahead will use
+        blocked = overdue = False
+        for request in list(itertools.islice(self.waiting, _WINDOW * self._limits.sequences)):
+            if admitting and (not budget or request.known < len(request.tokens)):
+                admitting = self._settled = False
+            admitting = admitting and len(self.running) < self._limits.sequences
+            lookahead -= not admitting
+            if not admitting and (blocked or lookahead < 0):
                 return
-            if request.adapter:
-                try:
-                    slot = self.residency.acquire(request.adapter)
-                except AdapterError as error:
-                    self.end(request, error)
-                    continue
-                if slot is None:
-                    if self.residency.has_slot(request.adapter):
+            if adapter := request.adapter:
+                if not blocked and not residency.has_slot(adapter):
+                    try:
+                        blocked = not residency.fetch(adapter, earlier)
+                    except AdapterError as error:
+                        self.end(request, error)
                         continue
-                    return
-                request.slot = slot
+                    overdue = blocked and admitting and self._overdue(request)
+                earlier.add(adapter)
+                if not residency.ready(adapter) or (overdue and not adapter.pinned):
+                    continue
             # Some room stays for the running requests to grow, or this one would be preempted at once.
-            if not self.blocks.grow(request, request.wanted, spare=len(self.running) // 2):
-                if request.adapter:
-                    self.residency.release(request.adapter)
-                return
-            self.waiting.remove(request)
-            self.running.append(request)
-            counts[request] = min(request.wanted, budget)
-            budget -= counts[request]
+            if admitting := admitting and self.blocks.admit(request, spare=len(self.running) // 2):
+                request.slot = residency.acquire(adapter) if adapter else 0
+                self.waiting.remove(request)
+                self.running.append(request)
+                counts[request] = min(request.wanted, budget)
+                budget -= counts[request]
+                self._settled = False
+
+    def _overdue(self, request: Request) -> bool:
+        if request.blocked_since is None:
+            request.blocked_since = self._steps
+        return self._steps - request.blocked_since >= PATIENCE
 
     def _preempt(self, request: Request) -> None:
         self._vacate(request)
         request.computed = 0
         self.waiting.appendleft(request)
         self.preemptions += 1
+        self._settled = False
 
     def _vacate(self, request: Request) -> None:
         self.running.remove(request)
@@ -153,31 +201,37 @@ class Scheduler:
             self.residency.release(request.adapter)
 
     def _step(self, counts: dict[Request, int]) -> Step:
-        flight = Flight(sorted(counts, key=lambda request: request.slot), [], [])
-        sequences = Sequences([], [], [], [], [])
+        flight = Flight(sorted(counts, key=attrgetter("slot")), [], [])
+        requests = flight.requests
+        tokens: list[int] = []
+        sequences = Sequences(
+            tokens,
+            [counts[request] for request in requests],
+            [request.computed for request in requests],
+            [request.slot for request in requests],
+            [request.blocks for request in requests],
+        )
         rows: list[int] = []
         choices: dict[int, Choice] = {}
         scores: list[tuple[int, Choice]] = []
-        for request in flight.requests:
-            start, first_row = request.computed, len(sequences.tokens)
-            stop = request.computed = start + counts[request]
-            sequences.tokens.extend(request.tokens[start:stop])
-            sequences.counts.append(stop - start)
-            sequences.starts.append(start)
-            sequences.slots.append(request.slot)
-            sequences.blocks.append(request.blocks)
-            while request.scores_sent < min(stop, request.to_score):
+        for request, start, count in zip(requests, sequences.starts, sequences.counts, strict=True):
+            stop = request.computed = start + count
+            tokens += request.tokens[start:stop]
+            if count > 1:
+                self.blocks.publish(request)
+            while request.scores_sent < request.to_score and request.scores_sent < stop:
                 position, alternatives = request.scores_sent, int(request.params.prompt_logprobs or 0)
                 choice = Choice(forced=request.tokens[position + 1], alternatives=alternatives)
-                scores.append((first_row + position - start, choice))
+                scores.append((len(tokens) - stop + position, choice))
                 flight.scoring.append(request)
                 request.scores_sent += 1
             if stop == len(request.tokens):
                 if not request.plain:
                     choices[len(rows)] = request.choice()
                 request.tokens.append(-1 - len(rows))
-                rows.append(len(sequences.tokens) - 1)
+                rows.append(len(tokens) - 1)
                 flight.generating.append(request)
         choices.update(enumerate((choice for _, choice in scores), len(rows)))
         self.flights.append(flight)
+        self._steps += 1
         return Step(sequences, rows + [row for row, _ in scores], choices)

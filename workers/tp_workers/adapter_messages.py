@@ -2,26 +2,53 @@
 
 from __future__ import annotations
 
+import zlib
+from typing import Literal
+
 import msgspec
 
 from tp_workers.message import Message
-from tp_workers.sources import Source
+
+# A `gain` is a DoRA `magnitude` that is already divided by its norm. `bias` and `weight` replace the model's own.
+Role = Literal["a", "b", "magnitude", "gain", "bias", "lora_bias", "weight", "token_rows"]
 
 
-class ModuleSources(msgspec.Struct, frozen=True, omit_defaults=True):
+class Stored(msgspec.Struct, frozen=True, array_like=True):
+    """A row-major tensor at a byte offset in an adapter's file."""
+
+    offset: int
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class ModuleSources(msgspec.Struct, frozen=True, array_like=True):
     """What an adapter holds for one module, whole. Each rank cuts it by its site."""
 
-    a: Source
-    b: Source
-    scale: float
-    magnitude: Source | None = None
+    tensors: dict[Role, Stored]
+    scale: float = 1.0
+    token_ids: tuple[int, ...] = ()  # whose rows `token_rows` replace
+
+
+class Contents(msgspec.Struct, frozen=True):
+    """Where everything lies in an adapter's file. Adapters of one shape have equal contents, and share them."""
+
+    modules: dict[int, ModuleSources]
+    vocabulary: int
+
+    def encode(self) -> bytes:
+        return zlib.compress(msgspec.msgpack.encode(self), 1)
+
+    @classmethod
+    def decode(cls, data: bytes) -> Contents:
+        return msgspec.msgpack.decode(zlib.decompress(data), type=cls)
 
 
 class Stage(Message, frozen=True):
-    """Bring an adapter to the device while steps go on. The reply is `Staged`."""
+    """Bring an adapter to the device while steps go on: from host memory if it is kept there. The reply is `Staged`."""
 
     version: int
-    modules: dict[int, ModuleSources]
+    path: str
+    contents: bytes
 
 
 class Commit(Message, frozen=True):
@@ -32,7 +59,14 @@ class Commit(Message, frozen=True):
 
 
 class Drop(Message, frozen=True):
-    """Forget an adapter, staged or committed."""
+    """Take an adapter, staged or committed, off the device."""
+
+    version: int
+    keep: bool = False  # in host memory
+
+
+class Forget(Message, frozen=True):
+    """Take an adapter out of host memory."""
 
     version: int
 
@@ -42,5 +76,5 @@ class Staged(Message, frozen=True):
     error: str = ""
 
 
-AdapterCommand = Stage | Commit | Drop
+AdapterCommand = Stage | Commit | Drop | Forget
 AdapterReply = Staged

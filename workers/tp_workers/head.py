@@ -9,7 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from tp_plugins.adapter_table import ModuleWeights
 from tp_plugins.batch import Batch, Sequences
 from tp_plugins.contract import Plugin, Tensors
 from tp_plugins.greedy import Pick, Summarise
@@ -71,7 +73,7 @@ class Head:
     ) -> None:
         self._programs, self._communicator, self._previous = programs, communicator, body.previous
         self._planner = Planner(Limits(ROWS, ROWS), body.adapters)
-        self._widths = [len(ids) for ids in vocabulary]
+        self._widths, self._rank = [len(ids) for ids in vocabulary], rank
         self._summarise = Summarise(vocabulary[rank].start, -(-max(self._widths) // _PART))
         self._device = body.previous.device
         self._apply: Callable[[Plugin, Batch, Tensors], tuple[Tensor, ...]] = (
@@ -89,19 +91,30 @@ class Head:
         self(Step(Sequences([0] * ROWS, [ROWS], [0], [0], [[]]), list(range(ROWS)), choices), hidden).read()
 
     def __call__(self, step: Step, hidden: Tensor) -> Picks:
-        slots = np.repeat(step.sequences.slots, step.sequences.counts)[step.rows].tolist()
+        slots: list[int] = []  # of each row, if any row's adapter changes the head
+        if not self._planner.adapters.heads.keys().isdisjoint(step.sequences.slots):
+            slots = np.repeat(step.sequences.slots, step.sequences.counts)[step.rows].tolist()
         if step.rows == list(range(len(step.rows))):
             hidden = hidden[: len(step.rows)]
         else:
             hidden = hidden[to_device(step.rows, torch.int64, self._device)]
         ids, logprobs, alternatives = [], [], []
         for first in range(0, len(step.rows), ROWS):
-            logits = self._logits(hidden[first : first + ROWS], slots[first : first + ROWS])
+            part, part_slots = hidden[first : first + ROWS], slots[first : first + ROWS]
+            own = self._own_heads(part_slots)
+            logits = self._logits(part, [0 if slot in own else slot for slot in part_slots])
             (summary,) = self._apply(self._summarise, self._unadapted, {"logits": logits})
             picked = self._apply(Pick(), self._unadapted, {"summaries": self._communicator.all_gather(summary)})
             choices = {index: one for index, one in step.choices.items() if first <= index < first + ROWS}
+            for slot, members in own.items():
+                weights, rows = self._planner.adapters.heads[slot], to_device(members, torch.int64, self._device)
+                widths = [*self._widths[:-1], self._widths[-1] + weights.added_ids]
+                theirs = _own_logits(weights, part[rows], logits[rows], widths[self._rank])
+                their_choices = {first + row: choices.pop(first + row, Choice()) for row in members}
+                alternatives += self._choose(theirs, widths, their_choices, rows, picked)
             if choices:
-                alternatives += self._choose(logits, choices, first, picked)
+                rows = to_device([index - first for index in choices], torch.int64, self._device)
+                alternatives += self._choose(logits[rows], self._widths, choices, rows, picked)
             ids.append(picked[0])
             logprobs.append(picked[1])
         all_ids, all_logprobs = _joined(ids, self._previous), _joined(logprobs, hidden)
@@ -119,17 +132,31 @@ class Head:
         counts, zeros = [count for _, count in runs], [0] * len(runs)
         return self._planner.plan(Sequences([0] * len(slots), counts, zeros, [s for s, _ in runs], [[] for _ in runs]))
 
+    def _own_heads(self, slots: list[int]) -> dict[int, list[int]]:
+        """The rows of each slot whose adapter replaces rows of the head, or has another number of them."""
+        own: dict[int, list[int]] = {}
+        for row, slot in enumerate(slots):
+            if (weights := self._planner.adapters.heads.get(slot)) and (
+                weights.weight is not None or weights.token_rows is not None or weights.added_ids
+            ):
+                own.setdefault(slot, []).append(row)
+        return own
+
     def _logits(self, hidden: Tensor, slots: list[int]) -> Tensor:
-        if any(self._planner.adapters.adapts(slot, self._programs.module) for slot in set(slots)):
+        if not self._planner.adapters.heads.keys().isdisjoint(slots):
             return self._programs.adapted(self._plan(slots), hidden)[0]
         return self._programs.plain(self._unadapted, hidden)[0]
 
     def _choose(
-        self, logits: Tensor, choices: Mapping[int, Choice], first: int, picked: Sequence[Tensor]
+        self,
+        logits: Tensor,
+        widths: Sequence[int],
+        choices: Mapping[int, Choice],
+        rows: Tensor,
+        picked: Sequence[Tensor],
     ) -> list[Alternatives]:
-        """Overwrite the greedy picks of the rows that have a choice."""
-        rows = to_device([index - first for index in choices], torch.int64, self._device)
-        whole = self._communicator.join_columns(logits[rows], self._widths).float()
+        """Overwrite the greedy picks of `rows`, which have these logits and choices."""
+        whole = self._communicator.join_columns(logits, widths).float()
         ids = choose(whole, list(choices.values()), self._previous)
         logprobs = whole.log_softmax(1)
         picked[0][rows], picked[1][rows] = ids.int(), logprobs.gather(1, ids[:, None])[:, 0]
@@ -138,6 +165,20 @@ class Head:
             return []
         top = logprobs.topk(min(max(counts.values()), whole.shape[1]), dim=1)
         return [Alternatives(counts, _to_host(top.indices), _to_host(top.values))]
+
+
+def _own_logits(weights: ModuleWeights, hidden: Tensor, base: Tensor, width: int) -> Tensor:
+    """This rank's `width` logits under an adapter with a head of its own, which shares no product with any other."""
+    logits = functional.pad(base, (0, width - base.shape[1])) if weights.weight is None else hidden @ weights.weight.T
+    if weights.token_map is not None and weights.token_rows is not None:
+        replaced = (hidden @ weights.token_rows.T)[:, weights.token_map - 1]
+        logits = torch.where(weights.token_map > 0, replaced, logits)
+    logits = logits.float()
+    if weights.a is not None and weights.b is not None:
+        logits += (hidden @ weights.a.T * weights.scale) @ weights.b.T
+    if weights.gain is not None:
+        logits *= weights.gain
+    return logits if weights.shift is None else logits + weights.shift
 
 
 def _joined(parts: list[Tensor], like: Tensor) -> Tensor:

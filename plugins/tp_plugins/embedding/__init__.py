@@ -14,11 +14,13 @@ from tp_plugins.contract import Plugin, Specs, Tensors, TensorSpec
 class Embedding(Plugin, frozen=True):
     """`weight` [V, N], the rows of ids `first_id` onward -> [tokens, N], with zeros for the ids of other ranks.
 
-    The batch gives the ids. `rows` [tokens] is only read for its length.
+    The batch gives the ids. `rows` [tokens] is only read for its length. An adapter may replace the weight or some
+    of its rows, add scale * B A[:, id] and apply a gain. The ids that it adds to the vocabulary are the `last` rank's.
     """
 
     module: int
     first_id: int
+    last: bool = False
 
     def outputs(self, inputs: Specs) -> tuple[TensorSpec, ...]:
         weight = inputs["weight"]
@@ -27,10 +29,21 @@ class Embedding(Plugin, frozen=True):
     def reference(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
         weight, ids = inputs["weight"], batch.tokens
         local = torch.where(ids < 0, batch.previous[(-1 - ids).clamp(min=0)], ids) - self.first_id
-        owned = (local >= 0) & (local < len(weight))
-        return (torch.where(owned[:, None], weight[local * owned], 0),)
+        owned = (local >= 0) & ((local < len(weight)) | self.last)
+        local, result = local * owned, weight.new_zeros(len(ids), weight.shape[1])
+        for span in batch.sequences.spans():
+            adapter, index = batch.adapters.get(span.slot, self.module), local[span.rows]
+            whole = weight if adapter.weight is None else adapter.weight
+            rows = whole[index.clamp(max=len(whole) - 1)]  # an id past the end is one of `token_rows`
+            if adapter.token_map is not None and adapter.token_rows is not None:
+                found = adapter.token_map[index]
+                rows = torch.where(found[:, None] > 0, adapter.token_rows[found - 1], rows)
+            if adapter.a is not None and adapter.b is not None:
+                rows = rows + (adapter.a[:, index].T * adapter.scale) @ adapter.b.T
+            result[span.rows] = rows if adapter.gain is None else rows * adapter.gain
+        return (torch.where(owned[:, None], result, 0),)
 
     def launch(self, batch: Batch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
         from tp_plugins.embedding.kernels import look_up
 
-        look_up(batch, inputs["weight"], outputs[0], self.first_id)
+        look_up(batch, inputs["weight"], outputs[0], self.module, self.first_id, self.last)

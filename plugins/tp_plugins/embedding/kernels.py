@@ -4,27 +4,56 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tp_plugins import adapter_table
 from tp_plugins.batch import Batch
-from tp_plugins.primitives import only_if, release, wait
+from tp_plugins.primitives import GAIN, RANK, SCALE, WEIGHT, A, B, as_pointer, only_if, release, table_entry, wait
+
+_TOKEN_ROWS = tl.constexpr(adapter_table.TOKEN_ROWS)
+_TOKEN_MAP = tl.constexpr(adapter_table.TOKEN_MAP)
+_RANK_STEP = tl.constexpr(adapter_table.RANK_ALIGNMENT)
 
 
 @triton.jit
 def _look_up(
-    weight: tl.tensor, out: tl.tensor, tokens: tl.tensor, previous: tl.tensor,
-    FIRST_ID: tl.constexpr, V: tl.constexpr, N: tl.constexpr, BN: tl.constexpr, PDL: tl.constexpr,
+    weight: tl.tensor, out: tl.tensor, tokens: tl.tensor, previous: tl.tensor, slots: tl.tensor, table: tl.tensor,
+    MODULE: tl.constexpr, MODULES: tl.constexpr, FIRST_ID: tl.constexpr, LAST: tl.constexpr, V: tl.constexpr,
+    N: tl.constexpr, BN: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """weight [V, N] -> out [tokens, N]. A token whose adapter leaves the embedding alone reads one table entry more."""
     wait(PDL)
     release(PDL)
     row, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * BN + tl.arange(0, BN)
+    dtype = weight.dtype.element_ty
     token = tl.load(tokens + row)
+    entry = table_entry(table, tl.load(slots + row), MODULE, MODULES)
     local = tl.where(token < 0, tl.load(previous - 1 - token, token < 0, 0), token).to(tl.int64) - FIRST_ID
-    owned = only_if(n < N, (local >= 0) & (local < V))
-    tl.store(out + row * N + n, tl.load(weight + local * N + n, owned, 0.0), n < N)
+    owned = local >= 0 if LAST else (local >= 0) & (local < V)
+    saved, token_map, gain = tl.load(entry + WEIGHT), tl.load(entry + _TOKEN_MAP), tl.load(entry + GAIN)
+    rank, index = tl.load(entry + RANK).to(tl.int32), local
+    source = tl.where(saved != 0, saved, weight.to(tl.int64))
+    if owned & (token_map != 0):
+        found = tl.load(token_map.to(tl.pointer_type(tl.int32)) + local).to(tl.int64)
+        source = tl.where(found > 0, tl.load(entry + _TOKEN_ROWS), source)
+        index = tl.where(found > 0, found - 1, local)
+    inside = only_if(n < N, owned)
+    values = tl.load(as_pointer(source, dtype) + index * N + n, inside, 0.0).to(tl.float32)
+    if owned & (rank > 0):
+        a, b = tl.load(entry + A), tl.load(entry + B)
+        scale = tl.load(entry + SCALE).to(tl.int32).to(tl.float32, bitcast=True)
+        ids = tl.load(entry + SCALE) >> 32
+        for first in range(0, rank, _RANK_STEP):
+            r = first + tl.arange(0, _RANK_STEP)
+            column = tl.load(as_pointer(a, dtype) + r * ids + local).to(tl.float32)
+            factor = tl.load(as_pointer(b, dtype) + n[:, None] * rank + r[None, :], n[:, None] < N, 0.0)
+            values += scale * tl.sum(factor.to(tl.float32) * column[None, :], 1)
+        values *= tl.load(as_pointer(gain, tl.float32) + n, only_if(n < N, gain != 0), 1.0)
+    tl.store(out + row * N + n, values, n < N)
 
 
-def look_up(batch: Batch, weight: Tensor, out: Tensor, first_id: int) -> None:
+def look_up(batch: Batch, weight: Tensor, out: Tensor, module: int, first_id: int, last: bool) -> None:
     tokens, width = out.shape
     batch.launcher(
-        _look_up, (tokens, triton.cdiv(width, 1024)), weight, out, batch.tokens, batch.previous,
-        FIRST_ID=first_id, V=len(weight), N=width, BN=1024,
+        _look_up, (tokens, triton.cdiv(width, 1024)), weight, out, batch.tokens, batch.previous, batch.slots,
+        batch.adapters.entries, MODULE=module, MODULES=batch.adapters.modules, FIRST_ID=first_id, LAST=last,
+        V=len(weight), N=width, BN=1024,
     )  # fmt: skip

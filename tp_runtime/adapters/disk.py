@@ -1,0 +1,131 @@
+"""The disk tier: private copies of adapters' files, which nobody else can change."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import shutil
+import threading
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tp_plugins.errors import AdapterError
+from tp_runtime.adapters.version import File, Version, fingerprint
+from tp_runtime.progress import log
+
+
+class Disk:
+    """Past the budget, the least recently used copies go, if their adapters can be read again from where they came.
+
+    `in_use` says which may not. `forget` is given a version of `adapter_dir` that cannot do without its copy.
+    """
+
+    def __init__(
+        self, folder: Path, budget: int | None, in_use: Callable[[Version], bool], forget: Callable[[Version], None]
+    ) -> None:
+        self._folder, self._in_use, self._forget = folder, in_use, forget
+        self._budget = budget or shutil.disk_usage(folder).free // 2
+        self._used = 0
+        self._freed: deque[int] = deque()  # finalisers run on any thread, even one that holds the lock
+        self._recent: OrderedDict[Version, None] = OrderedDict()  # those with a copy, or with one on its way
+        self._numbers = itertools.count()
+        self._lock = threading.RLock()
+        self._copier = ThreadPoolExecutor(1, "adapter copier")
+
+    def close(self) -> None:
+        self._copier.shutdown(cancel_futures=True)
+
+    def link(self, path: Path) -> File:
+        if (found := fingerprint(path)) is None:
+            raise AdapterError(f"cannot read {path.name}")
+        file = self._new(found[1], found)
+        with _writing():
+            os.symlink(path.resolve(), file.path)
+        return file
+
+    def store(self, size: int, write: Callable[[str], object]) -> File:
+        with self._lock:
+            self._make_room(size)
+            self._used += size
+            file = self._new(size, None)
+        with _writing():
+            write(file.path)
+        return file
+
+    def copy(self, origin: File) -> File:
+        file = self.store(origin.size, lambda path: shutil.copyfile(origin.path, path))
+        if not origin.intact():
+            raise AdapterError("its file changed while it was being read")
+        return file
+
+    def touch(self, version: Version) -> None:
+        """Note a use. A version with no copy is served from its origin while it gets one."""
+        with self._lock:
+            if version in self._recent:
+                self._recent.move_to_end(version)
+            elif not version.retired:
+                self._recent[version] = None
+                if not version.copy:
+                    with contextlib.suppress(RuntimeError):  # closed
+                        self._copier.submit(self._copy_later, version)
+
+    def discard(self, version: Version) -> None:
+        """Its files go when the last request lets go of it."""
+        with self._lock:
+            self._recent.pop(version, None)
+
+    def _copy_later(self, version: Version) -> None:
+        try:
+            version.copy = self.copy(version.file)
+        except AdapterError as error:
+            log.info("The adapter %r is served from its own folder: %s", version.name, error)
+            self.discard(version)
+
+    def _make_room(self, size: int) -> None:
+        while self._freed:
+            self._used -= self._freed.popleft()
+        leaving, excess = [], self._used + size - self._budget
+        for version in self._recent if excess > 0 else ():
+            if version.copy and not version.pinned and not self._in_use(version) and _can_return(version):
+                leaving.append(version)
+                if (excess := excess - version.copy.size) <= 0:
+                    break
+        if excess > 0:
+            raise AdapterError(
+                f"its {size} bytes do not fit in adapter_disk_bytes={self._budget} beside the adapters that are "
+                "in use, pinned or held nowhere else; unload some, or raise the budget"
+            )
+        for version in leaving:
+            del self._recent[version]
+            if version.origin:
+                version.copy = None
+            else:
+                self._forget(version)
+
+    def _new(self, size: int, found: tuple[int, ...] | None) -> File:
+        file = File(f"{self._folder}/adapter-{next(self._numbers)}", size, found)
+        weakref.finalize(file, _remove, file.path, 0 if found else size, self._freed).atexit = False
+        return file
+
+
+def _can_return(version: Version) -> bool:
+    return version.from_adapter_dir or bool(version.origin and version.origin.intact())
+
+
+def _remove(path: str, size: int, freed: deque[int]) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(path)
+    if size:
+        freed.append(size)
+
+
+@contextlib.contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise AdapterError(f"cannot keep a copy of it: {error}") from error

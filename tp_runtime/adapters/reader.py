@@ -1,0 +1,190 @@
+"""Turns a folder, or tensors in memory, into a checked `Version`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import itertools
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+from torch import Tensor
+
+from tp_plugins.errors import AdapterError
+from tp_runtime.adapters import folders, npy, values
+from tp_runtime.adapters.disk import Disk
+from tp_runtime.adapters.peft import Target, match_tensors
+from tp_runtime.adapters.settings import Settings
+from tp_runtime.adapters.version import Description, File, Version
+from tp_runtime.checkpoints import Checkpoint
+from tp_runtime.checkpoints.files import read_header, read_json
+from tp_runtime.plan import Plan
+from tp_runtime.progress import log
+from tp_workers.adapter_messages import Contents, ModuleSources, Stored
+from tp_workers.adapters.base import bias_places
+from tp_workers.adapters.layout import Layout
+from tp_workers.sources import dtype_of
+
+_SAFETENSORS, _PICKLE = "adapter_model.safetensors", "adapter_model.bin"
+_MAX_HEADER_BYTES = 16 << 20
+_REMEMBERED = 256  # shapes of adapters
+
+Read = tuple[Description, File | None, File | None]  # with the copy and the origin
+
+
+class Reader:
+    """Safe to call from any thread."""
+
+    def __init__(self, checkpoint: Checkpoint, plan: Plan, disk: Disk) -> None:
+        build, self._checkpoint, self._disk = plan.builds[-1], checkpoint, disk
+        self._shards, self._budget = [one.shard for one in plan.builds], build.adapter_bytes
+        tied, biased = checkpoint.config.tie_word_embeddings, frozenset(bias_places(build.shard))
+        self._target = Target(build.shard.sites, biased, tied, build.max_lora_rank)
+        self._dtype = dtype_of(build.shard.dtype)
+        self._numbers, self._tokenizers = itertools.count(1), folders.Tokenizers()
+        self._describe = functools.lru_cache(_REMEMBERED)(self._describe_anew)
+        self._check_base_name = functools.lru_cache(_REMEMBERED)(self._warn_of_another_base)
+        self._by_header: dict[bytes, Description] = {}
+
+    def from_memory(self, name: str, tensors: Mapping[str, Tensor], config: Any) -> Version:
+        with _naming(name):
+            given = config.to_dict() if hasattr(config, "to_dict") else config
+            if not isinstance(given, Mapping):
+                raise AdapterError("tensors in memory need config=, a LoraConfig or its fields as a dict")
+            try:
+                plain = msgspec.json.decode(msgspec.json.encode({"peft_type": "LORA", **given}))
+            except (TypeError, ValueError, RecursionError) as error:
+                raise AdapterError(f"the configuration is not plain data: {error}") from None
+            return Version(next(self._numbers), name, *self._read_tensors(self._settings(plain), tensors))
+
+    def from_folder(self, name: str, folder: Path, lazily: bool = False) -> Version:
+        """Reading `lazily` leaves the numbers of a safetensors file for the ranks to check, and makes no copy yet."""
+        with _naming(name):
+            version = Version(next(self._numbers), name, *self._read_folder(folder, lazily), from_adapter_dir=lazily)
+            version.chat_template = folders.read_chat_template(folder)
+            version.tokenizer = self._tokenizers.read(folder) if version.description.own_tokens else None
+            return version
+
+    def _read_folder(self, folder: Path, lazily: bool) -> Read:
+        if not (folder / folders.CONFIG).is_file():
+            if (folder / npy.CONFIG).is_file() and (folder / npy.WEIGHTS).is_file():
+                return self._read_npy(folder)
+            raise AdapterError(f"{folder} has neither {folders.CONFIG} nor both {npy.CONFIG} and {npy.WEIGHTS}")
+        settings = self._settings(read_json(folder / folders.CONFIG, AdapterError))
+        if (folder / _SAFETENSORS).is_file():
+            return self._read_safetensors(settings, folder / _SAFETENSORS, lazily)
+        if (folder / _PICKLE).is_file():
+            return self._read_tensors(settings, values.unpickle(folder / _PICKLE))
+        raise AdapterError(f"{folder} has neither {_SAFETENSORS} nor {_PICKLE}")
+
+    def _read_safetensors(self, settings: Settings, path: Path, lazily: bool) -> Read:
+        origin = self._disk.link(path)
+        key = hashlib.blake2b(_header(path) + msgspec.msgpack.encode((settings, origin.size))).digest()
+        if lazily and (known := self._by_header.get(key)):
+            return known, None, origin
+        header = read_header(path, AdapterError)
+        tensors = {name: Stored(one.offset, one.shape, one.dtype) for name, one in header.items()}
+        contents = match_tensors(settings, tensors, self._target)
+        description = self._finish(contents, origin)
+        if not lazily:
+            copy = self._disk.copy(origin)
+            values.check_finite(copy.path, tensors, self._dtype)
+            return description, copy, origin
+        if not self._vocabulary_copies(contents) and origin.intact():  # else the numbers have had a say
+            if len(self._by_header) >= _REMEMBERED:
+                self._by_header.clear()
+            self._by_header[key] = description
+        return description, None, origin
+
+    def _read_tensors(self, settings: Settings, given: Any) -> Read:
+        tensors = values.check_tensors(given)
+        stored, size = values.lay_out(tensors)
+        return self._write(match_tensors(settings, stored, self._target), tensors, stored, size)
+
+    def _read_npy(self, folder: Path) -> Read:
+        modules, sites = npy.read_npy(folder, self._target), self._target.sites
+        tensors = {f"{sites[n].name}.{role}": one for n, parts in modules.items() for role, one in parts.items()}
+        stored, size = values.lay_out(tensors)
+        sources = {
+            number: ModuleSources({role: stored[f"{sites[number].name}.{role}"] for role in parts})
+            for number, parts in modules.items()
+        }
+        return self._write(Contents(sources, sites[0].shape[0]), tensors, stored, size)
+
+    def _write(
+        self, contents: Contents, tensors: Mapping[str, Tensor], stored: Mapping[str, Stored], size: int
+    ) -> Read:
+        copy = self._disk.store(size, functools.partial(values.write, tensors))
+        values.check_finite(copy.path, stored, self._dtype)
+        return self._finish(contents, copy), copy, None
+
+    def _settings(self, config: Mapping[str, Any]) -> Settings:
+        settings = Settings.parse(config)
+        self._check_base_name(settings.base_model_name_or_path[:500])
+        return settings
+
+    def _warn_of_another_base(self, base: str) -> None:
+        """The hub's cache keeps `owner/name` in a folder called `models--owner--name`."""
+        name, folder = os.path.basename(base.rstrip("/")).lower(), self._checkpoint.folder
+        served = [folder.name, *(part.rpartition("--")[2] for part in folder.parts if part.startswith("models--"))]
+        if name and name not in map(str.lower, served):
+            log.warning("An adapter was trained on %r, which may not be the model in %s", base, folder)
+
+    def _vocabulary_copies(self, contents: Contents) -> dict[int, Stored]:
+        ends = {number: contents.modules.get(number) for number in (0, self._target.head)}
+        return {number: one.tensors["weight"] for number, one in ends.items() if one and "weight" in one.tensors}
+
+    def _finish(self, contents: Contents, file: File) -> Description:
+        """PEFT saves an adapted embedding or head whole. Where that is the model's own, no rank needs it."""
+        modules, sites = dict(contents.modules), self._target.sites
+        for number, stored in self._vocabulary_copies(contents).items():
+            own = sites[0 if self._target.tied else number]
+            if values.equals(file.path, stored, self._checkpoint.source(f"{own.name}.weight", own.shape), self._dtype):
+                rest = {role: tensor for role, tensor in modules[number].tensors.items() if role != "weight"}
+                modules[number] = replace(modules[number], tensors=rest)
+                if not rest:
+                    del modules[number]
+        return self._describe(replace(contents, modules=modules).encode())
+
+    def _describe_anew(self, encoded: bytes) -> Description:
+        contents, sites = Contents.decode(encoded), self._target.sites
+        size = max(Layout(contents, shard.sites, self._dtype).size for shard in self._shards)
+        if size > self._budget:
+            raise AdapterError(f"it takes {size} bytes on a rank, more than adapter_gpu_bytes={self._budget}")
+        tensors = {number: module.tensors for number, module in contents.modules.items() if module.tensors}
+        return Description(
+            contents=encoded,
+            kind="dora" if any(one.keys() & {"magnitude", "gain"} for one in tensors.values()) else "lora",
+            rank=max((one["a"].shape[0] for one in tensors.values() if "a" in one), default=0),
+            modules=tuple(dict.fromkeys(sites[number].name.rpartition(".")[2] for number in sorted(tensors))),
+            size=size,
+            vocabulary=contents.vocabulary,
+            own_tokens=bool(tensors.get(0, {}).keys() & {"weight", "token_rows"}),
+        )
+
+
+def _header(path: Path) -> bytes:
+    """A safetensors file's header, unparsed."""
+    try:
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            if length > _MAX_HEADER_BYTES:
+                raise AdapterError(
+                    f"{path} is not a safetensors file (a Git LFS pointer, perhaps), or its header is over 16 MiB"
+                )
+            return file.read(length)
+    except OSError as error:
+        raise AdapterError(f"cannot read {path}: {error.strerror}") from error
+
+
+@contextlib.contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except AdapterError as error:
+        raise AdapterError(f"cannot load the adapter {name!r}: {error}") from error.__cause__

@@ -1,0 +1,170 @@
+"""A PEFT adapter's configuration: what it may say, and which modules it targets with what rank and scale."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import msgspec
+import regex
+
+from tp_plugins.errors import AdapterError
+
+# These matter only to training, or to a feature that another field switches on.
+_NO_EFFECT = {
+    "astra_config", "auto_mapping", "corda_config", "dora_simple", "eva_config", "fan_in_fan_out", "inference_mode",
+    "loftq_config", "lora_dropout", "lora_ga_config", "megatron_config", "megatron_core", "merge_weights",
+    "peft_version", "qalora_group_size", "revision", "runtime_config", "velora_config",
+}  # fmt: skip
+_OTHER_MATHS = {
+    "alora_invocation_tokens": "activated LoRA, which applies to only part of a sequence",
+    "arrow_config": "Arrow, which routes among adapters",
+    "enable_lora": "the early merged-QKV layout",
+    "kasa_config": "KaSA, which truncates the base weights",
+    "layer_replication": "a rebuilt stack of layers",
+    "monteclora_config": "MonteCLoRA",
+    "target_parameters": "LoRA on bare parameters",
+    "use_bdlora": "block-diagonal LoRA",
+    "use_qalora": "QA-LoRA, which pools its inputs",
+}
+_HARMLESS_STARTS = ("gaussian", "eva", "orthogonal", "mica", "nora")
+_ALTERING_STARTS = ("pissa", "olora", "corda", "lora_ga", "astra")
+_CONVERT = (
+    "convert it to plain LoRA with PEFT's save_pretrained(folder, path_initial_model_for_weight_conversion=INITIAL), "
+    "where INITIAL holds the adapter as it was saved before training"
+)
+_MATCHING_SECONDS = 5.0
+_MAX_REPEATS = 10_000
+
+Rank = Annotated[int, msgspec.Meta(ge=1)]
+Ids = Annotated[list[Annotated[int, msgspec.Meta(ge=0)]], msgspec.Meta(max_length=1 << 20)]
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """The fields of `LoraConfig` that decide the result."""
+
+    peft_type: str
+    task_type: Literal["CAUSAL_LM"] = "CAUSAL_LM"
+    base_model_name_or_path: str = ""
+    r: Rank = 8
+    lora_alpha: float = 8
+    use_rslora: bool = False
+    use_dora: bool = False
+    lora_bias: bool = False
+    bias: Literal["none", "all", "lora_only"] = "none"
+    rank_pattern: dict[str, Rank] = {}
+    alpha_pattern: dict[str, float] = {}
+    target_modules: list[str] | str | None = None  # None lets the tensors decide
+    exclude_modules: list[str] | str = []
+    layers_to_transform: list[int] | int = []
+    layers_pattern: list[str] | str = []
+    modules_to_save: list[str] = []
+    trainable_token_indices: Ids | dict[str, Ids] = []
+    ensure_weight_tying: bool = False
+    init_lora_weights: bool | str = True
+
+    @classmethod
+    def parse(cls, config: Mapping[str, Any]) -> Settings:
+        method = config.get("peft_type")
+        if method not in ("LORA", "DORA"):  # the second is what DoRA's authors' own code writes
+            raise AdapterError(f"the PEFT method (peft_type) {method!r:.40} is not supported, only LORA and its DoRA")
+        for name, value in config.items():
+            if name in _OTHER_MATHS and (value or value == {}):
+                raise AdapterError(f"{name} is set: {_OTHER_MATHS[name]} is not supported")
+            if value and name not in _NO_EFFECT and name not in cls.__struct_fields__:
+                raise AdapterError(
+                    f"the unknown field {name:.80}={value!r:.80} is switched on, and may change the answer"
+                )
+        if (task := config.get("task_type")) not in (None, "CAUSAL_LM"):
+            raise AdapterError(f"task_type is {task!r:.40}, and only CAUSAL_LM is supported")
+        try:
+            given = {name: value for name, value in config.items() if value is not None}
+            settings = msgspec.convert(given | ({"use_dora": True} if method == "DORA" else {}), cls)
+        except msgspec.ValidationError as error:
+            raise AdapterError(f"the configuration is invalid: {error}") from None
+        _check_start(settings.init_lora_weights)
+        if settings.use_dora and settings.lora_bias:
+            raise AdapterError("use_dora and lora_bias are both set, which PEFT does not allow")
+        return settings
+
+
+def _check_start(start: bool | str) -> None:
+    if isinstance(start, bool) or start.lower() in _HARMLESS_STARTS:
+        return
+    altered = f"init_lora_weights={start!r:.40} means that it was trained on altered base weights, so it is wrong here"
+    if start.lower().startswith(_ALTERING_STARTS):
+        raise AdapterError(f"{altered}; {_CONVERT}")
+    if start.lower() == "loftq":
+        raise AdapterError(
+            f"{altered}; PEFT cannot convert LoftQ, so save the base that it made, serve that as the model and set "
+            "init_lora_weights to true"
+        )
+    raise AdapterError(f"init_lora_weights={start!r:.40} is unknown, and may mean that the base weights were altered")
+
+
+class Targets:
+    """Applies the settings to module names by PEFT's rules. A tenant wrote the patterns, so they get limited time."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._compiled: dict[str, Any] = {}
+        self._deadline = time.monotonic() + _MATCHING_SECONDS
+
+    def rank(self, name: str) -> int:
+        return int(self._patterned(self._settings.rank_pattern, name, self._settings.r))
+
+    def scale(self, name: str) -> float:
+        settings, rank = self._settings, self.rank(name)
+        alpha = self._patterned(settings.alpha_pattern, name, settings.lora_alpha)
+        if not abs(alpha) < 1e30:
+            raise AdapterError(f"lora_alpha is {alpha} for {name}")
+        return alpha / (math.sqrt(rank) if settings.use_rslora else rank)
+
+    def saved_whole(self, name: str) -> bool:
+        return self._listed(self._settings.modules_to_save, name)
+
+    def adapted(self, name: str, inner_linear: bool) -> bool:
+        targets = self._settings.target_modules
+        if self._listed(self._settings.exclude_modules, name):
+            return False
+        if any(f".{saved}." in f".{name}." for saved in self._settings.modules_to_save):
+            return False
+        if targets is None:
+            return True
+        if isinstance(targets, str):
+            return inner_linear if targets.lower() == "all-linear" else self._listed(targets, name)
+        return name in targets or (self._listed(targets, name) and self._in_layers(name))
+
+    def _in_layers(self, name: str) -> bool:
+        layers, patterns = self._settings.layers_to_transform, self._settings.layers_pattern
+        if layers == []:
+            return True
+        for pattern in ([patterns] if isinstance(patterns, str) and patterns else patterns) or ["[^.]*"]:
+            if match := self._match(rf"(?:.*?\.)??{pattern}\.(?P<layer>\d+)\..*", name):
+                return int(match["layer"] or -1) in ([layers] if isinstance(layers, int) else layers)
+        return False
+
+    def _listed(self, entries: list[str] | str, name: str) -> bool:
+        if isinstance(entries, str):
+            return bool(self._match(entries, name))
+        return name in entries or any(name[at + 1 :] in entries for at, letter in enumerate(name) if letter == ".")
+
+    def _patterned(self, values: Mapping[str, float], name: str, default: float) -> float:
+        return next((value for key, value in values.items() if self._match(rf"(.*\.)?({key})", name)), default)
+
+    def _match(self, pattern: str, name: str) -> Any:
+        try:
+            if pattern not in self._compiled:
+                repeats = math.prod(max(int(count), 1) for count in regex.findall(r"[{,](\d{1,9})", pattern))
+                if repeats > _MAX_REPEATS or len(pattern) > 1 << 16:
+                    raise AdapterError(f"the pattern {pattern!r:.80} is too large")
+                self._compiled[pattern] = regex.compile(pattern, cache_pattern=False)
+            if (left := self._deadline - time.monotonic()) <= 0:
+                raise TimeoutError
+            return self._compiled[pattern].fullmatch(name, timeout=min(left, 1.0), concurrent=True)
+        except (regex.error, RecursionError) as error:
+            raise AdapterError(f"the pattern {pattern!r:.80} is not a regular expression: {error}") from None
+        except TimeoutError:
+            raise AdapterError(f"matching the pattern {pattern!r:.80} takes too long") from None

@@ -1,0 +1,82 @@
+"""The driver's only work on an adapter's numbers: unpickling, writing them out, and checking them at load."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from tp_plugins.errors import AdapterError, ModelError
+from tp_workers.adapter_messages import Stored
+from tp_workers.sources import Files, FileTensor, Range, Slice, Source, bytes_of, name_of
+
+_CPU = torch.device("cpu")
+_COMPARED_VALUES = 1 << 23  # at a time
+Key = TypeVar("Key")
+
+
+def unpickle(path: Path) -> Any:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged pickle may raise anything
+        raise AdapterError(f"{path.name} is cut short, or holds more than tensors ({type(error).__name__})") from error
+
+
+def check_tensors(given: Any) -> dict[str, Tensor]:
+    if not isinstance(given, Mapping):
+        raise AdapterError(f"expected a mapping from names to tensors, not {type(given).__name__}")
+    for key, tensor in given.items():
+        plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta
+        if not isinstance(key, str) or not plain:
+            raise AdapterError(f"{key!r:.200} must be a name for a dense tensor with data, not {type(tensor).__name__}")
+    return dict(given)
+
+
+def lay_out(tensors: Mapping[Key, Tensor]) -> tuple[dict[Key, Stored], int]:
+    """Where `write` will put each tensor, and the size of its file."""
+    offsets = [0, *itertools.accumulate(-(-tensor.nbytes // 16) * 16 for tensor in tensors.values())]
+    places = zip(tensors.items(), offsets, strict=False)
+    return {key: Stored(at, tuple(tensor.shape), name_of(tensor.dtype)) for (key, tensor), at in places}, offsets[-1]
+
+
+def write(tensors: Mapping[Key, Tensor], path: str) -> None:
+    with open(path, "wb") as file:
+        for tensor in tensors.values():
+            file.write(bytes_of(tensor.detach().cpu().contiguous()))
+            file.write(bytes(-tensor.nbytes % 16))
+
+
+def check_finite(path: str, tensors: Mapping[str, Stored], dtype: torch.dtype) -> None:
+    for key, stored in tensors.items():
+        for chunk in _chunks(path, stored):
+            bounds = torch.stack(chunk.aminmax())
+            if not bounds.isfinite().all():
+                raise AdapterError(f"the tensor {key} holds NaN or infinity")
+            if not bounds.to(dtype).isfinite().all():
+                raise AdapterError(f"the tensor {key} holds values too large for {name_of(dtype)}")
+
+
+def equals(path: str, stored: Stored, source: Source, dtype: torch.dtype) -> bool:
+    """Whether an adapter's matrix and the model's are the same in the type that the ranks hold."""
+    if stored.shape != source.shape:
+        return False
+    step, ours = max(1, _COMPARED_VALUES // stored.shape[1]), _source(path, stored)
+    parts = (Range(start, min(start + step, stored.shape[0])) for start in range(0, stored.shape[0], step))
+    try:
+        return all(
+            torch.equal(*(Slice(one, rows).read(Files(), dtype, _CPU) for one in (ours, source))) for rows in parts
+        )
+    except ModelError:  # the model's files may have gone since it loaded
+        return False
+
+
+def _source(path: str, stored: Stored) -> FileTensor:
+    return FileTensor(stored.shape, stored.dtype, path, stored.offset)
+
+
+def _chunks(path: str, stored: Stored) -> Iterator[Tensor]:
+    return _source(path, stored).chunks(Range(0, stored.shape[0]), Files(), _CPU)

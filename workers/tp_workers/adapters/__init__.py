@@ -1,0 +1,117 @@
+"""A rank's adapters: one buffer each on the device or in host memory, and the slots that point to them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tp_plugins.adapter_table import AdapterTable
+from tp_plugins.errors import TpRuntimeError
+from tp_workers.adapter_messages import AdapterCommand, AdapterReply, Commit, Contents, Drop, Forget, Stage, Staged
+from tp_workers.adapters.base import Base
+from tp_workers.adapters.host import HostTier
+from tp_workers.adapters.layout import Layout, Packed
+from tp_workers.adapters.reading import Reader, Schedule
+from tp_workers.messages import Build
+from tp_workers.recipes import Context
+from tp_workers.sources import dtype_of
+
+
+@dataclass
+class _OnDevice:
+    packed: Packed
+    squares: Tensor | None = None  # this rank's share of DoRA's squared norms, until the commit
+    slot: int = 0
+    committed: torch.cuda.Event | None = None
+
+
+class AdapterStore:
+    """`obey` belongs to the rank's loop. Bytes move on a stream and two threads of their own, while steps go on."""
+
+    def __init__(self, build: Build, stored: Mapping[str, Tensor], context: Context) -> None:
+        shard, device = build.shard, context.device
+        self.table = AdapterTable(build.slots, len(shard.sites), build.max_lora_rank, device)
+        self._shard, self._context = shard, context
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stager = ThreadPoolExecutor(1, "adapter stager", self._enter_thread)
+        self._keeper = ThreadPoolExecutor(1, "adapter keeper", self._enter_thread)  # owns the host tier
+        self._reader, self._base, self._host = Reader(context.files, device), Base(shard, stored), HostTier(device)
+        self._schedule = functools.lru_cache(256)(self._make_schedule)
+        self._on_device: dict[int, _OnDevice] = {}
+        self._kept: dict[int, Layout] = {}
+
+    def obey(self, command: AdapterCommand, reply: Callable[[AdapterReply], None]) -> None:
+        match command:
+            case Stage(version):
+                if version in self._kept:
+                    staging = self._keeper.submit(self._restore, version, self._kept[version])
+                else:
+                    staging = self._stager.submit(self._read, command)
+                staging.add_done_callback(lambda done: reply(Staged(version, _failure(done))))
+            case Commit(version, slot):
+                self._commit(self._on_device[version], slot)
+            case Drop(version, keep) if version in self._on_device:
+                adapter = self._on_device.pop(version)
+                if adapter.slot:
+                    self.table.assign(adapter.slot, {})
+                if keep:
+                    self._kept[version] = adapter.packed.layout
+                    self._keeper.submit(self._keep, version, adapter)
+            case Forget(version):
+                del self._kept[version]
+                self._keeper.submit(self._host.forget, version)
+
+    def _enter_thread(self) -> None:
+        if self._stream:
+            torch.cuda.set_device(self._context.device)
+            torch.cuda.set_stream(self._stream)
+
+    def _make_schedule(self, contents: bytes) -> Schedule:
+        layout = Layout(Contents.decode(contents), self._shard.sites, dtype_of(self._shard.dtype))
+        return Schedule(layout, self._context.device)
+
+    def _read(self, command: Stage) -> None:
+        packed = self._reader.read(self._schedule(command.contents), command.path)
+        self._base.turn_biases_into_shifts(packed)
+        squares = self._base.squares(packed)
+        self._arrive(command.version, _OnDevice(packed, squares if len(squares) else None))
+
+    def _restore(self, version: int, layout: Layout) -> None:
+        self._arrive(version, _OnDevice(Packed(layout, self._host.get(version, layout.size))))
+
+    def _arrive(self, version: int, adapter: _OnDevice) -> None:
+        if self._stream:
+            self._stream.synchronize()
+        self._on_device[version] = adapter
+
+    def _keep(self, version: int, adapter: _OnDevice) -> None:
+        """A failure here shows when the adapter is next staged, and the driver then falls back on its file."""
+        if adapter.committed:
+            adapter.committed.synchronize()
+        self._host.put(version, adapter.packed.buffer)
+
+    def _commit(self, adapter: _OnDevice, slot: int) -> None:
+        layout, buffer, squares = adapter.packed.layout, adapter.packed.buffer, adapter.squares
+        if squares is not None:
+            if layout.summed_magnitudes:
+                (group,) = {family.site.summed_over for family in layout.families} - {()}
+                self._context.communicators[group].all_reduce(squares[: layout.summed_magnitudes])
+            # A row of zeros gives zero whatever its gain, so it must not give NaN.
+            layout.magnitudes(buffer).mul_(squares.rsqrt().nan_to_num_(nan=0, posinf=0))
+        self.table.install(slot, adapter.packed, layout.entries(buffer.data_ptr()))
+        adapter.slot, adapter.squares = slot, None
+        if self._stream:
+            stream = torch.cuda.current_stream()
+            for tensor in (buffer,) if squares is None else (buffer, squares):
+                tensor.record_stream(stream)
+            adapter.committed = stream.record_event()
+
+
+def _failure(done: Future[None]) -> str:
+    error = done.exception()
+    return "" if error is None else str(error) if isinstance(error, TpRuntimeError) else repr(error)

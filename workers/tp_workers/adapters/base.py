@@ -1,0 +1,101 @@
+"""What an adapter takes from the model's own weights when it loads: DoRA's norms, and the biases that it replaces."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from tp_plugins.adapter_table import ModuleWeights
+from tp_plugins.contract import MatrixProduct
+from tp_workers.adapters.layout import Family, Packed
+from tp_workers.network import Shard, Site
+from tp_workers.recipes import Stacked
+
+_DENSE_VALUES = 1 << 26  # of a weight at a time
+_VOCABULARY_ROWS = 4096
+
+
+def bias_places(shard: Shard) -> dict[int, tuple[str, slice]]:
+    """For each module that has a bias, the stored value that holds it and its part of that."""
+    places = {}
+    for first, site in enumerate(shard.sites):
+        if isinstance(recipe := shard.weights.get(f"{site.name}.bias"), Stacked):
+            start = 0
+            for number, part in enumerate(recipe.parts, first):  # fused layers share one
+                places[number] = f"{site.name}.bias:{recipe.role}", slice(start, start + part.shape[0])
+                start += part.shape[0]
+    return places
+
+
+class Base:
+    def __init__(self, shard: Shard, stored: Mapping[str, Tensor]) -> None:
+        self._sites, self._stored, self._biases = shard.sites, stored, bias_places(shard)
+        self._norms: dict[int, Tensor] = {}  # of each module's rows, which no adapter changes
+
+    def turn_biases_into_shifts(self, packed: Packed) -> None:
+        """Layers go on adding their own bias, so a saved one becomes the difference."""
+        for family in packed.layout.families:
+            views = {role: one.view(packed.buffer) for role, one in family.stacks.items() if role.endswith("bias")}
+            if "lora_bias" in views:
+                views["lora_bias"] *= family.sources.scale
+            if "bias" in views:
+                places = [self._biases[number] for number in family.modules]
+                views["bias"] -= torch.stack([self._stored[value][part] for value, part in places])
+                views["bias"] += views.get("lora_bias", 0)
+
+    def squares(self, packed: Packed) -> Tensor:
+        """For each of the layout's magnitudes, the sum of squares of its row of W + s B A over this rank's columns."""
+        squares = torch.zeros_like(packed.layout.magnitudes(packed.buffer))
+        for family in packed.layout.families:
+            if stack := family.stacks.get("magnitude"):
+                if family.site.kind == "embedding" or family.site is self._sites[-1]:
+                    stack.view(squares)[0] = self._vocabulary_squares(family.site, packed[family.modules[0]])
+                else:
+                    stack.view(squares).copy_(self._linear_squares(family, packed.buffer))
+        return squares
+
+    def _linear_squares(self, family: Family, buffer: Tensor) -> Tensor:
+        """|W_n|^2 + s B_n . (2 W A^T + s B A A^T)_n, which reads W once and never forms B A."""
+        a, b = (family.stacks[role].view(buffer) for role in ("a", "b"))
+        products = torch.empty(b.shape, dtype=torch.float32, device=b.device)
+        for number, factor, product in zip(family.modules, a.mT, products, strict=True):
+            norms = []
+            for part, rows in self._dense(self._sites[number], max(1, _DENSE_VALUES // a.shape[2])):
+                _multiply(rows, factor, product if len(rows) == len(product) else product[part])
+                if number not in self._norms:
+                    norms.append(torch.linalg.vector_norm(rows, dim=1, dtype=torch.float32))
+            if norms:
+                self._norms[number] = torch.cat(norms)
+        a, b = a.float(), b.float() * family.sources.scale
+        added = torch.baddbmm(products, b, a @ a.mT, beta=2).mul_(b).sum(2)
+        return added + torch.stack([self._norms[number] for number in family.modules]).square()
+
+    def _vocabulary_squares(self, site: Site, weights: ModuleWeights) -> Tensor:
+        """An adapter may replace the weight here, so the sum is formed. An embedding's norm runs over the ids."""
+        assert weights.a is not None and weights.b is not None
+        a, b = weights.a.float(), weights.b.float() * weights.scale
+        by_id, by_channel = (a.T, b.T) if site.kind == "embedding" else (b, a)
+        whole = self._stored[site.weights["weight"]] if weights.weight is None else weights.weight
+        parts = []
+        for start in range(0, len(by_id), _VOCABULARY_ROWS):
+            ids = slice(start, min(start + _VOCABULARY_ROWS, len(by_id)))
+            rows = torch.addmm(whole[ids].float(), by_id[ids], by_channel)
+            parts.append(rows.square().sum(0 if site.kind == "embedding" else 1))
+        return torch.stack(parts).sum(0) if site.kind == "embedding" else torch.cat(parts)
+
+    def _dense(self, site: Site, step: int) -> Iterator[tuple[slice, Tensor]]:
+        assert isinstance(site.product, MatrixProduct)
+        inputs = {role: self._stored[value] for role, value in site.weights.items()}
+        for start in range(0, len(site.rows), step):
+            stop = min(start + step, len(site.rows))
+            yield slice(start, stop), site.product.dense_rows(inputs, site.first_row + start, site.first_row + stop)
+
+
+def _multiply(left: Tensor, right: Tensor, out: Tensor) -> None:
+    """A product summed and stored in float32. A GPU does that without a wide copy of the weight."""
+    if left.is_cuda and left.dtype == right.dtype != torch.float32:
+        torch.mm(left, right, out_dtype=torch.float32, out=out)
+    else:
+        torch.mm(left.float(), right.float(), out=out)
