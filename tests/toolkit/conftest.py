@@ -2,6 +2,7 @@ import msgspec
 import pytest
 import torch
 
+from tests.support.plans import run_plans_on_the_cpu
 from tp_runtime.toolkit import Session
 from tp_workers.communicators import Communicator
 from tp_workers.sources import Files
@@ -25,7 +26,8 @@ class LocalSession(Session):
 _SESSIONS = [
     *(f"cpu-{ranks}" for ranks in (1, 2, 3)),
     "cuda-local",
-    *(pytest.param(name, marks=pytest.mark.gpu) for name in ("tensorrt-local", "cuda-2", "tensorrt-2")),
+    "tensorrt-local",
+    *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda-2", "tensorrt-2")),
 ]
 
 
@@ -51,7 +53,9 @@ def sessions(request):
 
 
 @pytest.fixture(params=_SESSIONS)
-def session(request, sessions):
+def session(request, sessions, monkeypatch):
+    if request.param == "tensorrt-local" and not torch.cuda.is_available():
+        run_plans_on_the_cpu(monkeypatch)
     return sessions(request.param)
 
 

@@ -58,7 +58,7 @@ def test_a_gated_mlp(session, gather_output, with_adapters):
 @both_kinds
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_dtype_casts_the_weight_and_the_input(session, kind, dtype):
-    if (session.engine, dtype) == ("cuda", torch.bfloat16) and not torch.cuda.is_available():
+    if session.engine != "cpu" and dtype == torch.bfloat16 and not torch.cuda.is_available():
         pytest.skip("the interpreter computes bfloat16 wrongly")
     x, weight, bias, adapters = torch.randn(TOKENS, 50), matrix(*SHAPE), torch.randn(37), mixed(SHAPE)
     layer = kind(weight, bias, dtype=dtype, max_lora_rank=20)
