@@ -13,9 +13,10 @@ from tp_workers.sources import Range
 
 
 class AllReduce(msgspec.Struct, frozen=True, tag=True):
-    """Sums `x` over the group, in place."""
+    """Sums `x` over the group, in place. With `overlapped`, it runs in chunks beside the row layer that makes `x`."""
 
     group: Group
+    overlapped: bool = False
 
 
 class AllGather(msgspec.Struct, frozen=True, tag=True):

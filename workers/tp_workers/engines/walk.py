@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections import ChainMap, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from torch import Tensor
 
 from tp_plugins.batch import Batch
-from tp_plugins.contract import Plugin, Tensors
 from tp_workers.network import AllGather, AllReduce, Network
+from tp_workers.overlap import Apply, Overlapped, fold
 from tp_workers.recipes import Context
-
-Apply = Callable[[Plugin, Batch, Tensors], tuple[Tensor, ...]]
 
 
 class Walk:
@@ -22,6 +20,7 @@ class Walk:
     """
 
     def __init__(self, network: Network, stored: Mapping[str, Tensor], context: Context, apply: Apply) -> None:
+        network = fold(network)
         self._network, self._stored, self._apply = network, stored, apply
         self._communicators = context.communicators
         last_use = {
@@ -40,6 +39,8 @@ class Walk:
             results: tuple[Tensor, ...]
             if isinstance(op, AllReduce | AllGather):
                 results = (self._exchange(op, tensors["x"], batch.launcher.compile_only),)
+            elif isinstance(op, Overlapped):
+                results = (op(self._apply, self._communicators[op.group], batch, tensors),)
             else:
                 results = self._apply(op, batch, tensors)
             made.update(zip(node.outputs, results, strict=False))
