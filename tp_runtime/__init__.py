@@ -14,12 +14,13 @@ from tp_plugins.errors import (
 )
 from tp_runtime.async_llm import AsyncLLM
 from tp_runtime.llm import LLM
-from tp_runtime.results import Completion, RankInfo
+from tp_runtime.results import AdapterInfo, Completion, RankInfo
 from tp_runtime.sampling_params import SamplingParams
 
 __all__ = [
     "LLM",
     "AdapterError",
+    "AdapterInfo",
     "AsyncLLM",
     "Completion",
     "ConfigError",

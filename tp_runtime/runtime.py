@@ -14,6 +14,7 @@ from typing import Any
 from tp_plugins.batch import PAGE
 from tp_plugins.errors import RequestError
 from tp_runtime.adapters.library import Library
+from tp_runtime.adapters.version import Version
 from tp_runtime.answers import Answer, Deliver
 from tp_runtime.engine_folder import open_model, with_plans
 from tp_runtime.launchers import seated
@@ -44,6 +45,7 @@ class Runtime:
             stack.callback(self.replicas.close)
             self.plan = self.replicas.plan
             self.library = Library(self.checkpoint, self.plan, options, self.replicas, folder)
+            stack.callback(self.library.close)
             self._cleanup = stack.pop_all()
         atexit.register(self.close)
         cached = min(coordinator.group.blocks for coordinator in self.replicas.coordinators) * PAGE
@@ -62,8 +64,13 @@ class Runtime:
     def chat_prompt(
         self, conversation: Conversation, adapter: str | None, variables: Mapping[str, Any] | None = None
     ) -> list[int]:
-        template = None if adapter is None else self.library.get(adapter).chat_template
-        return self._encode(self.tokenizer.render(conversation, template, variables), special=False)
+        version = None if adapter is None else self.library.get(adapter)
+        tokenizer, template = self.tokenizer_for(version), version.chat_template if version else None
+        return self._encode(tokenizer, tokenizer.render(conversation, template, variables), special=False)
+
+    def tokenizer_for(self, version: Version | None) -> Tokenizer:
+        """An adapter with tokens of its own may bring the tokenizer that spells them."""
+        return version.tokenizer if version and version.tokenizer else self.tokenizer
 
     def request(
         self, prompt: Prompt, params: SamplingParams, adapter: str | None, deliver: Deliver, streaming: bool = False
@@ -72,19 +79,22 @@ class Runtime:
         if not isinstance(params, SamplingParams):
             raise RequestError(f"expected SamplingParams, not {type(params).__name__}")
         version = None if adapter is None else self.library.get(adapter)
-        ids = self._encode(prompt) if isinstance(prompt, str) else _integers(prompt)
+        tokenizer = self.tokenizer_for(version)
+        size = version.description.vocabulary if version else self.checkpoint.config.vocab_size
+        ids = self._encode(tokenizer, prompt) if isinstance(prompt, str) else _integers(prompt)
         if not ids:
             raise RequestError("the prompt is empty")
         if len(ids) + (params.max_tokens != 0) > self.max_model_len:
             raise RequestError(f"the prompt has {len(ids)} tokens, which leaves no room within {self._limit}")
-        self._check_ids("the prompt", ids)
-        self._check_ids("logit_bias", list(params.logit_bias or ()))
-        self._check_ids("stop_token_ids", params.stop_token_ids or ())
+        _check_ids("the prompt", ids, size)
+        _check_ids("logit_bias", list(params.logit_bias or ()), size)
+        _check_ids("stop_token_ids", params.stop_token_ids or (), size)
         if params.stop:
-            self.tokenizer.require("stop strings")
+            tokenizer.require("stop strings")
         limit = self.max_model_len if params.max_tokens is None else len(ids) + int(params.max_tokens)
-        stop_ids = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else self._eos_ids)
-        answer = Answer(self.tokenizer, ids, params, deliver, streaming)
+        eos_ids = self._eos_ids if tokenizer is self.tokenizer else self._eos_ids | tokenizer.eos_ids
+        stop_ids = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else eos_ids)
+        answer = Answer(tokenizer, ids, params, deliver, streaming)
         request = Request(ids, params, version, answer, min(limit, self.max_model_len), stop_ids)
         if not request.wanted:
             request.ended = True
@@ -102,16 +112,16 @@ class Runtime:
     def _limit(self) -> str:
         return f"max_model_len={self.max_model_len}"
 
-    def _encode(self, text: str, special: bool = True) -> list[int]:
+    def _encode(self, tokenizer: Tokenizer, text: str, special: bool = True) -> list[int]:
         if len(text) > _MAX_TOKEN_CHARACTERS * self.max_model_len:
             raise RequestError(f"the prompt has {len(text)} characters, far more than fit in {self._limit}")
-        return self.tokenizer.encode(text, special) if text else []
+        return tokenizer.encode(text, special) if text else []
 
-    def _check_ids(self, what: str, ids: Sequence[int]) -> None:
-        size = self.checkpoint.config.vocab_size
-        if ids and not 0 <= min(ids) <= max(ids) < size:
-            wrong = next(token for token in ids if not 0 <= token < size)
-            raise RequestError(f"{what} has the token id {wrong}, which is out of range: ids go from 0 to {size - 1}")
+
+def _check_ids(what: str, ids: Sequence[int], size: int) -> None:
+    if ids and not 0 <= min(ids) <= max(ids) < size:
+        wrong = next(token for token in ids if not 0 <= token < size)
+        raise RequestError(f"{what} has the token id {wrong}, which is out of range: ids go from 0 to {size - 1}")
 
 
 def _integers(prompt: Any) -> list[int]:
