@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableSequence, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
@@ -40,6 +40,9 @@ class SamplingParams:
                 raise RequestError(f"{name} must be {expected}, not {value!r:.80}")
         if self.max_tokens == 0 and self.prompt_logprobs is None:
             raise RequestError("max_tokens must be at least 1, unless prompt_logprobs is set")
+        for name in ("stop", "stop_token_ids", "logit_bias"):  # what was checked must not change under a request
+            if isinstance(value := getattr(self, name), MutableSequence | Mapping):
+                object.__setattr__(self, name, dict(value) if isinstance(value, Mapping) else list(value))
 
     @property
     def _stop_strings(self) -> tuple[str, ...]:
@@ -55,7 +58,7 @@ def _number(value: Any, low: float, high: float) -> bool:
 
 
 def _stops(value: Any) -> bool:
-    stops = [value] if isinstance(value, str) else value or ()
+    stops = [value] if isinstance(value, str) else () if value is None else value
     if not isinstance(stops, Sequence) or len(stops) > MAX_STOPS:
         return False
     return all(isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in stops)

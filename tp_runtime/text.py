@@ -142,8 +142,8 @@ class TextStream:
         data = self._tokenizer.token_bytes(token)
         if data and not self._begun:
             self._begun = True
-            if not self._tokenizer.decode([token]).startswith(" "):
-                return data.removeprefix(b" ")
+            if data == b" " + self._tokenizer.decode([token]).encode():
+                return data[1:]
         return data
 
 

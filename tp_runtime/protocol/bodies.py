@@ -179,8 +179,9 @@ class ChatBody(Generation, kw_only=True):
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
+    chat_template_kwargs: dict[str, Any] = {}
 
-    neutral = {**Generation.neutral, "add_special_tokens": (False,), "chat_template_kwargs": ({},)}
+    neutral = {**Generation.neutral, "add_special_tokens": (False,)}
 
     def __post_init__(self) -> None:
         if self.top_logprobs and not self.logprobs:

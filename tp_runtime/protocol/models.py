@@ -46,7 +46,8 @@ class Models:
         requests: list[Request] = []
         try:
             if isinstance(body, ChatBody):
-                prompts = [runtime.chat_prompt([message.turn() for message in body.messages], adapter)]
+                turns = [message.turn() for message in body.messages]
+                prompts = [runtime.chat_prompt(turns, adapter, body.chat_template_kwargs)]
             else:
                 prompts = body.prompts
             for prompt in prompts:

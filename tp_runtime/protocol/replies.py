@@ -37,14 +37,21 @@ class Reply:
         choices = [self._choice(index, answer) for index, answer in enumerate(answers)]
         return {**self._head, "choices": choices, "usage": self._usage()}
 
-    def chunk(self, index: int, part: Completion) -> Json:
-        chunk, options = {**self._head, "choices": [self._choice(index, part)]}, self._body.stream_options
-        if options.include_usage:
-            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
-        return chunk
+    def chunks(self, index: int, part: Completion) -> list[Json]:
+        """A chat opens with the role alone. OpenAI's client would count log-probabilities in that chunk twice."""
+        if self._chat and index not in self._begun:
+            opening = {"index": index, "delta": _message(""), "logprobs": None, "finish_reason": None}
+            return [self._chunk(opening), self._chunk(self._choice(index, part))]
+        return [self._chunk(self._choice(index, part))]
 
     def usage_chunk(self) -> Json:
         return {**self._head, "choices": [], "usage": self._usage()}
+
+    def _chunk(self, choice: Json) -> Json:
+        chunk, options = {**self._head, "choices": [choice]}, self._body.stream_options
+        if options.include_usage:
+            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+        return chunk
 
     def _usage(self) -> Json:
         prompt, completion = self._prompt_tokens, self._completion_tokens
@@ -56,17 +63,18 @@ class Reply:
             self._begun.add(index)
             self._prompt_tokens += 0 if index % self._body.n else len(part.prompt_token_ids)
         self._completion_tokens += len(part.token_ids)
-        choice = self._chat_choice(part, first) if self._chat else self._text_choice(index, part, first)
+        choice = self._chat_choice(part) if self._chat else self._text_choice(index, part, first)
         choice["index"], choice["finish_reason"] = index, part.finish_reason
         if self._body.return_token_ids:
             choice["token_ids"] = part.token_ids
             choice["prompt_token_ids"] = part.prompt_token_ids if first else None
         return choice
 
-    def _chat_choice(self, part: Completion, first: bool) -> Json:
-        message = {"role": "assistant", "content": part.text, "refusal": None} if first else {"content": part.text}
+    def _chat_choice(self, part: Completion) -> Json:
         logprobs = chat_logprobs(self._tokenizer, part) if self._scored else None
-        return {"delta" if self._body.stream else "message": message, "logprobs": logprobs}
+        if self._body.stream:
+            return {"delta": {"content": part.text}, "logprobs": logprobs}
+        return {"message": _message(part.text), "logprobs": logprobs}
 
     def _text_choice(self, index: int, part: Completion, first: bool) -> Json:
         echoed = None
@@ -77,3 +85,7 @@ class Reply:
             self._logprobs[index] = CompletionLogprobs(self._tokenizer)
         logprobs = self._logprobs[index](part, echoed) if self._scored else None
         return {"text": (echoed or "") + part.text, "logprobs": logprobs}
+
+
+def _message(content: str) -> Json:
+    return {"role": "assistant", "content": content, "refusal": None}

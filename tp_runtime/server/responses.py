@@ -81,7 +81,8 @@ class CallResponse(Response):
         await send({"type": "http.response.body", "body": events + b"data: [DONE]\n\n"})
 
     async def _events(self, call: Call) -> bytes:
-        return b"".join([_event(self._reply.chunk(*new)) for new in (await call.take()).items()])
+        parts = await call.take()
+        return b"".join([_event(chunk) for new in parts.items() for chunk in self._reply.chunks(*new)])
 
 
 def _event(value: Any) -> bytes:

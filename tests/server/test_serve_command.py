@@ -1,0 +1,66 @@
+"""`tp-runtime serve` in a process of its own, on 2 CPU ranks."""
+
+import contextlib
+import re
+import signal
+import socket
+
+import httpx
+import pytest
+from typer.testing import CliRunner
+
+from tests.support.commands import command_running, ranks_of, survivors
+from tests.support.serving import KEY, Served, wait_until
+from tp_runtime import ConfigError
+from tp_runtime.cli import app
+
+SECRET_PROMPT = "my private words"
+
+
+def test_it_survives_a_killed_rank_in_mid_stream_and_drains_on_sigterm(zoo, tmp_path):
+    log, model = tmp_path / "log", str(zoo.model("llama"))
+    arguments = ["serve", model, "-tp", "2", "--engine", "cpu", "--port", "0"]
+    arguments += ["--adapter", f"tenant={zoo.adapters('llama')['dora']}"]
+    request = dict(model="tenant", messages=[{"role": "user", "content": SECRET_PROMPT}], seed=1, max_tokens=120)
+    request["extra_body"] = {"ignore_eos": True}
+    with command_running(arguments, log, TP_RUNTIME_API_KEY=KEY) as process, contextlib.ExitStack() as stack:
+        found = wait_until(lambda: re.search(r"at (http://\S+)\n", log.read_text()) or process.poll(), timeout=180)
+        assert process.poll() is None and found[1].startswith("http://127.0.0.1:"), log.read_text()
+        server = stack.enter_context(contextlib.closing(Served(found[1])))
+        assert [card.id for card in server.client.models.list()] == [model, "tenant"]
+        assert server.http.get(f"/metrics?key={KEY}", headers={"authorization": ""}).status_code == 401
+        undisturbed = server.client.chat.completions.create(**request).choices[0].message.content
+
+        stream = server.client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
+        chunks = [next(stream) for _ in range(3)]
+        ranks_of(process)[-1].kill()
+        wait_until(lambda: server.http.get("/health").status_code == 503)
+        chunks += stream
+        assert chunks.pop().usage.completion_tokens == 120
+        assert "".join(chunk.choices[0].delta.content for chunk in chunks) == undisturbed
+        assert server.http.get("/health").status_code == 200 and server.metric("rank_restarts_total") == 1
+
+        children = process.children(recursive=True)
+        stream = server.client.chat.completions.create(**request, stream=True)
+        process.send_signal(signal.SIGTERM)
+        assert "".join(chunk.choices[0].delta.content for chunk in stream) == undisturbed
+        assert process.wait(60) == 0
+        with pytest.raises(httpx.TransportError):
+            server.http.get("/health")
+        wait_until(lambda: not survivors(children))
+    assert KEY not in log.read_text() and SECRET_PROMPT not in log.read_text()
+
+
+@pytest.mark.parametrize(
+    "arguments, words",
+    [
+        (["--enable-adapter-loading"], "needs --adapter-dir"),
+        (["--api-key", ""], "API key must be"),
+        (["--adapter", "a=b", "--served-model-name", "a"], "both the base model and an adapter"),
+        ([], "cannot listen on 127.0.0.1"),
+    ],
+)
+def test_bad_arguments_are_refused_before_the_model_is_read(tmp_path, arguments, words):
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(ConfigError, match=words):
+        port = str(taken.getsockname()[1])
+        CliRunner().invoke(app, ["serve", str(tmp_path), "--port", port, *arguments], catch_exceptions=False)

@@ -1,0 +1,66 @@
+"""Servers for tests, and their clients."""
+
+import contextlib
+import socket
+import threading
+import time
+
+import httpx
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from tp_runtime import AsyncLLM
+from tp_runtime.server import listening
+from tp_runtime.server.settings import Settings
+
+KEY = "sk-test-3f9a7c"
+
+
+def as_async(llm):
+    """An `AsyncLLM` on the ranks of an `LLM`, which saves starting more."""
+    shared = object.__new__(AsyncLLM)
+    shared._runtime = llm._runtime
+    return shared
+
+
+def wait_until(condition, timeout=60):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return value
+
+
+class Served:
+    def __init__(self, url):
+        self.url, self.port = url, int(url.rpartition(":")[2])
+        self.http = httpx.Client(base_url=url, headers={"authorization": f"Bearer {KEY}"}, timeout=60, trust_env=False)
+        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0, timeout=120)
+
+    def samples(self):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name):
+        (value,) = (sample.value for sample in self.samples() if sample.name == f"tp_runtime_{name}")
+        return value
+
+    def close(self):
+        self.http.close()
+        self.client.close()
+
+
+@contextlib.contextmanager
+def running_server(llm, **settings):
+    server = listening.make_server(as_async(llm), Settings(base_names=["base"], drain_timeout=5, **settings))
+    with listening.bind("127.0.0.1", 0) as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 14)  # so that a slow reader is soon felt
+        listener.listen(2048)
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            with contextlib.closing(Served(listening.url_of(listener))) as served:
+                yield served
+        finally:
+            server.should_exit = True
+            thread.join()
