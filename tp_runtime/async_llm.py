@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from tp_runtime.adapters.library import AdapterSource
 from tp_runtime.batches import SCORING, Adapters, Conversations, Params, Prompts, chat_prompts, make_requests
-from tp_runtime.options import Options
+from tp_runtime.engine_folder import options_for
 from tp_runtime.results import AdapterInfo, Completion, RankInfo
 from tp_runtime.runtime import Prompt, Runtime
 from tp_runtime.sampling_params import SamplingParams
@@ -19,8 +19,8 @@ from tp_runtime.sampling_params import SamplingParams
 class AsyncLLM:
     """`LLM` with coroutines. The constructor blocks until the ranks are ready. A cancelled call ends its requests."""
 
-    def __init__(self, model: str | os.PathLike[str], tensor_parallel_size: int = 1, **options: Any) -> None:
-        self._runtime = Runtime(model, Options.parse({"tensor_parallel_size": tensor_parallel_size, **options}))
+    def __init__(self, model: str | os.PathLike[str], tensor_parallel_size: int | None = None, **options: Any) -> None:
+        self._runtime = Runtime(model, options_for(model, tensor_parallel_size, options))
 
     async def generate(
         self, prompts: Prompts, sampling_params: Params = None, adapters: Adapters = None

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from tp_runtime.adapters.library import AdapterSource
 from tp_runtime.batches import SCORING, Adapters, Conversations, Params, Prompts, chat_prompts, make_requests
-from tp_runtime.options import Options
+from tp_runtime.engine_folder import options_for
 from tp_runtime.progress import progress_bar
 from tp_runtime.results import AdapterInfo, Completion, RankInfo
 from tp_runtime.runtime import Prompt, Runtime
@@ -20,11 +20,11 @@ from tp_runtime.scheduling.request import Request
 class LLM:
     """A model split over ranks. Calls from several threads share its batches.
 
-    `model` is a folder or a hub id, and docs/api.md lists the options.
+    `model` is a folder, a hub id or an engine folder, and docs/api.md lists the options.
     """
 
-    def __init__(self, model: str | os.PathLike[str], tensor_parallel_size: int = 1, **options: Any) -> None:
-        self._runtime = Runtime(model, Options.parse({"tensor_parallel_size": tensor_parallel_size, **options}))
+    def __init__(self, model: str | os.PathLike[str], tensor_parallel_size: int | None = None, **options: Any) -> None:
+        self._runtime = Runtime(model, options_for(model, tensor_parallel_size, options))
 
     def generate(self, prompts: Prompts, sampling_params: Params = None, adapters: Adapters = None) -> list[Completion]:
         """An answer for each prompt, in order. Parameters and adapters are one for all, or one for each prompt."""

@@ -60,15 +60,24 @@ class Reader:
                 plain = msgspec.json.decode(msgspec.json.encode({"peft_type": "LORA", **given}))
             except (TypeError, ValueError, RecursionError) as error:
                 raise AdapterError(f"the configuration is not plain data: {error}") from None
-            return Version(next(self._numbers), name, *self._read_tensors(self._settings(plain), tensors))
+            return self._version(name, self._read_tensors(self._settings(plain), tensors))
 
     def from_folder(self, name: str, folder: Path, lazily: bool = False) -> Version:
         """Reading `lazily` leaves the numbers of a safetensors file for the ranks to check, and makes no copy yet."""
         with _naming(name):
-            version = Version(next(self._numbers), name, *self._read_folder(folder, lazily), from_adapter_dir=lazily)
+            version = self._version(name, self._read_folder(folder, lazily))
+            version.from_adapter_dir = lazily
             version.chat_template = folders.read_chat_template(folder)
             version.tokenizer = self._tokenizers.read(folder) if version.description.own_tokens else None
             return version
+
+    def _version(self, name: str, read: Read) -> Version:
+        if self._checkpoint.changed_basis:
+            log.warning(
+                "The adapter %r may not fit: the weights of %s may have been rotated or smoothed, and an adapter "
+                "trained on the original model would then give wrong answers", name, self._checkpoint.folder,
+            )  # fmt: skip
+        return Version(next(self._numbers), name, *read)
 
     def _read_folder(self, folder: Path, lazily: bool) -> Read:
         if not (folder / folders.CONFIG).is_file():
