@@ -7,6 +7,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -57,10 +58,14 @@ def write_random_adapter(
 
 def load_random_adapters(llm: LLM, count: int, rank: int, dora: bool) -> list[str]:
     names = [f"{'dora' if dora else 'lora'}-{rank}-{index}" for index in range(count)]
-    for seed, name in enumerate(names):
+
+    def load(seed: int, name: str) -> None:
         with tempfile.TemporaryDirectory(prefix="tp-runtime-") as folder:
             write_random_adapter(Path(folder), llm._runtime.plan.builds[0].shard.sites, seed, rank, dora)
             llm.load_adapter(name, folder)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(load, range(count), names))
     return names
 
 

@@ -13,6 +13,7 @@ from tp_plugins.launcher import Launcher
 
 PAGE = 64  # tokens in one block of the KV cache
 QUERY_BLOCK = 64  # queries in one item of prefill attention
+FEW_TILES = 8  # up to here, latency decides the time of the adapter kernels, and bandwidth beyond
 RANK_BLOCK = 16  # LoRA ranks in one item of the shrink
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -37,3 +38,23 @@ class Launcher:
             kernel.warmup(*arguments, grid=grid, **constants)
         else:
             kernel[grid](*arguments, **constants)
+
+
+@dataclass(frozen=True)
+class Compiler(Launcher):
+    """Asks for each variant of a kernel once. While one compiles, Triton is slow to see that it has been asked for."""
+
+    _seen: set[tuple[Any, ...]] = field(default_factory=set)
+
+    def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+        variant = id(kernel), *map(_specialisation, kernel.params, arguments), *constants.items()
+        if 0 not in grid and variant not in self._seen:
+            self._seen.add(variant)
+            super().__call__(kernel, grid, *arguments, **constants)
+
+
+def _specialisation(parameter: Any, value: Any) -> Any:
+    """At least as much of an argument as Triton's choice of variant depends on."""
+    if isinstance(value, torch.Tensor):
+        return value.dtype, value.data_ptr() % 16
+    return None if parameter.do_not_specialize else value if isinstance(value, Hashable) else object()

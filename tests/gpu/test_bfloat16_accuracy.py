@@ -43,7 +43,7 @@ def smol(tmp_path_factory):
         for name, config in ADAPTERS.items()
     }
     return {
-        name: (folder, *(reference(SMOL, folder, dtype).cuda() for dtype in (torch.float32, torch.bfloat16)))
+        name: (folder, *(reference(SMOL, folder, dtype, "cuda") for dtype in (torch.float32, torch.bfloat16)))
         for name, folder in folders.items()
     }
 
@@ -84,7 +84,7 @@ def two_layers(tmp_path_factory):
 def test_the_benchmarks_graphs_at_the_8b_shape_with_32_adapters(ray_session, two_layers, tmp_path, engine):
     names, params = [f"a{index}" for index in range(32)], SamplingParams(max_tokens=24, temperature=0, ignore_eos=True)
     runs = []
-    with start(two_layers, 1, engine) as llm:
+    with start(two_layers, 1, engine, enable_prefix_caching=False) as llm:
         for index, name in enumerate(names):
             sites = llm._runtime.plan.builds[0].shard.sites
             write_random_adapter(tmp_path / name, sites, index, 16, dora=index % 2 == 0, targets=ALL)
@@ -96,10 +96,10 @@ def test_the_benchmarks_graphs_at_the_8b_shape_with_32_adapters(ray_session, two
             runs.append(list(zip(used, answers, strict=True))[:: max(1, count // 8 + 1)])
     results = {}
     for dtype in (torch.float32, torch.bfloat16):
-        model = reference(two_layers, tmp_path / names[0], dtype).cuda()
+        model = reference(two_layers, tmp_path / names[0], dtype, "cuda")
         for name in {name for run in runs for name, _ in run}:
-            model.load_adapter(tmp_path / name, name, low_cpu_mem_usage=True)
-        model.cuda().eval()
+            model.load_adapter(tmp_path / name, name)
+        model.eval()
         for number, run in enumerate(runs):
             for name, answer in run:
                 model.set_adapter(name)

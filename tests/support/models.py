@@ -53,8 +53,8 @@ def byte_tokenizer():
     return tokenizer
 
 
-def load(model, dtype=torch.float32):
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype).eval()
+def load(model, dtype=torch.float32, device=None):
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype, device_map=device).eval()
 
 
 def write_adapter(model, folder, strength=0.05, **config):
@@ -69,8 +69,8 @@ def write_adapter(model, folder, strength=0.05, **config):
     return Path(folder)
 
 
-def reference(model, adapter=None, dtype=torch.float32):
-    base = load(model, dtype)
+def reference(model, adapter=None, dtype=torch.float32, device=None):
+    base = load(model, dtype, device)
     return PeftModel.from_pretrained(base, adapter).eval() if adapter else base
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -11,8 +12,9 @@ from tp_plugins.batch import PAGE, Sequences
 from tp_plugins.planning import Planner
 from tp_workers import engines, memory
 from tp_workers.adapters import AdapterStore
-from tp_workers.graphs import Graphs
+from tp_workers.graphs import Graphs, decode_capacities
 from tp_workers.head import Head, HeadPrograms, Picks
+from tp_workers.long_steps import LongSteps
 from tp_workers.messages import Build, Memory, Step
 from tp_workers.network import Shard
 from tp_workers.recipes import Context
@@ -40,10 +42,12 @@ class Model:
         self._make_cache(1)
         self.adapters = AdapterStore(build, self._stored, context)
         self._planner = Planner(build.limits, self.adapters.table)
-        self._body, plain, adapted = (
-            engines.build(build.engine, shard.networks[name], self._stored, context)
-            for name in ("body", "head", "adapted_head")
-        )
+        program = functools.partial(engines.build, build.engine, stored=self._stored, context=context)
+        self._body, plain, adapted = (program(shard.networks[name]) for name in ("body", "head", "adapted_head"))
+        self._long: LongSteps | None = None
+        if build.engine != "tensorrt":  # its plans are built ahead, for whole networks
+            capacities = decode_capacities(self._planner, build.limits)
+            self._long = LongSteps(shard.networks["body"], program, self._planner, capacities)
         everyone = context.communicators[tuple(range(len(build.vocabulary)))]
         programs = HeadPrograms(plain, adapted, len(shard.sites) - 1)
         self._head = Head(programs, self._planner, everyone, build.vocabulary, rank)
@@ -52,7 +56,7 @@ class Model:
     def blocks_that_fit(self) -> int:
         """On a GPU this compiles the kernels and runs the largest step, whose memory then stays reserved."""
         if self._graphs:
-            self._graphs.compile()
+            self._graphs.compile(self._long.fronts if self._long else ())
             torch.cuda.empty_cache()
             self._head.warm_up(self._graphs.run_largest())
         room = memory.room(self._device, self._build.memory_share) - self._build.adapter_bytes
@@ -65,11 +69,13 @@ class Model:
         return Memory(self._build.shard.weight_bytes, blocks * self._block_bytes, memory.held(self._device))
 
     def step(self, step: Step) -> Picks:
-        return self._head(step, self._hidden(step.sequences))
+        return self._head(step, self._hidden(step.sequences, step.rows))
 
-    def _hidden(self, sequences: Sequences) -> Tensor:
-        if self._graphs:
-            return self._graphs(sequences)
+    def _hidden(self, sequences: Sequences, rows: list[int]) -> Tensor:
+        if self._graphs and (hidden := self._graphs.replay(sequences)) is not None:
+            return hidden
+        if self._long and len(sequences.tokens) > len(sequences.counts):
+            return self._long(sequences, rows)
         batch = self._planner.plan(sequences)
         return self._body(batch, batch.tokens)[0]
 

@@ -190,7 +190,7 @@ def decode(batch: Batch, inputs: Tensors, out: Tensor, workspace: Tensor, window
     batch.launcher(
         _decode, (keys.shape[1], items), q, keys, inputs["values"], out, scratch, scratch[items * q.shape[1] :],
         batch.decodes, batch.blocks, batch.counters, early,
-        **constants, BG=triton.next_power_of_2(constants["GROUP"]), num_warps=2, num_stages=_stages(inputs),
+        **constants, BG=triton.next_power_of_2(constants["GROUP"]), num_warps=4, num_stages=min(3, _stages(inputs)),
     )  # fmt: skip
 
 

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tp_plugins.batch import Batch
+from tp_plugins.batch import FEW_TILES, Batch
 from tp_plugins.primitives import GAIN, RANK, SHIFT, B, as_pointer, only_if, prefetch_bytes, release, table_entry, wait
 
 
@@ -40,11 +40,13 @@ class Geometry:
     warps: int
     stages: int
     blocks: int  # to aim at, for each multiprocessor
-    prefetch: bool  # worth it where a tile is the only reader of its adapter
+    prefetch: bool  # with many adapters, that takes more from the product than it gives
 
 
 def geometry(batch: Batch) -> Geometry:
-    return Geometry(64, 2, 2, 16, True) if batch.tile <= 16 else Geometry(64, 4, 2, 32, False)
+    if batch.tile > 16:
+        return Geometry(columns=64, warps=4, stages=2, blocks=32, prefetch=False)
+    return Geometry(columns=64, warps=2, stages=2, blocks=16, prefetch=len(batch.tiles) <= FEW_TILES)
 
 
 def chunks_each(batch: Batch, chunks: int) -> int:

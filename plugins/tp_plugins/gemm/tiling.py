@@ -28,6 +28,8 @@ def skinny_tiling(tokens: int, width: int, depth: int, itemsize: int) -> Tiling 
     block_tokens = max(16, 1 << (tokens - 1).bit_length())
     # One block a multiprocessor, with about 100 KB of weights in flight, and room for the shrink beside it.
     block_width, (row_bytes, stages) = 64, (512, 3) if block_tokens == 16 else (256, 4)
+    if -(-width // block_width) > 2 * _TARGET_BLOCKS:  # several waves go faster with two blocks at a time
+        stages = 3
     block_depth = row_bytes // itemsize
     splits = max(1, min(8, _TARGET_BLOCKS // -(-width // block_width), depth // (2 * block_depth)))
     return Tiling(block_tokens, block_width, block_depth, splits, stages, warps=4, prefetch_lines=4)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tp_plugins.batch import RANK_BLOCK, Batch
+from tp_plugins.batch import FEW_TILES, RANK_BLOCK, Batch
 from tp_plugins.lora import shrink_splits
 from tp_plugins.primitives import RANK, SCALE, A, as_pointer, release, table_entry, wait
 
@@ -52,7 +52,7 @@ def _shrink(
 
 def pipeline(batch: Batch) -> tuple[int, int]:
     """The bytes of each row in a stage, and the stages. A few blocks can only be fast with much in flight."""
-    return (512, 5) if len(batch.tiles) <= 8 and batch.tile <= 16 else (256, 4)
+    return (512, 5) if len(batch.tiles) <= FEW_TILES and batch.tile <= 16 else (256, 4)
 
 
 def shrink(batch: Batch, x: Tensor, module: int, sections: int, workspace: Tensor, in_shadow: bool) -> Tensor:

@@ -1,0 +1,73 @@
+"""Steps with long prompts, where work that nobody reads is worth leaving out."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from tp_plugins.attention import PagedAttention
+from tp_plugins.batch import Batch, Sequences
+from tp_plugins.dora import Dora
+from tp_plugins.lora import Lora
+from tp_plugins.planning import Capacity, Planner
+from tp_workers.engines import Program
+from tp_workers.network import Network
+from tp_workers.sampling import to_device
+
+
+def cut_after_last_attention(network: Network) -> tuple[Network, Network]:
+    """In the second part no token sees another."""
+    cut = 1 + max(index for index, node in enumerate(network.nodes) if isinstance(node.op, PagedAttention))
+    front, back = network.nodes[:cut], network.nodes[cut:]
+    read = {value for node in back for value in node.inputs.values()}
+    crossing = tuple(value for node in front for value in node.outputs if value in read)
+    return Network(network.inputs, front, crossing), Network(crossing, back, network.outputs)
+
+
+def without_adapters(network: Network) -> Network:
+    nodes, same_as = [], dict[str, str]()
+    for node in network.nodes:
+        inputs = {role: same_as.get(value, value) for role, value in node.inputs.items()}
+        if isinstance(node.op, Lora | Dora):
+            same_as[node.outputs[0]] = inputs["y"]
+        else:
+            nodes.append(replace(node, inputs=inputs))
+    return Network(network.inputs, tuple(nodes), tuple(same_as.get(value, value) for value in network.outputs))
+
+
+class LongSteps:
+    """Runs the rest of the last layer on the wanted rows alone, and a batch with no adapter without their nodes.
+
+    `capacities` are those of decode steps, in rising order, whose kernels have been compiled.
+    """
+
+    def __init__(
+        self, body: Network, build: Callable[[Network], Program], planner: Planner, capacities: Sequence[Capacity]
+    ) -> None:
+        front, back = cut_after_last_attention(body)
+        self.fronts, self._back = (build(without_adapters(front)), build(front)), build(back)
+        self._planner, self._capacities = planner, capacities
+
+    def __call__(self, sequences: Sequences, rows: Sequence[int]) -> Tensor:
+        """Hidden states [tokens, width], of which only `rows` are sure to be set."""
+        batch = self._planner.plan(sequences)
+        crossing = self.fronts[any(sequences.slots)](batch, batch.tokens)
+        wanted = sorted(rows) or [0]
+        index = bisect.bisect_left(self._capacities, len(wanted), key=lambda capacity: capacity.tokens)
+        if index == len(self._capacities):
+            return self._back(batch, *crossing)[0]
+        few = self._plan(np.repeat(sequences.slots, sequences.counts)[wanted].tolist(), self._capacities[index])
+        picked = to_device(wanted + [0] * (len(few.tokens) - len(wanted)), torch.int64, batch.tokens.device)
+        (result,) = self._back(few, *(value[picked] for value in crossing))
+        hidden = result.new_empty(len(sequences.tokens), result.shape[1])
+        hidden[picked[: len(wanted)]] = result[: len(wanted)]
+        return hidden
+
+    def _plan(self, slots: list[int], capacity: Capacity) -> Batch:
+        count = len(slots)
+        return self._planner.plan(Sequences([0] * count, [1] * count, [0] * count, slots, [[]] * count), capacity)
