@@ -1,0 +1,39 @@
+"""`tp-runtime quantize`"""
+
+from __future__ import annotations
+
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tp_runtime import quantizer
+from tp_runtime.quantizer import Job
+
+
+def quantize(
+    model: Annotated[str, typer.Argument(help="A folder or a hub id.", show_default=False)],
+    quantization: Annotated[str, typer.Option(help="fp8, w4a8 or w4a8-g128.", show_default=False)],
+    calibration: Annotated[Path, typer.Option(help="A text file like what the model will read.", show_default=False)],
+    output: Annotated[Path, typer.Option(help="A new or empty folder.", show_default=False)],
+    evaluation: Annotated[
+        Path | None, typer.Option(help="Text to measure perplexity on.", show_default="the last tenth of --calibration")
+    ] = None,
+    calibration_tokens: Annotated[
+        int, typer.Option(min=32, max=1 << 22, help="The most tokens to calibrate on.")
+    ] = Job.calibration_tokens,
+    evaluation_tokens: Annotated[
+        int, typer.Option(min=32, max=1 << 22, help="The most tokens to evaluate on.")
+    ] = Job.evaluation_tokens,
+    device: Annotated[str, typer.Option(help="auto, cuda or cpu.")] = "auto",
+) -> None:
+    """Write a quantised checkpoint that the model's adapters still fit, and print perplexity before and after."""
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that the partial folder goes
+    job = Job(model, quantization, calibration, output, evaluation, calibration_tokens, evaluation_tokens, device)
+    report = quantizer.quantize(job)
+    print(
+        f"Perplexity on {report.tokens} held-out tokens: {report.before:.3f} before, {report.after:.3f} after "
+        f"({report.after / report.before:.3f}x)\nWrote {output}"
+    )
