@@ -29,7 +29,7 @@ def main() -> None:
     parser.add_argument("-tp", type=int, default=2)
     parser.add_argument("--engine", default="auto")
     parser.add_argument("--tokens", type=int, default=1024)
-    parser.add_argument("--calibration-tokens", type=int, default=8192)
+    parser.add_argument("--calibration-tokens", type=int, default=4096)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS, help="ratios are to the first")
     given = parser.parse_args()
     checkpoint, text = Checkpoint.open(given.model), "\n".join(topics.values())

@@ -35,8 +35,8 @@ class Builder:
         self._nodes.append(Node(op, inputs, tuple(f"%{len(self._nodes)}.{index}" for index in range(outputs))))
         return self._nodes[-1].outputs
 
-    def sum_over_ranks(self, x: str) -> str:
-        return self.add(AllReduce(self.group), x=x) if len(self.group) > 1 else x
+    def sum_over_ranks(self, x: str, overlapped: bool = False) -> str:
+        return self.add(AllReduce(self.group, overlapped), x=x) if len(self.group) > 1 else x
 
     def store(self, name: str, recipe: AnyRecipe) -> dict[str, str]:
         """The values that the recipe makes, by role. Layers that give one name share one copy."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tp_plugins.bias import Bias
 from tp_plugins.dora import Dora
+from tp_plugins.fp8_gemm import Fp8Gemm
 from tp_plugins.lora import Lora
 from tp_runtime.layers.builder import Builder
 from tp_runtime.layers.products import Product, Projection, multiply
@@ -85,5 +86,7 @@ class RowLinear:
     def __call__(self, net: Builder, x: str) -> str:
         columns = self.columns or split(self.in_features, len(net.group))[net.group.index(net.rank)]
         whole = [Projection(self.name, (self.out_features, self.in_features), Range(0, self.out_features), columns)]
-        y = net.sum_over_ranks(adapt(net, x, whole, multiply(net, x, whole)))
+        product = multiply(net, x, whole)
+        overlapped = net.quantization.fp8_route == "overlapped" and isinstance(product.op, Fp8Gemm)
+        y = net.sum_over_ranks(adapt(net, x, whole, product), overlapped)
         return add_bias(net, y, whole) if self.bias else y

@@ -49,7 +49,9 @@ def in_fp8(folder, block, scale_name="weight_scale", shape=lambda scales: scales
 def assert_loads_as(folder, original, real, activations):
     for ranks in (1, 3):
         torch.testing.assert_close(q.held_weights(folder, ranks), real)
-    rounded, exact = (all_logprobs(q.dequantized(original, real, how), TOKENS) for how in (ROUNDINGS[activations], None))
+    rounded, exact = (
+        all_logprobs(q.dequantized(original, real, how), TOKENS) for how in (ROUNDINGS[activations], None)
+    )
     assert q.distance(q.local_logprobs(folder, TOKENS), rounded) <= 1e-5 + 0.2 * q.distance(rounded, exact)
 
 
