@@ -162,3 +162,16 @@ def test_a_request_that_fails_alone_becomes_an_error_row(run, tiny_llm, monkeypa
     rows = run()
     assert texts(rows).keys() == set("acd")
     assert [row["error"]["code"] for row in rows if row["custom_id"] == "b"] == ["unavailable"]
+
+
+def test_when_the_ranks_are_gone_for_good_the_job_stops_and_blames_no_line(run, tiny_llm, tmp_path, monkeypatch):
+    def fail_all(requests):
+        for request in requests:
+            request.ended = True
+            request.listener.failed(RankError("gave up"))
+
+    with monkeypatch.context() as patch, pytest.raises(RankError, match="gave up"):
+        patch.setattr(tiny_llm._runtime, "submit", fail_all)
+        run()
+    assert read_rows(tmp_path / "out.jsonl") == []
+    assert texts(run()).keys() == set("abcd")

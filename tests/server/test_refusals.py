@@ -8,6 +8,7 @@ import httpx
 import openai
 import pytest
 
+from tests.support.models import byte_tokenizer, write_adapter
 from tests.support.serving import KEY, running_server
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
@@ -115,6 +116,20 @@ def test_loading_is_confined_to_the_adapter_folder(server, zoo, adapter_dir):
     for path in (outside, f"../{adapter_dir.name}-sibling", "linked-folder", "linked-files", "absent", "a\0b"):
         response = server.http.post("/v1/load_lora_adapter", json={"lora_name": "out", "lora_path": path})
         assert "inside the server's --adapter-dir" in refusal(response, 400)["message"]
+
+
+def test_an_adapters_own_tokens_are_spelt_by_its_tokenizer(server, tiny_llm, zoo, tmp_path):
+    write_adapter(zoo.model("llama"), tmp_path, target_modules=["q_proj"], trainable_token_indices=[300])
+    byte_tokenizer().save_pretrained(tmp_path)
+    for path in tmp_path.glob("tokenizer*.json"):
+        path.write_text(path.read_text().replace("[300]", "<own>"))
+    tiny_llm.load_adapter("own-tokens", tmp_path)
+    try:
+        request = TEXT | dict(model="own-tokens", prompt=[300], echo=True, logprobs=0, logit_bias={"300": 100})
+        (choice,) = server.client.completions.create(**request).choices
+        assert (choice.text, choice.logprobs.tokens) == ("<own><own>", ["<own>", "<own>"])
+    finally:
+        tiny_llm.unload_adapter("own-tokens")
 
 
 def test_an_adapters_own_template_is_used_and_runs_in_a_sandbox(server, tiny_llm, zoo, tmp_path):

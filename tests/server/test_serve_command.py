@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shutil
 import signal
 import socket
 
@@ -21,7 +22,8 @@ def test_it_survives_a_killed_rank_in_mid_stream_and_drains_on_sigterm(zoo, tmp_
     log, model = tmp_path / "log", str(zoo.model("llama"))
     arguments = ["serve", model, "-tp", "2", "--engine", "cpu", "--port", "0"]
     arguments += ["--adapter", f"tenant={zoo.adapters('llama')['dora']}"]
-    request = dict(model="tenant", messages=[{"role": "user", "content": SECRET_PROMPT}], seed=1, max_tokens=120)
+    arguments += ["--adapter-dir", tmp_path, "--enable-adapter-loading"]
+    request = dict(model="tenant", messages=[{"role": "user", "content": SECRET_PROMPT}], seed=1, max_tokens=60)
     request["extra_body"] = {"ignore_eos": True}
     with command_running(arguments, log, TP_RUNTIME_API_KEY=KEY) as process, contextlib.ExitStack() as stack:
         found = wait_until(lambda: re.search(r"at (http://\S+)\n", log.read_text()) or process.poll(), timeout=180)
@@ -29,6 +31,10 @@ def test_it_survives_a_killed_rank_in_mid_stream_and_drains_on_sigterm(zoo, tmp_
         server = stack.enter_context(contextlib.closing(Served(found[1])))
         assert [card.id for card in server.client.models.list()] == [model, "tenant"]
         assert server.http.get(f"/metrics?key={KEY}", headers={"authorization": ""}).status_code == 401
+        late = shutil.copytree(zoo.adapters("llama")["lora"], tmp_path / "late")
+        assert server.client.chat.completions.create(**request | {"model": "late", "max_tokens": 1}).model == "late"
+        loaded = server.http.post("/v1/load_lora_adapter", json={"lora_name": "late", "lora_path": str(late)})
+        assert loaded.status_code == 200
         undisturbed = server.client.chat.completions.create(**request).choices[0].message.content
 
         stream = server.client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
@@ -36,7 +42,7 @@ def test_it_survives_a_killed_rank_in_mid_stream_and_drains_on_sigterm(zoo, tmp_
         ranks_of(process)[-1].kill()
         wait_until(lambda: server.http.get("/health").status_code == 503)
         chunks += stream
-        assert chunks.pop().usage.completion_tokens == 120
+        assert chunks.pop().usage.completion_tokens == 60
         assert "".join(chunk.choices[0].delta.content for chunk in chunks) == undisturbed
         assert server.http.get("/health").status_code == 200 and server.metric("rank_restarts_total") == 1
 

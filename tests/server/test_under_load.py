@@ -6,11 +6,12 @@ import random
 import socket
 
 import httpx
+import openai
 import pytest
 from typer.testing import CliRunner
 
 from tests.support.serving import KEY, wait_until
-from tp_runtime import SamplingParams, TpRuntimeError
+from tp_runtime import RankError, SamplingParams, TpRuntimeError
 from tp_runtime.cli import app
 
 LONG = dict(prompt="a", max_tokens=500, ignore_eos=True)
@@ -27,7 +28,7 @@ def assert_nothing_is_held(server, llm):
     scheduler = llm._runtime.replicas.coordinators[0].scheduler
     wait_until(lambda: not (scheduler.waiting or scheduler.running or scheduler.flights))
     assert scheduler.blocks.free == scheduler.blocks.count and server.metric("kv_cache_usage_ratio") == 0
-    assert not any(entry.users for entry in scheduler.residency._entries.values())
+    assert not scheduler.residency.demand and not any(entry.users for entry in scheduler.residency._entries.values())
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -105,3 +106,15 @@ def test_bench_drives_a_server_at_a_given_rate(server, monkeypatch):
     ]:
         with pytest.raises(TpRuntimeError, match=words):
             CliRunner().invoke(app, [*command, *extra], catch_exceptions=False)
+
+
+def test_a_request_that_fails_in_mid_stream_ends_with_an_error_event(server, tiny_llm):
+    (coordinator,) = tiny_llm._runtime.replicas.coordinators
+    messages = [{"role": "user", "content": "a"}]
+    stream = server.client.chat.completions.create(
+        model="dora", messages=messages, n=2, stream=True, extra_body={"ignore_eos": True}
+    )
+    coordinator.call(lambda: coordinator.scheduler.end(coordinator.scheduler.running[0], RankError("rank 1 died")))
+    with pytest.raises(openai.APIError, match="rank 1 died"):
+        list(stream)
+    assert_nothing_is_held(server, tiny_llm)

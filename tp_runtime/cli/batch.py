@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from tp_runtime.cli.shared import ModelArguments, with_model_arguments
+from tp_runtime.engine_folder import options_for
 from tp_runtime.jobs.identity import Identity
 from tp_runtime.jobs.job import Job
 from tp_runtime.jobs.output import Output
 from tp_runtime.jobs.source import Source
-from tp_runtime.options import Options
 from tp_runtime.progress import log
 from tp_runtime.protocol.models import base_names
 
@@ -31,14 +30,12 @@ def batch(
 ) -> None:
     """Answer a file of completion and chat requests. Run it again after a kill, and it does only the rest."""
     base = base_names(arguments.model, served_model_name, arguments.adapters())
-    with contextlib.ExitStack() as stack:
-        # Under MPI every process comes this far, and only the driver may go on to the files.
-        llm = stack.enter_context(arguments.open()) if arguments.launcher == "mpi" else None
-        source = Source(input_path)
-        identity = Identity(arguments.model, Options.parse(arguments.options()), arguments.adapters())
-        output = stack.enter_context(Output(output_path, source, identity))
+    source = Source(input_path)
+    identity = Identity(arguments.model, options_for(arguments.model, None, arguments.options()), arguments.adapters())
+    with Output(output_path, source, identity) as output:
         if output.rows:
             log.info("Resuming: %d of %d lines are finished", output.rows, source.count)
         if output.rows < source.count:
-            Job(llm or stack.enter_context(arguments.open()), base, source, output).run()
+            with arguments.open() as llm:
+                Job(llm, base, source, output).run()
     log.info("%s has %d rows, of which %d are errors", output_path, output.rows, output.errors)

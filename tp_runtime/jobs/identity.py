@@ -4,49 +4,55 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from tp_plugins.errors import AdapterError, ModelError
-from tp_runtime.checkpoints import Checkpoint
+from tp_runtime.adapters.folders import AdapterDir
 from tp_runtime.checkpoints.files import find_folder
+from tp_runtime.engine_folder import open_model
 from tp_runtime.options import Options
 
-_SETTINGS = ("config.json", "adapter_config.json", "tokenizer*", "chat_template.*")
-_WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.npy")
-_SAMPLES, _SAMPLE_BYTES = 256, 4096
+_TEXT_FILES = ("tokenizer*.json", "chat_template.jinja")
+_MODEL_FILES = ("config.json", "generation_config.json", *_TEXT_FILES)
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.*", "model.lora_*.npy", *_TEXT_FILES)
+_SAMPLES, _SAMPLE_BYTES = 1024, 4096
 
 
 class Identity:
     def __init__(self, model: str, options: Options, adapters: Mapping[str, str]) -> None:
-        dummy = options.load_format == "dummy"
-        folder = Checkpoint.open(model, dummy=dummy).folder
+        checkpoint, _ = open_model(model, options)
+        weights = {Path(one.path) for one in (checkpoint.tensors or {}).values() if hasattr(one, "path")}
         numerics = f"{options.dtype} {options.quantization} {options.kv_cache_dtype}"
         try:
-            self.model = _digest(folder, _SETTINGS if dummy else _SETTINGS + _WEIGHTS, numerics)
+            self.model = _digest(weights | _matching(checkpoint.folder, _MODEL_FILES), numerics)
         except OSError as error:
-            raise ModelError(f"cannot read the model in {folder}: {error}") from error
-        self._given, self._adapter_dir = adapters, options.adapter_dir
+            raise ModelError(f"cannot read the model in {checkpoint.folder}: {error}") from error
+        self._given, self._adapter_dir = adapters, AdapterDir(options.adapter_dir)
         self._adapters: dict[str, str] = {}
 
     def adapter(self, name: str) -> str | None:
         """None if no adapter has this name."""
         if name not in self._adapters:
-            if name in self._given:
-                folder = find_folder(self._given[name], ["adapter_*"], AdapterError)
-            elif not self._adapter_dir or not os.path.isdir(folder := Path(self._adapter_dir, name).expanduser()):
+            given = self._given.get(name)
+            folder = find_folder(given, _ADAPTER_FILES, AdapterError) if given else self._adapter_dir.find(name)
+            if folder is None:
                 return None
             try:
-                self._adapters[name] = _digest(folder, _SETTINGS + _WEIGHTS)
+                self._adapters[name] = _digest(_matching(folder, _ADAPTER_FILES))
             except OSError as error:
                 raise AdapterError(f"cannot read the adapter in {folder}: {error}") from error
         return self._adapters[name]
 
 
-def _digest(folder: Path, patterns: Sequence[str], extra: str = "") -> str:
-    """A file of up to 1 MiB counts whole, and a larger one by its size and evenly spaced samples."""
+def _matching(folder: Path, patterns: Iterable[str]) -> set[Path]:
+    return {path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
+
+
+def _digest(paths: Iterable[Path], extra: str = "") -> str:
+    """A file of up to 4 MiB counts whole, and a larger one by its size and evenly spaced samples."""
     digest = hashlib.sha256(extra.encode())
-    for path in sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}):
+    for path in sorted(paths):
         size = path.stat().st_size
         digest.update(b"%b %d\n" % (os.fsencode(path.name), size))
         with path.open("rb", buffering=0) as file:

@@ -92,7 +92,8 @@ class Job:
             line.answers[index] = result
             if len(line.answers) < len(line.requests):
                 return
-            reply = Reply(self._models, line.body).whole([answer for _, answer in sorted(line.answers.items())])
+            answers = [answer for _, answer in sorted(line.answers.items())]
+            reply = Reply(self._models, line.body, line.requests).whole(answers)
             self._output.answer(number, line.custom_id, self._models.adapter(line.body.model), reply)
         del self._running[number]
         self._sequences -= len(line.requests)

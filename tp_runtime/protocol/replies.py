@@ -11,6 +11,7 @@ from tp_runtime.protocol.bodies import ChatBody, CompletionBody
 from tp_runtime.protocol.logprobs import CompletionLogprobs, chat_logprobs
 from tp_runtime.protocol.models import Models
 from tp_runtime.results import Completion
+from tp_runtime.scheduling.request import Request
 
 Json = dict[str, Any]
 
@@ -18,8 +19,8 @@ Json = dict[str, Any]
 class Reply:
     """The reply to one body. It counts the tokens that pass through it."""
 
-    def __init__(self, models: Models, body: CompletionBody | ChatBody) -> None:
-        self._body, self._tokenizer = body, models.runtime.tokenizer
+    def __init__(self, models: Models, body: CompletionBody | ChatBody, requests: Sequence[Request]) -> None:
+        self._body, self._tokenizer = body, models.runtime.tokenizer_for(requests[0].adapter)
         self._chat, self._scored = isinstance(body, ChatBody), body.alternatives is not None
         self._prompts = body.prompts if isinstance(body, CompletionBody) else []
         chat_kind = "chat.completion.chunk" if body.stream else "chat.completion"

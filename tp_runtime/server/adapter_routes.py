@@ -15,7 +15,7 @@ from tp_runtime.protocol.errors import ApiError
 from tp_runtime.protocol.parsing import Body
 from tp_runtime.server.settings import Settings
 
-Name = Annotated[str, Meta(min_length=1, max_length=256)]
+Name = Annotated[str, Meta(min_length=1, max_length=255)]
 
 
 class LoadBody(Body, kw_only=True):
@@ -39,11 +39,12 @@ class AdapterRoutes:
         if body.lora_name in self._base:
             raise ApiError(f"{body.lora_name!r} names the base model", param="lora_name")
         folder = await asyncio.to_thread(self._confined, body.lora_path)
-        await self._llm.load_adapter(body.lora_name, folder, replace=body.load_inplace)
+        own_name = folder == self._root / body.lora_name  # served already, though a vLLM client cannot know that
+        await self._llm.load_adapter(body.lora_name, folder, replace=body.load_inplace or own_name)
         return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
 
     async def unload(self, body: UnloadBody) -> Response:
-        """Take an adapter's name away. Requests that use it finish."""
+        """Take an adapter's name away. The reply comes when the requests that use it have finished."""
         await self._llm.unload_adapter(body.lora_name)
         return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
 

@@ -7,10 +7,12 @@ import dataclasses
 import functools
 import itertools
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from tp_runtime.protocol.bodies import ChatBody, CompletionBody
 from tp_runtime.protocol.errors import ApiError
 from tp_runtime.protocol.models import Models
+from tp_runtime.protocol.replies import Reply
 from tp_runtime.results import Completion
 from tp_runtime.scheduling.request import Request
 from tp_runtime.server.mailbox import Mailbox
@@ -23,6 +25,7 @@ class Desk:
     def __init__(self, models: Models, metrics: Metrics, max_queue: int) -> None:
         self.models, self.metrics, self._max_queue = models, metrics, max_queue
         self.accepted = 0
+        self.threads = ThreadPoolExecutor(8, "tp-runtime prompts")  # the loop's own may all be waiting on adapters
         metrics.accepted.set_function(lambda: self.accepted)
 
     @functools.cached_property
@@ -55,11 +58,13 @@ class Call:
     def ended(self) -> bool:
         return not (self._unfinished or self._parts or self._error)
 
-    async def start(self) -> None:
-        deliver = functools.partial(self._desk.mailbox.post, self._hear)
-        requests = await asyncio.to_thread(self._desk.models.requests, self._body, deliver, streaming=True)
-        self._requests = requests
-        self._desk.models.runtime.submit(requests)
+    async def start(self) -> Reply:
+        """Even a whole reply streams from the runtime, so that the metrics see each token's time."""
+        models, deliver = self._desk.models, functools.partial(self._desk.mailbox.post, self._hear)
+        prepare = functools.partial(models.requests, self._body, deliver, streaming=True)
+        requests = self._requests = await asyncio.wrap_future(self._desk.threads.submit(prepare))
+        models.runtime.submit(requests)
+        return Reply(models, self._body, requests)
 
     async def take(self) -> dict[int, Completion]:
         """What is new in each choice. A stream waits for any token, and a whole reply for the last."""

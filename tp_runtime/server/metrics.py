@@ -17,7 +17,10 @@ _PREFIX = "tp_runtime"
 _SECONDS = (0.002, 0.004, 0.007, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _GAUGES: dict[str, tuple[str, Callable[[Coordinator], float]]] = {
     "ranks_healthy": ("1 while the ranks are up.", attrgetter("healthy")),
-    "requests_waiting": ("Sequences that wait for room in the batch.", lambda one: len(one.scheduler.waiting)),
+    "requests_waiting": (
+        "Sequences that wait for room in the batch.",
+        lambda one: max(one.load - len(one.scheduler.running), 0),
+    ),
     "requests_running": ("Sequences in the batch.", lambda one: len(one.scheduler.running)),
     "kv_cache_usage_ratio": (
         "The share of KV blocks that requests hold.",
@@ -27,6 +30,7 @@ _GAUGES: dict[str, tuple[str, Callable[[Coordinator], float]]] = {
 _COUNTERS: dict[str, tuple[str, Callable[[Coordinator], float]]] = {
     "rank_restarts": ("Times that the ranks were replaced.", attrgetter("restarts")),
     "preemptions": ("Sequences that gave up their KV blocks.", attrgetter("scheduler.preemptions")),
+    "prefix_cache_tokens": ("Prompt tokens found in the KV cache.", attrgetter("scheduler.blocks.reused_tokens")),
     "adapter_hits": ("Sequences whose adapter was on the ranks.", attrgetter("scheduler.residency.hits")),
     "adapter_loads": ("Adapters sent to the ranks.", attrgetter("scheduler.residency.loads")),
     "adapter_evictions": ("Adapters that made room for another.", attrgetter("scheduler.residency.evictions")),

@@ -37,7 +37,7 @@ class CallResponse(Response):
 
     def __init__(self, desk: Desk, body: CompletionBody | ChatBody) -> None:
         super().__init__()
-        self._desk, self._body, self._reply = desk, body, Reply(desk.models, body)
+        self._desk, self._body = desk, body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answering = asyncio.ensure_future(self._answer(scope, receive, send))
@@ -53,36 +53,37 @@ class CallResponse(Response):
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         call = Call(self._desk, self._body)
         try:
-            await call.start()
+            reply = await call.start()
             if self._body.stream:
-                await self._stream(call, send)
+                await self._stream(call, reply, send)
             else:
-                await (await self._whole(call))(scope, receive, send)
+                await (await self._whole(call, reply))(scope, receive, send)
         finally:
             call.close()
 
-    async def _whole(self, call: Call) -> Response:
+    async def _whole(self, call: Call, reply: Reply) -> Response:
         answers = [answer for _, answer in sorted((await call.take()).items())]
         if self._body.alternatives is None:
-            return json_response(self._reply.whole(answers))
-        return json_response(await asyncio.to_thread(self._reply.whole, answers))  # log-probabilities are bulky
+            return json_response(reply.whole(answers))
+        return json_response(await asyncio.to_thread(reply.whole, answers))  # log-probabilities are bulky
 
-    async def _stream(self, call: Call, send: Send) -> None:
-        events = await self._events(call)
+    async def _stream(self, call: Call, reply: Reply, send: Send) -> None:
+        events = await _events(call, reply)
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             while not call.ended:
                 await send({"type": "http.response.body", "body": events, "more_body": True})
-                events = await self._events(call)
+                events = await _events(call, reply)
             if self._body.stream_options.include_usage:
-                events += _event(self._reply.usage_chunk())
+                events += _event(reply.usage_chunk())
         except TpRuntimeError as error:
             events = _event(ApiError.of(error).body())
         await send({"type": "http.response.body", "body": events + b"data: [DONE]\n\n"})
 
-    async def _events(self, call: Call) -> bytes:
-        parts = await call.take()
-        return b"".join([_event(chunk) for new in parts.items() for chunk in self._reply.chunks(*new)])
+
+async def _events(call: Call, reply: Reply) -> bytes:
+    parts = await call.take()
+    return b"".join([_event(chunk) for new in parts.items() for chunk in reply.chunks(*new)])
 
 
 def _event(value: Any) -> bytes:
