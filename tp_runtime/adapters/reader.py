@@ -15,7 +15,7 @@ import msgspec
 from msgspec.structs import replace
 from torch import Tensor
 
-from tp_plugins.errors import AdapterError
+from tp_plugins.errors import AdapterError, ModelError
 from tp_runtime.adapters import folders, npy, values
 from tp_runtime.adapters.disk import Disk
 from tp_runtime.adapters.peft import Target, match_tensors
@@ -99,12 +99,12 @@ class Reader:
         header = read_header(path, AdapterError)
         tensors = {name: Stored(one.offset, one.shape, one.dtype) for name, one in header.items()}
         contents = match_tensors(settings, tensors, self._target)
-        description = self._finish(contents, origin)
+        description = self._finish(contents, origin, settings.ensure_weight_tying)
         if not lazily:
             copy = self._disk.copy(origin)
             values.check_finite(copy.path, tensors, self._dtype)
             return description, copy, origin
-        if not self._vocabulary_copies(contents) and origin.intact():  # else the numbers have had a say
+        if not contents.modules.keys() & {0, self._target.head} and origin.intact():  # else the numbers had a say
             if len(self._by_header) >= _REMEMBERED:
                 self._by_header.clear()
             self._by_header[key] = description
@@ -113,7 +113,8 @@ class Reader:
     def _read_tensors(self, settings: Settings, given: Any) -> Read:
         tensors = values.check_tensors(given)
         stored, size = values.lay_out(tensors)
-        return self._write(match_tensors(settings, stored, self._target), tensors, stored, size)
+        contents, copy = match_tensors(settings, stored, self._target), self._write(tensors, stored, size)
+        return self._finish(contents, copy, settings.ensure_weight_tying), copy, None
 
     def _read_npy(self, folder: Path) -> Read:
         modules, sites = npy.read_npy(folder, self._target), self._target.sites
@@ -123,14 +124,12 @@ class Reader:
             number: ModuleSources({role: stored[f"{sites[number].name}.{role}"] for role in parts})
             for number, parts in modules.items()
         }
-        return self._write(Contents(sources, sites[0].shape[0]), tensors, stored, size)
+        return self._describe(Contents(sources, sites[0].shape[0]).encode()), self._write(tensors, stored, size), None
 
-    def _write(
-        self, contents: Contents, tensors: Mapping[str, Tensor], stored: Mapping[str, Stored], size: int
-    ) -> Read:
+    def _write(self, tensors: Mapping[str, Tensor], stored: Mapping[str, Stored], size: int) -> File:
         copy = self._disk.store(size, functools.partial(values.write, tensors))
         values.check_finite(copy.path, stored, self._dtype)
-        return self._finish(contents, copy), copy, None
+        return copy
 
     def _settings(self, config: Mapping[str, Any]) -> Settings:
         settings = Settings.parse(config)
@@ -144,19 +143,25 @@ class Reader:
         if name and name not in map(str.lower, served):
             log.warning("An adapter was trained on %r, which may not be the model in %s", base, folder)
 
-    def _vocabulary_copies(self, contents: Contents) -> dict[int, Stored]:
-        ends = {number: contents.modules.get(number) for number in (0, self._target.head)}
-        return {number: one.tensors["weight"] for number, one in ends.items() if one and "weight" in one.tensors}
-
-    def _finish(self, contents: Contents, file: File) -> Description:
-        """PEFT saves an adapted embedding or head whole. Where that is the model's own, no rank needs it."""
-        modules, sites = dict(contents.modules), self._target.sites
-        for number, stored in self._vocabulary_copies(contents).items():
-            own = sites[0 if self._target.tied else number]
-            if values.equals(file.path, stored, self._checkpoint.source(f"{own.name}.weight", own.shape), self._dtype):
-                rest = {role: tensor for role, tensor in modules[number].tensors.items() if role != "weight"}
-                modules[number] = replace(modules[number], tensors=rest)
-                if not rest:
+    def _finish(self, contents: Contents, file: File, tied_factors: bool) -> Description:
+        """What only the numbers of the embedding and the head can tell."""
+        modules, sites, tied = dict(contents.modules), self._target.sites, self._target.tied
+        ends = {number: modules[number].tensors for number in (0, self._target.head) if number in modules}
+        if tied and tied_factors and len(factors := [one for one in ends.values() if "a" in one]) == 2:
+            pairs = (factors[0]["a"], factors[1]["b"]), (factors[0]["b"], factors[1]["a"])
+            if not all(values.transposes(file.path, *pair) for pair in pairs):
+                raise AdapterError(
+                    "ensure_weight_tying is set, but the embedding and the head have different factors; set it to "
+                    "false to serve each as it was saved"
+                )
+        # PEFT saves an adapted embedding or head whole. Where that is the model's own, no rank needs it.
+        for number, tensors in ends.items():
+            own = sites[0 if tied else number]
+            if "weight" in tensors and values.equals(
+                file.path, tensors["weight"], self._checkpoint.source(f"{own.name}.weight", own.shape), self._dtype
+            ):
+                modules[number] = replace(modules[number], tensors={r: t for r, t in tensors.items() if r != "weight"})
+                if not modules[number].tensors:
                     del modules[number]
         return self._describe(replace(contents, modules=modules).encode())
 
@@ -195,5 +200,5 @@ def _header(path: Path) -> bytes:
 def _naming(name: str) -> Iterator[None]:
     try:
         yield
-    except AdapterError as error:
+    except (AdapterError, ModelError) as error:  # the second is a failure to read its file
         raise AdapterError(f"cannot load the adapter {name!r}: {error}") from error.__cause__

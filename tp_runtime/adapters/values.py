@@ -74,6 +74,11 @@ def equals(path: str, stored: Stored, source: Source, dtype: torch.dtype) -> boo
         return False
 
 
+def transposes(path: str, first: Stored, second: Stored) -> bool:
+    left, right = (Slice(_source(path, one)).read(Files(), torch.float32, _CPU) for one in (first, second))
+    return torch.equal(left, right.T)
+
+
 def _source(path: str, stored: Stored) -> FileTensor:
     return FileTensor(stored.shape, stored.dtype, path, stored.offset)
 

@@ -36,7 +36,7 @@ class Embedding(Plugin, frozen=True):
             whole = weight if adapter.weight is None else adapter.weight
             rows = whole[index.clamp(max=len(whole) - 1)]  # an id past the end is one of `token_rows`
             if adapter.token_map is not None and adapter.token_rows is not None:
-                found = adapter.token_map[index]
+                found = adapter.token_map[index].long()
                 rows = torch.where(found[:, None] > 0, adapter.token_rows[found - 1], rows)
             if adapter.a is not None and adapter.b is not None:
                 rows = rows + (adapter.a[:, index].T * adapter.scale) @ adapter.b.T

@@ -1,0 +1,67 @@
+"""One rank's adapter memory, in this process."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.support.variants import VARIANTS, write_variant
+from tp_runtime import AdapterError
+from tp_runtime.adapters.disk import Disk
+from tp_runtime.adapters.reader import Reader
+from tp_runtime.checkpoints import Checkpoint
+from tp_runtime.options import Options
+from tp_runtime.plan import make_plan
+from tp_workers.adapter_messages import Contents
+from tp_workers.adapters import host, reading
+from tp_workers.adapters.layout import Layout
+from tp_workers.sources import Files
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("name", ["patterns-dora", "lora-bias-and-all", "ends-added-dora", "tokens-added"])
+def test_kernels_are_pointed_at_what_references_see_however_the_file_is_cut(zoo, tmp_path, monkeypatch, name):
+    checkpoint = Checkpoint.open(zoo.model("llama"))
+    plan = make_plan(checkpoint, Options(tensor_parallel_size=2, dtype="bfloat16"), "cpu")
+    folder = write_variant(zoo.model("llama"), tmp_path / name, name)
+    version = Reader(checkpoint, plan, Disk(tmp_path, None, bool, print)).from_folder(name, folder)
+    for build in plan.builds:
+        layout = Layout(Contents.decode(version.description.contents), build.shard.sites, torch.bfloat16)
+        packed = reading.Reader(Files(), CPU).read(reading.Schedule(layout, CPU), version.file.path)
+        entries = layout.entries(packed.buffer.data_ptr())
+        assert {number: weights.entry() for number, weights in packed.items()} == {n: list(entries[n]) for n in packed}
+        assert not np.delete(entries, list(packed), axis=0).any()
+        assert not (entries[:, [0, 1, 2, 3, 6, 7]] % 16).any()
+        with monkeypatch.context() as patch:
+            for constant, value in (("ROUND_BYTES", 8192), ("_GAP_BYTES", 64), ("_READ_BYTES", 1000)):
+                patch.setattr(reading, constant, value)
+            schedule = reading.Schedule(layout, CPU)
+            assert torch.equal(reading.Reader(Files(), CPU).read(schedule, version.file.path).buffer, packed.buffer)
+        assert len(schedule.rounds) > 1
+
+
+def test_tied_factors_that_have_come_apart_are_refused(zoo, tmp_path):
+    checkpoint = Checkpoint.open(zoo.model("llama-tied"))
+    reader = Reader(checkpoint, make_plan(checkpoint, Options(), "cpu"), Disk(tmp_path, None, bool, print))
+    tensors = load_file(write_variant(zoo.model("llama-tied"), tmp_path, "ends-tied") / "adapter_model.safetensors")
+    assert reader.from_memory("tied", tensors, VARIANTS["ends-tied"].config).description.rank == 4
+    tensors["base_model.model.lm_head.lora_A.weight"] = torch.ones(4, 96)
+    with pytest.raises(AdapterError, match="different factors"):
+        reader.from_memory("tied", tensors, VARIANTS["ends-tied"].config)
+
+
+def test_host_memory_loses_nothing_to_fragmentation(monkeypatch):
+    monkeypatch.setattr(host, "SLAB_BYTES", 100)
+    tier, kept, draw = host.HostTier(CPU), {}, random.Random(0)
+    for version in range(300):
+        size = draw.randrange(1, 400)
+        while sum(map(len, kept.values())) + size > 1000:
+            tier.forget(gone := draw.choice(list(kept)))
+            del kept[gone]
+        kept[version] = torch.randint(256, (size,), dtype=torch.uint8)
+        tier.put(version, kept[version])
+        assert all(torch.equal(tier.get(number, len(buffer)), buffer) for number, buffer in kept.items())
+    assert len(tier._slabs) == 10
