@@ -86,8 +86,9 @@ class Library:
         with self._lock:
             going = [one for one in self._retired if one.name == name]
         self._catch_up()
-        while any(map(self._in_use, going)):
-            time.sleep(0.005)
+        for request in [request for one in going for request in self._requests(one)]:
+            while not request.ended:
+                time.sleep(0.005)
         self._catch_up()
 
     def names(self) -> list[str]:
@@ -202,8 +203,11 @@ class Library:
                 coordinator.call(functools.partial(_tell_scheduler, coordinator, version))
 
     def _in_use(self, version: Version) -> bool:
+        return any(not request.ended for request in self._requests(version))
+
+    def _requests(self, version: Version) -> list[Request]:
         demands = (one.scheduler.residency.demand.get(version, ()) for one in self._replicas.coordinators)
-        return any(not request.ended for requests in demands for request in list(requests))
+        return [request for requests in demands for request in list(requests)]
 
     def _catch_up(self) -> None:
         """Wait until each coordinator has done what it was asked before now."""
@@ -231,7 +235,8 @@ class _Arrival(Future[None]):
 
 
 def _tell_scheduler(coordinator: Coordinator, version: Version) -> None:
-    coordinator.scheduler.retire(version)
+    if coordinator.healthy:
+        coordinator.scheduler.retire(version)
 
 
 def _unknown(name: object) -> UnknownAdapterError:

@@ -115,6 +115,7 @@ class Scheduler:
         self._settled = False
         if request.adapter:
             self.residency.unwant(request.adapter, request)
+            request.adapter = None  # whoever keeps the request must not keep the version's files
         if error:
             request.listener.failed(error)
         else:
