@@ -9,7 +9,6 @@ import pytest
 from msgspec.structs import replace
 
 from tests.support.faults import PHASES, running, sabotage, strike, workload
-from tests.support.sandbox import eventually
 from tp_runtime import LLM, RankError, SamplingParams, TpRuntimeError
 from tp_runtime.answers import Answer
 from tp_workers.messages import Step
@@ -117,7 +116,7 @@ def test_groups_share_the_work_and_outlive_each_other_until_restarts_run_out(ray
 
         with doom(0):
             assert workload(llm, ADAPTERS) == expected
-            assert eventually(lambda: workload(llm, ADAPTERS) == expected and groups[0].ended)
+        assert groups[0].ended
         with doom(1), pytest.raises(RankError, match=r"gave up after 1 restarts: rank 1 \(pid \d+ on 127.0.0.1\) died"):
             llm.generate([1, 2], GREEDY)
         with pytest.raises(RankError, match="gave up"):
