@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import site
 import sysconfig
@@ -59,5 +60,5 @@ def test_ray_up_installs_the_package_and_ray_submit_runs_the_job(sandbox, job):
     assert (home / ".ray/auth_token").read_text() == (sandbox.home / ".ray/auth_token").read_text()
     output = sandbox.run("ray", "submit", "--no-config-cache", filled, "cluster/job.py", "--", *arguments).stdout
     assert "Joining the Ray cluster" in output
-    assert [json.loads(line) for line in output.splitlines() if line.startswith('{"prompt"')] == expected
+    assert [json.loads(line) for line in re.findall(r'{"prompt".*}', output)] == expected
     assert eventually(lambda: not sandbox.processes("RankActor"))
