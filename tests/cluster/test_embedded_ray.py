@@ -25,6 +25,7 @@ def test_it_is_quiet_leaves_nothing_and_starts_again(bare, zoo):
     strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-o", trace, "-e", "trace=connect,bind,sendto"]
     done = bare.run(*strace, "python", DRIVER, zoo.model("llama"), "twice")
     assert done.stdout == ""
+    assert "token" not in done.stderr
     assert not bare.processes()
     assert not list(bare.home.iterdir())
     assert not list(bare.temp.glob("tp-runtime-*"))
@@ -40,10 +41,11 @@ def test_no_process_outlives_the_driver(bare, zoo, ending):
     command = ["setsid", "env", "--default-signal=INT", "python", DRIVER, zoo.model("llama"), "forever"]
     bare.start(*command, stdout=subprocess.PIPE).stdout.readline()
     (driver,) = [process for process in bare.processes(DRIVER) if process.cmdline()[:2] == ["python", DRIVER]]
-    assert bare.processes("RankActor")
+    (rank,) = bare.processes("RankActor")
+    rank.suspend()  # so that it cannot notice anything and leave by itself
     if ending == "Ctrl-C":
         os.killpg(driver.pid, signal.SIGINT)  # a terminal signals the whole group
     else:
         driver.kill()
-    assert eventually(lambda: not bare.processes()), [process.cmdline() for process in bare.processes()]
+    assert eventually(lambda: not bare.processes(), 30), [process.cmdline() for process in bare.processes()]
     assert ending == "SIGKILL" or not list(bare.temp.glob("tp-runtime-*"))

@@ -52,8 +52,10 @@ class _Attendant:
     def _attend(self, assignment: Assignment, died: Callable[[int, str], None]) -> None:
         try:
             self.process = self._result(self.actor.start.remote(assignment))
-            heard = self.process and self._result(self.actor.attend.remote(None))
-            announced = False
+            if not self.process:
+                return
+            RaySession.adopt(self.process)
+            heard, announced = self._result(self.actor.attend.remote(None)), False
             while isinstance(heard, Question):
                 if heard.count and not announced:
                     log.info("Rank %d cannot see %s, so files go through the object store", assignment.rank, heard.path)

@@ -13,6 +13,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import ray
 from ray._private import ray_constants, services
 from ray._private.node import Node
@@ -21,6 +22,7 @@ from ray.exceptions import AuthenticationError
 
 from tp_plugins.errors import ConfigError
 from tp_runtime.progress import log
+from tp_workers.processes import Janitor, Process
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 ALL_GPUS_VISIBLE = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}  # so that NCCL can reach its peers
@@ -51,6 +53,7 @@ class RaySession:
     _lock = threading.Lock()
     _users = 0
     _cleanup = contextlib.ExitStack()
+    _janitor: Janitor
     embedded = False
 
     @classmethod
@@ -67,6 +70,12 @@ class RaySession:
             if not cls._users:
                 cls._cleanup.close()
                 cls.embedded = False
+
+    @classmethod
+    def adopt(cls, process: Process) -> None:
+        """Have a process of the embedded Ray end with it, even if the driver is killed while that process hangs."""
+        if cls.embedded:
+            cls._janitor.watch(process)
 
     @classmethod
     def _connect(cls) -> None:
@@ -105,8 +114,11 @@ class RaySession:
         log.info("Starting an embedded Ray")
         home = cls._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tp-runtime-", ignore_cleanup_errors=True))
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
-        Path(home, ".ray").mkdir()
+        Path(home, ".ray").mkdir(0o700)
+        Path(home, ".ray", "auth_token").touch(0o600)
         Path(home, ".ray", "auth_token").write_text(secrets.token_hex(32))
+        cls._janitor = Janitor(home)
+        cls._cleanup.callback(cls._janitor.close)
         forget_token = AuthenticationTokenLoader.instance().reset_cache
         forget_token()
         cls._cleanup.callback(forget_token)
@@ -116,6 +128,11 @@ class RaySession:
         with _environment(_QUIET | ALL_GPUS_VISIBLE | user_base | {"HOME": home, "RAY_enable_worker_prestart": "0"}):
             cls._on_lasting_thread(_start_head)
         cls.embedded = True
+        # The raylet dies with this process, but its agents would linger for minutes, trying to report that.
+        for raylet in ray._private.worker._global_node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]:
+            for agent in psutil.Process(raylet.process.pid).children():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    cls.adopt(Process.local(agent.pid))
 
     @classmethod
     def _on_lasting_thread(cls, function: Callable[[], None]) -> None:

@@ -50,7 +50,7 @@ class RankActor:
         files = Files() if assignment.endpoint.machine == machine() else DriverFiles(self._ask)
         arguments = Seat(assignment.rank, name, _device(), files), assignment.endpoint, cores // assignment.neighbours
         threading.Thread(target=self._serve, args=arguments, name="rank", daemon=True).start()
-        return Process.current()
+        return Process.local()
 
     def attend(self, answer: numpy.ndarray | None) -> Question | str:
         """Take the answer to the last question, and wait for the next one or for the reason why the rank ended."""

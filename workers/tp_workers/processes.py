@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import json
 import os
+import shutil
 import socket
+import subprocess
+import sys
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 import psutil
@@ -31,8 +36,10 @@ class Process:
     created: float
 
     @classmethod
-    def current(cls) -> Process:
-        return cls(machine(), os.getpid(), psutil.Process().create_time())
+    def local(cls, pid: int | None = None) -> Process:
+        """By default, this one."""
+        found = psutil.Process(pid)
+        return cls(machine(), found.pid, found.create_time())
 
 
 def kill_local(processes: Iterable[Process]) -> None:
@@ -51,8 +58,33 @@ def kill_local(processes: Iterable[Process]) -> None:
         time.sleep(0.01)
 
 
+class Janitor:
+    """A small process that outlives this one just long enough to kill what it was told of, and to remove a folder."""
+
+    def __init__(self, folder: str) -> None:
+        command = [sys.executable, "-P", __file__, folder]
+        self._child = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
+
+    def watch(self, process: Process) -> None:
+        self._tell(json.dumps(astuple(process)))
+
+    def close(self) -> None:
+        self._tell("")  # the end of the pipe would not do, since a forked child may hold it open
+        self._child.communicate()
+
+    def _tell(self, line: str) -> None:
+        assert self._child.stdin is not None
+        with contextlib.suppress(OSError, ValueError):
+            self._child.stdin.write(f"{line}\n".encode())
+
+
 def _holds_memory(process: psutil.Process) -> bool:
     try:
         return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
     except psutil.Error:
         return False
+
+
+if __name__ == "__main__":  # the janitor
+    kill_local([Process(*json.loads(line)) for line in itertools.takewhile(str.strip, sys.stdin)])
+    shutil.rmtree(sys.argv[1], ignore_errors=True)

@@ -1,0 +1,55 @@
+"""The files in cluster/, against their tools' schemas and against each other."""
+
+import re
+import subprocess
+import tomllib
+
+import yaml
+from ray.autoscaler._private.util import prepare_config, validate_config
+from ray.runtime_env import RuntimeEnv
+
+from tests.support.sandbox import ROOT
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+PACKAGES = PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
+
+
+def load(name):
+    return yaml.safe_load((ROOT / "cluster" / name).read_text())
+
+
+def test_the_cluster_yaml_meets_rays_schema_with_workers_too():
+    config = load("ray-cluster.yaml")
+    config["provider"] |= {"head_ip": "192.0.2.1", "worker_ips": ["192.0.2.2", "192.0.2.3"]}
+    validate_config(prepared := prepare_config(config))
+    assert prepared["max_workers"] == 2
+    assert any("pip install" in command for command in prepared["worker_setup_commands"])
+
+
+def test_the_runtime_environment_has_every_package_and_dependency():
+    environment = RuntimeEnv(**load("runtime-env.yaml"))
+    needed = PROJECT["project"]["dependencies"] + PROJECT["project"]["optional-dependencies"]["cuda"]
+    assert set(environment.pip_config()["packages"]) == {name for name in needed if not name.startswith("ray")}
+    assert environment.py_modules() == PACKAGES
+
+
+def test_the_ray_job_runs_what_the_dockerfile_builds():
+    spec, dockerfile = load("rayjob.yaml")["spec"], (ROOT / "cluster/Dockerfile").read_text()
+    assert f"ARG RAY_VERSION={spec['rayClusterSpec']['rayVersion']}\n" in dockerfile
+    copied = [name for line in re.findall("^COPY (.*)", dockerfile, re.MULTILINE) for name in line.split()[:-1]]
+    assert all((ROOT / name).exists() for name in copied)
+    assert {package.split("/")[0] for package in PACKAGES} <= set(copied)
+    assert spec["entrypoint"].split()[1].removeprefix("/opt/tp-runtime/") in copied
+    assert set(re.findall("^!(.*)", (ROOT / "cluster/Dockerfile.dockerignore").read_text(), re.MULTILINE)) == set(
+        copied
+    )
+
+
+def test_the_slurm_script_starts_a_rank_for_each_task_with_its_arguments(tmp_path):
+    (tmp_path / "mpirun").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    (tmp_path / "mpirun").chmod(0o755)
+    environment = {"PATH": f"{tmp_path}:/usr/bin:/bin", "SLURM_NTASKS": "4"}
+    words = subprocess.check_output(
+        [ROOT / "cluster/slurm.sbatch", "my model"], env=environment, text=True
+    ).splitlines()
+    assert words == ["-n", "4", "--bind-to", "none", "tp-runtime", "batch", "my model", "--launcher", "mpi"]
