@@ -18,6 +18,7 @@ pip:
   - numpy
   - psutil
   - pyzmq>=26
+  - regex
   - rich
   - safetensors
   - torch>=2.11
