@@ -46,10 +46,10 @@ def test_mixed_adapters_are_as_accurate_as_peft_with_the_same_rounding(
     with LLM(model, ranks, num_gpu_blocks_override=64, **options) as llm:
         for name, folder in adapters.items():
             llm.load_adapter(name, folder)
-        answers = llm.generate(PROMPTS[:3], params, NAMES[:3]) + llm.generate(PROMPTS, params, NAMES)
+        answers = llm.generate(PROMPTS[:4], params, NAMES[:4]) + llm.generate(PROMPTS, params, NAMES)
     weights, rounding = q.rounded_weights(model, quantization), q.input_rounding(model, quantization, ranks)
     for name in NAMES[:4]:
-        chosen = [answer for answer, used in zip(answers, NAMES[:3] + NAMES, strict=True) if used == name]
+        chosen = [answer for answer, used in zip(answers, NAMES[:4] + NAMES, strict=True) if used == name]
         ours = torch.tensor([value for answer in chosen for value in answer.prompt_logprobs + answer.logprobs])
         rounded, exact = (
             torch.cat([token_logprobs(theirs, answer.prompt_token_ids + answer.token_ids) for answer in chosen])

@@ -5,7 +5,6 @@ from pydoc_data.topics import topics
 
 import pytest
 import torch
-from compressed_tensors.quantization import QuantizationConfig
 from safetensors.torch import load_file
 
 from tests.support import quantized as q
@@ -21,8 +20,8 @@ TEXT = topics["specialnames"][:3000].strip()
 
 @pytest.fixture
 def job(zoo, tmp_path):
-    def make(quantization="w4a8", text=TEXT.encode(), **settings):
-        (tmp_path / "text.txt").write_bytes(text)
+    def make(quantization="w4a8", text=None, **settings):
+        (tmp_path / "text.txt").write_bytes(TEXT.encode() if text is None else text)
         given = {"model": str(zoo.model("llama")), "output": tmp_path / "out", "device": "cpu"} | settings
         return Job(quantization=quantization, calibration=tmp_path / "text.txt", **given)
 
@@ -54,6 +53,8 @@ def test_w4a8_is_closer_to_the_model_than_plain_rounding_and_keeps_its_basis(zoo
 
 
 def test_the_command_writes_static_fp8_that_compressed_tensors_reads(zoo, job):
+    from compressed_tensors.quantization import QuantizationConfig  # which the GPU tests do without
+
     given = job()
     arguments = [given.model, "--quantization", "fp8", "--calibration", given.calibration, "--output", given.output]
     done = subprocess.run([sys.executable, "-m", "tp_runtime", "quantize", *arguments], capture_output=True, text=True)
@@ -66,6 +67,16 @@ def test_the_command_writes_static_fp8_that_compressed_tensors_reads(zoo, job):
     ours = q.local_logprobs(given.output, tokens)[range(127), tokens[1:]]
     theirs, exact = (token_logprobs(load(folder), tokens) for folder in (given.output, given.model))
     assert q.distance(ours, theirs) < 0.2 * q.distance(theirs, exact)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quantization", ["fp8", "w4a8", "w4a8-g128"])
+def test_a_gpu_quantises_as_well_as_the_cpu(zoo, job, tmp_path, quantization):
+    tokens, errors = held_out(zoo)[:128], {}
+    for device in ("cpu", "cuda"):
+        quantize(job(quantization, device=device, output=tmp_path / device))
+        errors[device] = q.distance(*(q.local_logprobs(one, tokens) for one in (tmp_path / device, zoo.model("llama"))))
+    assert errors["cuda"] < 1.15 * errors["cpu"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])

@@ -12,6 +12,7 @@ from tp_plugins.quantize.kernels import GROUP
 from tp_plugins.quantize.tiles import place, start, store
 from tp_plugins.quantize.tiling import Tiling
 
+_REGISTERS = 48 << 10  # of a multiprocessor's 64K, which leaves room for the shrink
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter has no assembler
 _NIBBLES = tl.constexpr("shr.u32 $0, $1, {0}; and.b32 $0, $0, 0x0f0f0f0f;")
 # With 128 added, the four sums stay within their bytes; flipping the top bits takes it off again.
@@ -96,16 +97,33 @@ def _dot4(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_pieces(
-    weight: tl.tensor, groups: tl.tensor, n: tl.tensor, piece: tl.tensor, PIECES: tl.constexpr
+    weight: tl.tensor, groups: tl.tensor, n: tl.tensor, piece: tl.tensor, N: tl.constexpr, PIECES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Words [pieces, rows, 4], and the group entry of each piece [pieces, rows]."""
-    at = weight + (n.to(tl.int64)[None, :, None] * PIECES + piece[:, None, None]) * 4 + tl.arange(0, 4)[None, None, :]
-    words = tl.load(at, piece[:, None, None] < PIECES, 0, eviction_policy="evict_first")
+    inside = (piece[:, None] < PIECES) & (n[None, :] < N)
+    at = weight + (n[None, :, None] * PIECES + piece[:, None, None]) * 4 + tl.arange(0, 4)[None, None, :]
+    words = tl.load(at, inside[:, :, None], 0, eviction_policy="evict_first")
     if groups is not None:
-        entry = tl.load(groups + n[None, :] * (PIECES // 4) + piece[:, None] // 4, piece[:, None] < PIECES, 0)
+        entry = tl.load(groups + n[None, :] * (PIECES // 4) + piece[:, None] // 4, inside, 0)
     else:
-        entry = tl.zeros((piece.shape[0], n.shape[0]), tl.int16)
+        entry = tl.zeros(inside.shape, tl.int16)
     return words, entry
+
+
+@triton.jit
+def _multiply_pieces(
+    x: tl.tensor, words: tl.tensor, entry: tl.tensor, piece: tl.tensor, PIECES: tl.constexpr, GROUPED: tl.constexpr
+) -> tl.tensor:
+    """One token's int32 product with each piece [pieces, rows]."""
+    at = x + (piece // 4 * 32 + piece % 4 * 4)[:, None, None] + tl.arange(0, 4)[None, None, :]
+    first, second = tl.load(at, piece[:, None, None] < PIECES, 0), tl.load(at + 16, piece[:, None, None] < PIECES, 0)
+    low = _dot4(words & 0x0F0F0F0F, first, tl.zeros_like(words))
+    total = tl.sum(_dot4((words >> 4) & 0x0F0F0F0F, second, low), 2)
+    if GROUPED:
+        ones = tl.full(first.shape, 0x01010101, tl.int32)
+        inputs = tl.sum(_dot4(ones, second, _dot4(ones, first, tl.zeros_like(first))), 2)
+        total = total * (entry.to(tl.int32) & 255) + (entry.to(tl.int32) >> 8) * inputs
+    return total
 
 
 @triton.jit
@@ -114,54 +132,47 @@ def _qserve_gemv(
     groups: tl.tensor, y: tl.tensor,
     TOKENS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BN: tl.constexpr, BP: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """x [TOKENS, K] and weight [N, K / 2], both as 32-bit words, -> y [TOKENS, N], with dp4a and no shared memory.
+    """x [TOKENS, K] and weight [N, K / 2], both as 32-bit words, -> y [TOKENS, N], with dp4a.
 
-    A thread takes a piece of 32 weights from each of the block's rows. Its first pieces are in registers before the
-    input exists, so a small matrix is read wholly while the kernels before this one run.
+    A thread takes a piece of 32 weights from each of BN rows, and loads its first pieces before the input exists.
+    The grid is one wave of blocks that loop over the rows, so that the LoRA shrink starts beside it.
     """
     PIECES: tl.constexpr = K // 32
-    n, p = tl.program_id(0) * BN + tl.arange(0, BN), tl.arange(0, BP)
-    words, entry = _load_pieces(weight, groups, n % N, p, PIECES)
-    scale = tl.load(scales + n % N)
-    if zeros is not None:
-        zero = tl.load(zeros + n % N)
+    r, p, stride = tl.arange(0, BN), tl.arange(0, BP), tl.num_programs(0) * BN
+    words, entry = _load_pieces(weight, groups, tl.program_id(0) * BN + r, p, N, PIECES)
     wait(PDL)
     release(PDL)
-    totals = (tl.zeros((BP, BN), tl.int32),) * TOKENS
-    for first in tl.static_range(0, PIECES, BP):
-        piece = first + p
-        low, high = words & 0x0F0F0F0F, (words >> 4) & 0x0F0F0F0F
-        step, floor = entry.to(tl.int32) & 255, entry.to(tl.int32) >> 8
-        if first + BP < PIECES:
-            words, entry = _load_pieces(weight, groups, n % N, piece + BP, PIECES)
-        at = x + (piece // 4 * 32 + piece % 4 * 4)[:, None, None] + tl.arange(0, 4)[None, None, :]
-        updated = ()
-        for t in tl.static_range(TOKENS):
-            v0 = tl.load(at + t * (K // 4), piece[:, None, None] < PIECES, 0)
-            v1 = tl.load(at + t * (K // 4) + 16, piece[:, None, None] < PIECES, 0)
-            part = tl.sum(_dot4(high, v1, _dot4(low, v0, tl.zeros_like(low))), 2)
-            if groups is not None:
-                ones = tl.full(v0.shape, 0x01010101, tl.int32)
-                part = part * step + floor * tl.sum(_dot4(ones, v1, _dot4(ones, v0, tl.zeros_like(v0))), 2)
-            updated += (totals[t] + part,)
-        totals = updated
-    for t in tl.static_range(TOKENS):
-        result = tl.sum(totals[t], 0).to(tl.float32) * scale * tl.load(act_scales + t)
+    for row in range(tl.program_id(0) * BN, N, stride):
+        n = row + r
+        scale = tl.load(scales + n, n < N, 0.0)
         if zeros is not None:
-            result -= zero * tl.load(act_sums + t)
-        tl.store(y + t * N + n, result, n < N)
-
-
-def vector_shape(width: int, depth: int) -> tuple[int, int]:
-    """A block's rows, and its threads."""
-    return 4, min(64, max(32, triton.next_power_of_2(depth // 32)))
+            zero = tl.load(zeros + n, n < N, 0.0)
+        totals = (tl.zeros((BP, BN), tl.int32),) * TOKENS
+        for first in tl.static_range(0, PIECES, BP):
+            if first + BP < PIECES:
+                coming = _load_pieces(weight, groups, n, first + BP + p, N, PIECES)
+            else:
+                coming = _load_pieces(weight, groups, n + stride, p, N, PIECES)
+            updated = ()
+            for t in tl.static_range(TOKENS):
+                part = _multiply_pieces(x + t * (K // 4), words, entry, first + p, PIECES, groups is not None)
+                updated += (totals[t] + part,)
+            totals = updated
+            words, entry = coming
+        for t in tl.static_range(TOKENS):
+            result = tl.sum(totals[t], 0).to(tl.float32) * scale * tl.load(act_scales + t)
+            if zeros is not None:
+                result -= zero * tl.load(act_sums + t)
+            tl.store(y + t * N + n, result, n < N)
 
 
 def qserve_gemv(batch: Batch, inputs: Tensors, y: Tensor) -> None:
     (tokens, depth), width = inputs["x"].shape, len(inputs["weight"])
     words = {**inputs, "x": inputs["x"].view(torch.int32), "weight": inputs["weight"].view(torch.int32)}
-    rows, threads = vector_shape(width, depth)
+    rows, threads, resident = 4, 64, 8 if tokens == 1 else 4  # `resident` blocks share a multiprocessor
+    rounds = triton.cdiv(width, rows * resident * batch.launcher.multiprocessors)
     batch.launcher(
-        _qserve_gemv, (triton.cdiv(width, rows),), *_operands(words), y,
-        TOKENS=tokens, N=width, K=depth, BN=rows, BP=threads, num_warps=threads // 32,
+        _qserve_gemv, (triton.cdiv(width, rows * rounds),), *_operands(words), y,
+        TOKENS=tokens, N=width, K=depth, BN=rows, BP=threads, num_warps=threads // 32, num_stages=1,
+        maxnreg=_REGISTERS // (threads * resident),
     )  # fmt: skip
