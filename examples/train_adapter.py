@@ -1,4 +1,4 @@
-"""Trains a small DoRA adapter with PEFT that makes SmolLM2 answer like a pirate. About a minute on a CPU.
+"""Trains a small DoRA adapter with PEFT that makes SmolLM2 answer like a pirate. It takes a few minutes on a CPU.
 
 python examples/train_adapter.py OUTPUT_FOLDER
 """

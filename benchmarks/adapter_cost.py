@@ -1,0 +1,55 @@
+"""Measures `chat` against the number of distinct DoRA adapters and against their rank, and draws both.
+
+python benchmarks/adapter_cost.py measure MODEL RESULTS.json     on a GPU
+python benchmarks/adapter_cost.py draw RESULTS.json PLOT.svg     needs matplotlib
+"""
+
+import json
+import sys
+from pathlib import Path
+
+from tp_runtime import LLM
+from tp_runtime.workloads import WORKLOADS, load_random_adapters, measure
+
+COUNTS, RANKS, ADAPTERS_AT_EACH_RANK = (0, 1, 4, 8, 16, 32), (8, 16, 32, 64), 8
+VLLM = {0: 7511, 32: 2750}  # docs/performance.md says where these come from
+
+
+def curves(llm: LLM) -> dict[str, dict[int, float]]:
+    names = load_random_adapters(llm, max(COUNTS), 16, dora=True)
+    by_count = {count: round(measure(llm, WORKLOADS["chat"], names[:count], repeats=1)) for count in COUNTS}
+    by_rank = {}
+    for rank in RANKS:
+        for name in names:
+            llm.unload_adapter(name)
+        names = load_random_adapters(llm, ADAPTERS_AT_EACH_RANK, rank, dora=True)
+        by_rank[rank] = round(measure(llm, WORKLOADS["chat"], names, repeats=1))
+    return {"by_count": by_count, "by_rank": by_rank}
+
+
+def draw(results: dict[str, dict[str, float]], path: str) -> None:
+    from matplotlib import pyplot
+
+    pyplot.rcParams["svg.fonttype"] = "none"
+    figure, (left, right) = pyplot.subplots(1, 2, figsize=(9, 3.2), sharey=True, layout="constrained")
+    for axes, curve in ((left, results["by_count"]), (right, results["by_rank"])):
+        axes.plot(list(map(int, curve)), list(curve.values()), "o-", label="tp-runtime, DoRA")
+        axes.set_xticks(list(map(int, curve)))
+        axes.grid(alpha=0.3)
+    left.plot(list(VLLM), list(VLLM.values()), "s", label="vLLM 0.26.0, LoRA (an earlier run)")
+    left.set(xlabel="distinct adapters of rank 16", ylabel="output tokens a second", ylim=(0, 9000))
+    right.set(xlabel=f"rank of {ADAPTERS_AT_EACH_RANK} adapters")
+    left.legend(loc="lower left")
+    figure.suptitle("64 requests, Llama-3.1-8B's shape in bfloat16, one H100")
+    figure.savefig(path, metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["measure", model, results]:
+            with LLM(model, load_format="dummy", enable_prefix_caching=False) as llm:
+                Path(results).write_text(json.dumps(curves(llm), indent=1) + "\n")
+        case ["draw", results, plot]:
+            draw(json.loads(Path(results).read_text()), plot)
+        case _:
+            sys.exit(__doc__)
