@@ -145,7 +145,8 @@ def _finish_chunk(
     else:  # one load and a sum: separate loads get a layout in shared memory that is copied four bytes at a time
         split = tl.arange(0, tl.constexpr(HOW.padded_splits))[None, None, :]
         at = y + (rows[None, :, None] * HOW.splits + split) * HOW.width + (offset + n)[:, None, None]
-        total = tl.sum(tl.load(at, inside[:, None, None] & live[None, :, None] & (split < HOW.splits), 0.0), 2)
+        exists = inside[:, None, None] & live[None, :, None] & (split < HOW.splits)
+        total = tl.sum(tl.load(at, exists, 0.0).to(tl.float32), 2)
     if HOW.shrink_splits > 0:
         r = tl.arange(0, 16)
         factors = as_pointer(b, u.dtype) + n[:, None] * rank + r[None, :]
