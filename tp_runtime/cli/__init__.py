@@ -8,7 +8,7 @@ import sys
 import typer
 
 from tp_plugins.errors import TpRuntimeError
-from tp_runtime.cli import batch, bench, build, doctor, generate, serve
+from tp_runtime.cli import batch, bench, build, doctor, generate, quantize, serve
 from tp_runtime.progress import log
 
 _COMMANDS = (
@@ -16,6 +16,7 @@ _COMMANDS = (
     batch.batch,
     serve.serve,
     build.build,
+    quantize.quantize,
     bench.bench,
     doctor.doctor,
 )
