@@ -116,8 +116,7 @@ class Coordinator:
     def _fail(self, request: Request, error: TpRuntimeError) -> None:
         if request in self._quarantine.held:
             del self._quarantine.held[request]
-            request.ended = True
-            request.listener.failed(error)
+            _fail_unscheduled(request, error)
         elif request in self._requests:
             self.scheduler.end(request, error)
 
@@ -238,5 +237,10 @@ class Coordinator:
             self._hand_over(requests)
         except TpRuntimeError:
             for request in requests:
-                request.ended = True
-                request.listener.failed(error)
+                _fail_unscheduled(request, error)
+
+
+def _fail_unscheduled(request: Request, error: TpRuntimeError) -> None:
+    if not request.ended:
+        request.ended, request.adapter = True, None
+        request.listener.failed(error)
