@@ -129,8 +129,8 @@ def variant_reference(model, folder, name, dtype=torch.float32):
         return PeftModel.from_pretrained(_base(model, VARIANTS[name], dtype), folder).eval()
 
 
-def variant_prompt(name):
+def variant_prompt(name, length):
     """It has tokens from both halves of the vocabulary, those that some variant trains, and this one's last."""
     last = VARIANTS[name].vocabulary - 1 if name else VOCABULARY - 1
     generator = torch.Generator().manual_seed(zlib.crc32(str(name).encode()))
-    return [*torch.randint(VOCABULARY - 2, (14,), generator=generator).tolist(), 3, last, 200, 5, 9, last - 1, 1, 150]
+    return [*torch.randint(VOCABULARY - 2, (length - 8,), generator=generator).tolist(), 3, last, 200, 5, 9, last - 1, 1, 150]

@@ -20,7 +20,7 @@ from tp_runtime.adapters import folders, npy, values
 from tp_runtime.adapters.disk import Disk
 from tp_runtime.adapters.peft import Target, match_tensors
 from tp_runtime.adapters.settings import Settings
-from tp_runtime.adapters.version import Description, File, Version
+from tp_runtime.adapters.version import Description, File, Version, fingerprint
 from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.checkpoints.files import read_header, read_json
 from tp_runtime.plan import Plan
@@ -32,7 +32,8 @@ from tp_workers.sources import dtype_of
 
 _SAFETENSORS, _PICKLE = "adapter_model.safetensors", "adapter_model.bin"
 _MAX_HEADER_BYTES = 16 << 20
-_REMEMBERED = 256  # shapes of adapters
+_MAX_WHOLE_BYTES = 8 << 30  # of a file that has to be read into memory
+_REMEMBERED = 64  # shapes of adapters
 
 Read = tuple[Description, File | None, File | None]  # with the copy and the origin
 
@@ -49,7 +50,7 @@ class Reader:
         self._numbers, self._tokenizers = itertools.count(1), folders.Tokenizers()
         self._describe = functools.lru_cache(_REMEMBERED)(self._describe_anew)
         self._check_base_name = functools.lru_cache(_REMEMBERED)(self._warn_of_another_base)
-        self._by_header: dict[bytes, Description] = {}
+        self._by_header: dict[bytes, tuple[Description, dict[str, Stored]]] = {}
 
     def from_memory(self, name: str, tensors: Mapping[str, Tensor], config: Any) -> Version:
         with _naming(name):
@@ -88,27 +89,28 @@ class Reader:
         if (folder / _SAFETENSORS).is_file():
             return self._read_safetensors(settings, folder / _SAFETENSORS, lazily)
         if (folder / _PICKLE).is_file():
-            return self._read_tensors(settings, values.unpickle(folder / _PICKLE))
+            return self._read_tensors(settings, values.unpickle(_small_enough(folder / _PICKLE)))
         raise AdapterError(f"{folder} has neither {_SAFETENSORS} nor {_PICKLE}")
 
     def _read_safetensors(self, settings: Settings, path: Path, lazily: bool) -> Read:
         origin = self._disk.link(path)
         key = hashlib.blake2b(_header(path) + msgspec.msgpack.encode((settings, origin.size))).digest()
-        if lazily and (known := self._by_header.get(key)):
-            return known, None, origin
-        header = read_header(path, AdapterError)
-        tensors = {name: Stored(one.offset, one.shape, one.dtype) for name, one in header.items()}
-        contents = match_tensors(settings, tensors, self._target)
-        description = self._finish(contents, origin, settings.ensure_weight_tying)
-        if not lazily:
-            copy = self._disk.copy(origin)
-            values.check_finite(copy.path, tensors, self._dtype)
-            return description, copy, origin
-        if not contents.modules.keys() & {0, self._target.head} and origin.intact():  # else the numbers had a say
-            if len(self._by_header) >= _REMEMBERED:
-                self._by_header.clear()
-            self._by_header[key] = description
-        return description, None, origin
+        if known := self._by_header.get(key):
+            description, tensors = known
+        else:
+            header = read_header(path, AdapterError)
+            tensors = {name: Stored(one.offset, one.shape, one.dtype) for name, one in header.items()}
+            contents = match_tensors(settings, tensors, self._target)
+            description = self._finish(contents, origin, settings.ensure_weight_tying)
+            if not contents.modules.keys() & {0, self._target.head} and origin.intact():  # else the numbers had a say
+                if len(self._by_header) >= _REMEMBERED:
+                    self._by_header.clear()
+                self._by_header[key] = description, tensors
+        if lazily:
+            return description, None, origin
+        copy = self._disk.copy(origin)
+        values.check_finite(copy.path, tensors, self._dtype)
+        return description, copy, origin
 
     def _read_tensors(self, settings: Settings, given: Any) -> Read:
         tensors = values.check_tensors(given)
@@ -117,6 +119,8 @@ class Reader:
         return self._finish(contents, copy, settings.ensure_weight_tying), copy, None
 
     def _read_npy(self, folder: Path) -> Read:
+        for name in (npy.CONFIG, npy.WEIGHTS):
+            _small_enough(folder / name)
         modules, sites = npy.read_npy(folder, self._target), self._target.sites
         tensors = {f"{sites[n].name}.{role}": one for n, parts in modules.items() for role, one in parts.items()}
         stored, size = values.lay_out(tensors)
@@ -180,6 +184,12 @@ class Reader:
             vocabulary=contents.vocabulary,
             own_tokens=bool(tensors.get(0, {}).keys() & {"weight", "token_rows"}),
         )
+
+
+def _small_enough(path: Path) -> Path:
+    if (found := fingerprint(path)) and found[1] > _MAX_WHOLE_BYTES:
+        raise AdapterError(f"{path.name} is larger than {_MAX_WHOLE_BYTES >> 30} GiB; save the adapter as safetensors")
+    return path
 
 
 def _header(path: Path) -> bytes:

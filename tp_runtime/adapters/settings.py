@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import time
 from collections.abc import Mapping
@@ -35,8 +36,9 @@ _CONVERT = (
     "convert it to plain LoRA with PEFT's save_pretrained(folder, path_initial_model_for_weight_conversion=INITIAL), "
     "where INITIAL holds the adapter as it was saved before training"
 )
-_MATCHING_SECONDS = 5.0
+_MATCHING_SECONDS, _ONE_MATCH_SECONDS = 5.0, 0.5
 _MAX_REPEATS = 10_000
+_PLAIN = regex.compile(r"[\w.]*")
 
 Rank = Annotated[int, msgspec.Meta(ge=1)]
 Ids = Annotated[list[Annotated[int, msgspec.Meta(ge=0)]], msgspec.Meta(max_length=1 << 20)]
@@ -72,7 +74,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             raise AdapterError(f"the PEFT method (peft_type) {method!r:.40} is not supported, only LORA and its DoRA")
         for name, value in config.items():
             if name in _OTHER_MATHS and (value or value == {}):
-                raise AdapterError(f"{name} is set: {_OTHER_MATHS[name]} is not supported")
+                raise AdapterError(f"{name} is not supported: it selects {_OTHER_MATHS[name]}")
             if value and name not in _NO_EFFECT and name not in cls.__struct_fields__:
                 raise AdapterError(
                     f"the unknown field {name:.80}={value!r:.80} is switched on, and may change the answer"
@@ -110,9 +112,13 @@ class Targets:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._compiled: dict[str, Any] = {}
-        self._deadline = time.monotonic() + _MATCHING_SECONDS
+        # Some tools write a key for every module. A plain one can match only a name that ends as it does.
+        keys = (*settings.rank_pattern, *settings.alpha_pattern)
+        self._endings = {key: key.rpartition(".")[2] if _PLAIN.fullmatch(key) else "" for key in keys}
+        self.rank = functools.cache(self._rank)
+        self._deadline = time.thread_time() + _MATCHING_SECONDS
 
-    def rank(self, name: str) -> int:
+    def _rank(self, name: str) -> int:
         return int(self._patterned(self._settings.rank_pattern, name, self._settings.r))
 
     def scale(self, name: str) -> float:
@@ -152,7 +158,10 @@ class Targets:
         return name in entries or any(name[at + 1 :] in entries for at, letter in enumerate(name) if letter == ".")
 
     def _patterned(self, values: Mapping[str, float], name: str, default: float) -> float:
-        return next((value for key, value in values.items() if self._match(rf"(.*\.)?({key})", name)), default)
+        for key, value in values.items():
+            if name.endswith(self._endings[key]) and self._match(rf"(.*\.)?({key})", name):
+                return value
+        return default
 
     def _match(self, pattern: str, name: str) -> Any:
         try:
@@ -161,9 +170,9 @@ class Targets:
                 if repeats > _MAX_REPEATS or len(pattern) > 1 << 16:
                     raise AdapterError(f"the pattern {pattern!r:.80} is too large")
                 self._compiled[pattern] = regex.compile(pattern, cache_pattern=False)
-            if (left := self._deadline - time.monotonic()) <= 0:
+            if (left := self._deadline - time.thread_time()) <= 0:
                 raise TimeoutError
-            return self._compiled[pattern].fullmatch(name, timeout=min(left, 1.0), concurrent=True)
+            return self._compiled[pattern].fullmatch(name, timeout=min(left, _ONE_MATCH_SECONDS), concurrent=False)
         except (regex.error, RecursionError) as error:
             raise AdapterError(f"the pattern {pattern!r:.80} is not a regular expression: {error}") from None
         except TimeoutError:

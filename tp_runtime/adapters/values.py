@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from tp_plugins.errors import AdapterError, ModelError
 from tp_workers.adapter_messages import Stored
-from tp_workers.sources import Files, FileTensor, Range, Slice, Source, bytes_of, name_of
+from tp_workers.sources import Files, FileTensor, Range, Slice, Source, bytes_of, dtype_of, name_of
 
 _CPU = torch.device("cpu")
 _COMPARED_VALUES = 1 << 23  # at a time
@@ -51,13 +52,28 @@ def write(tensors: Mapping[Key, Tensor], path: str) -> None:
 
 
 def check_finite(path: str, tensors: Mapping[str, Stored], dtype: torch.dtype) -> None:
-    for key, stored in tensors.items():
-        for chunk in _chunks(path, stored):
-            bounds = torch.stack(chunk.aminmax())
-            if not bounds.isfinite().all():
-                raise AdapterError(f"the tensor {key} holds NaN or infinity")
-            if not bounds.to(dtype).isfinite().all():
-                raise AdapterError(f"the tensor {key} holds values too large for {name_of(dtype)}")
+    if any(_fault(path, run, dtype) for run in _runs(tensors.values())):
+        for key, stored in tensors.items():
+            if fault := _fault(path, stored, dtype):
+                raise AdapterError(f"the tensor {key} holds {fault}")
+
+
+def _runs(tensors: Iterable[Stored]) -> Iterator[Stored]:
+    """Neighbours of one type, as one vector."""
+    start, stop, dtype = 0, 0, "uint8"
+    for one in [*sorted(tensors, key=lambda stored: stored.offset), Stored(-1, (), "uint8")]:
+        if (one.offset, one.dtype) != (stop, dtype):
+            yield Stored(start, ((stop - start) // dtype_of(dtype).itemsize,), dtype)
+            start, dtype = one.offset, one.dtype
+        stop = one.offset + math.prod(one.shape) * dtype_of(dtype).itemsize
+
+
+def _fault(path: str, stored: Stored, dtype: torch.dtype) -> str:
+    for chunk in _source(path, stored).chunks(Range(0, stored.shape[0]), Files(), _CPU):
+        bounds = torch.stack(chunk.aminmax())
+        if not bounds.to(dtype).isfinite().all():
+            return f"values too large for {name_of(dtype)}" if bounds.isfinite().all() else "NaN or infinity"
+    return ""
 
 
 def equals(path: str, stored: Stored, source: Source, dtype: torch.dtype) -> bool:
@@ -81,7 +97,3 @@ def transposes(path: str, first: Stored, second: Stored) -> bool:
 
 def _source(path: str, stored: Stored) -> FileTensor:
     return FileTensor(stored.shape, stored.dtype, path, stored.offset)
-
-
-def _chunks(path: str, stored: Stored) -> Iterator[Tensor]:
-    return _source(path, stored).chunks(Range(0, stored.shape[0]), Files(), _CPU)

@@ -1,5 +1,6 @@
 """A refusal names its cause and changes nothing."""
 
+import os
 import pickle
 
 import pytest
@@ -53,6 +54,7 @@ def refused(llm):
         ({"modules_to_save": ["lm_head"]}, "lm_head.*missing"),
         ({"trainable_token_indices": [3]}, "trainable_tokens_delta"),
         ({"target_modules": "("}, "not a regular expression"),
+        ({"alpha_pattern": {"(.*)" * 12 + r"\3\4\5\6\7\8\9[!?]": 4}}, "takes too long"),
         ({"rank_pattern": {"(a{999}){999}": 4}}, "too large"),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
@@ -105,6 +107,9 @@ def test_damaged_files(refused, edited):
     for data in (pickled.read_bytes()[:-50], pickle.dumps(ValueError("not a tensor"), protocol=2)):
         pickled.write_bytes(data)
         refused(folder, "cut short, or holds more than tensors")
+    os.truncate(pickled, 9 << 30)
+    refused(folder, "larger than 8 GiB")
+    pickled.unlink()
     (folder / "adapter_config.json").write_text("{")
     refused(folder, "not valid JSON")
     refused(folder / "nowhere", "no folder")

@@ -18,14 +18,16 @@ TIED = [
 ]  # fmt: skip
 
 
-def _run(model, folder, names, ranks, **options):
+def _run(model, folder, names, ranks, length, **options):
     """The adapters' folders, and the answers to one batch that has them all and the base model."""
     folders = {name: write_variant(model, folder / name, name) for name in names}
     with LLM(model, ranks, **ROOMY, **options) as llm:
         for name, path in folders.items():
             llm.load_adapter(name, path, pin=True)  # so that none arrives after the others have finished
         names = [None, *names]
-        return folders, dict(zip(names, llm.generate(list(map(variant_prompt, names)), PARAMS, names), strict=True))
+        return folders, dict(
+            zip(names, llm.generate([variant_prompt(name, length) for name in names], PARAMS, names), strict=True)
+        )
 
 
 @pytest.mark.parametrize(
@@ -43,7 +45,7 @@ def _run(model, folder, names, ranks, **options):
 )
 def test_float32_is_within_a_thousandth_of_peft(ray_session, zoo, tmp_path, family, ranks, names):
     model, wrong = zoo.model(family), {}
-    folders, answers = _run(model, tmp_path, names, ranks, engine="cpu")
+    folders, answers = _run(model, tmp_path, names, ranks, 22, engine="cpu")
     for name, answer in answers.items():
         theirs = variant_reference(model, folders[name], name) if name else zoo.reference(family)
         tokens = answer.prompt_token_ids + answer.token_ids
@@ -64,7 +66,7 @@ def test_float32_is_within_a_thousandth_of_peft(ray_session, zoo, tmp_path, fami
 def test_bfloat16_errs_at_most_twice_as_much_as_peft(ray_session, zoo, tmp_path, family):
     model, wrong = zoo.model(family), {}
     names = list(VARIANTS) if family == "llama" else TIED
-    folders, answers = _run(model, tmp_path, names, 1, dtype="bfloat16", max_num_batched_tokens=256)
+    folders, answers = _run(model, tmp_path, names, 1, 120, dtype="bfloat16", max_num_batched_tokens=256)
     for name in names:
         answer = answers[name]
         tokens = answer.prompt_token_ids + answer.token_ids
