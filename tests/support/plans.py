@@ -16,12 +16,11 @@ class Context:
         if self._segment.ports[name].dynamic:
             self._rows = shape[0]
             assert self._profile.least <= self._rows <= self._profile.most
+        return True
 
     def set_tensor_address(self, name, address):
         self._addresses[name] = address
-
-    def update_device_memory_size_for_shapes(self):
-        return 0
+        return True
 
     def set_device_memory(self, address, size):
         pass
@@ -49,7 +48,9 @@ def run_plans_on_the_cpu(monkeypatch):
     def engine(plans, key, segment, profile):
         def deserialize(data):
             loaded.append(data)
-            stand_in = mock.Mock(create_execution_context=lambda config: Context(segment, profile))
+            stand_in = mock.Mock(
+                device_memory_size_v2=256, create_execution_context=lambda config: Context(segment, profile)
+            )
             stand_in.create_runtime_config().create_runtime_cache().serialize.return_value = b""
             return stand_in
 
@@ -57,6 +58,8 @@ def run_plans_on_the_cpu(monkeypatch):
         return load(plans, key, segment, profile)
 
     monkeypatch.setattr(execution.Plans, "_engine", engine)
+    monkeypatch.setattr(device, "runtime", mock.Mock())
+    monkeypatch.setattr(device, "_checked", lambda result: 0)
     monkeypatch.setattr(device, "is_capturing", lambda stream: False)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: types.SimpleNamespace(cuda_stream=0))
     return loaded

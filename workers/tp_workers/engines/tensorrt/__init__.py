@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor
 
 from tp_plugins.batch import Batch
 from tp_plugins.contract import Plugin, Tensors, TensorSpec
+from tp_plugins.epilogue import Epilogue
+from tp_plugins.launcher import Launcher
+from tp_plugins.lora import Lora
 from tp_workers.engines import Program
 from tp_workers.engines.cuda import launch
 from tp_workers.engines.tensorrt.cutting import cut
+from tp_workers.engines.tensorrt.device import Branch
 from tp_workers.engines.tensorrt.execution import Plans, Runner, allocate
 from tp_workers.engines.tensorrt.library import PLUGIN_LAYERS, toolchain
 from tp_workers.engines.tensorrt.lowering import Segment
@@ -23,30 +30,59 @@ from tp_workers.network import Network
 from tp_workers.recipes import Context
 
 plans = functools.cache(Plans)  # a process is one rank
+_branch = functools.cache(Branch)
+
+
+@dataclass(frozen=True)
+class _ShrinkFirst(Launcher):
+    """Launches an epilogue while its product runs on the branch. Only the shrink does not read the product."""
+
+    def __call__(self, kernel: Any, *arguments: Any, **constants: Any) -> None:
+        if not kernel.fn.__module__.startswith(Lora.__module__):
+            _branch().join()
+        super().__call__(kernel, *arguments, **constants)
 
 
 class _Program:
-    """Cuts the network at its first run, which shows the widths and types of its inputs."""
+    """Cuts the network at its first run, which shows the widths and types of its inputs.
+
+    TensorRT's kernels do not release their dependents early, as ours do. So that the LoRA shrink still hides behind
+    the product, a plan that an epilogue follows runs on a second stream.
+    """
 
     def __init__(self, network: Network, stored: Mapping[str, Tensor], context: Context) -> None:
         self._network, self._stored, self._context = fuse(network), stored, context
         self._walk: Walk | None = None
         self._runners: dict[int, Runner] = {}
+        self._beside: set[int] = set()  # the plans that run on the branch, and their epilogues
 
     def __call__(self, batch: Batch, *inputs: Tensor) -> tuple[Tensor, ...]:
-        if self._walk is None:
-            network = self._network
-            read = {value for node in network.nodes for value in node.inputs.values()}
-            given = {value: Port.fixed(TensorSpec.of(self._stored[value])) for value in read if value in self._stored}
-            given |= {name: Port.per_token(TensorSpec.of(x)) for name, x in zip(network.inputs, inputs, strict=True)}
-            network = cut(network, given, PLUGIN_LAYERS)
-            self._runners = {id(n.op): Runner(n.op, plans()) for n in network.nodes if isinstance(n.op, Segment)}
-            self._walk = Walk(network, self._stored, self._context, self._apply)
+        self._walk = self._walk or self._cut(inputs)
         return self._walk(batch, *inputs)
 
+    def _cut(self, inputs: Sequence[Tensor]) -> Walk:
+        network, stored = self._network, self._stored
+        read = {value for node in network.nodes for value in node.inputs.values()}
+        given = {value: Port.fixed(TensorSpec.of(stored[value])) for value in read if value in stored}
+        given |= {name: Port.per_token(TensorSpec.of(x)) for name, x in zip(network.inputs, inputs, strict=True)}
+        network = cut(network, given, PLUGIN_LAYERS)
+        for node, after in itertools.zip_longest(network.nodes, network.nodes[1:]):
+            if isinstance(node.op, Segment):
+                self._runners[id(node.op)] = Runner(node.op, plans(), self._context.device)
+                if BESIDE and after and isinstance(after.op, Epilogue) and after.inputs["x"] not in node.outputs:
+                    self._beside |= {id(node.op), id(after.op)}
+        return Walk(network, stored, self._context, self._apply)
+
     def _apply(self, plugin: Plugin, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
-        runner = self._runners.get(id(plugin))
-        return runner(batch, inputs) if runner else launch(plugin, batch, inputs, allocate)
+        beside = id(plugin) in self._beside and not batch.launcher.compile_only
+        if runner := self._runners.get(id(plugin)):
+            return runner(batch, inputs, _branch() if beside else None)
+        if beside:
+            batch = replace(batch, launcher=_ShrinkFirst(**vars(batch.launcher)))
+        return launch(plugin, batch, inputs, allocate)
+
+
+BESIDE = True
 
 
 def build(network: Network, stored: Mapping[str, Tensor], context: Context) -> Program:

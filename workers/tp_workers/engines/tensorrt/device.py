@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from tp_plugins.errors import ConfigError, RankError
 
 try:
@@ -30,6 +32,15 @@ def card() -> str:
     return f"{properties.name.decode().rstrip(chr(0))} (sm_{properties.major}{properties.minor})"
 
 
+def use(where: torch.device) -> None:
+    """Each thread has a current GPU of its own."""
+    _checked(runtime.cudaSetDevice(where.index))
+
+
+def wait_for(stream: int) -> None:
+    _checked(runtime.cudaStreamSynchronize(stream))
+
+
 def is_capturing(stream: int) -> bool:
     status = _checked(runtime.cudaStreamIsCapturing(stream))
     return status != runtime.cudaStreamCaptureStatus.cudaStreamCaptureStatusNone
@@ -39,14 +50,21 @@ class Branch:
     """A second stream. What is enqueued on it between `fork` and `join` becomes a parallel branch of a CUDA graph."""
 
     def __init__(self) -> None:
-        self.stream = int(_checked(runtime.cudaStreamCreateWithFlags(runtime.cudaStreamNonBlocking)))
+        self._stream = int(_checked(runtime.cudaStreamCreateWithFlags(runtime.cudaStreamNonBlocking)))
         self._event = _checked(runtime.cudaEventCreateWithFlags(runtime.cudaEventDisableTiming))
+        self._trunk: int | None = None
 
-    def fork(self, trunk: int) -> None:
-        self._order(trunk, self.stream)
+    def fork(self, trunk: int) -> int:
+        """Returns the stream, which now waits for all that the trunk holds."""
+        self._order(trunk, self._stream)
+        self._trunk = trunk
+        return self._stream
 
-    def join(self, trunk: int) -> None:
-        self._order(self.stream, trunk)
+    def join(self) -> None:
+        """Have the trunk wait for the branch, unless it already does."""
+        if self._trunk is not None:
+            self._order(self._stream, self._trunk)
+            self._trunk = None
 
     def _order(self, first: int, second: int) -> None:
         _checked(runtime.cudaEventRecord(self._event, first))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import bisect
+import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from tp_workers.engines.tensorrt.library import JUST_IN_TIME, LOG, trt
 from tp_workers.engines.tensorrt.lowering import PROFILES, Profile, Segment, build_plan
 from tp_workers.engines.tensorrt.store import Store
 
+_COMPILERS = 16
 _ALIGNMENT = 256  # of every address that TensorRT is given
 # TensorRT-RTX compiles a kernel for each token count that it meets, so it is shown only these.
 ROUND_COUNTS = (1, 16, 32, 64, 128, 256, 384, 512, 768, 1024, 1536, *range(2048, 8192, 1024), *range(8192, 65537, 4096))
@@ -42,28 +45,32 @@ def _with_room(x: Tensor, rows: int) -> Tensor:
 
 
 class Plans:
-    """The plans that this process has loaded."""
+    """The plans that this process has loaded. They run one at a time, so they share their scratch memory."""
 
     def __init__(self) -> None:
         self.store = Store()
         self.prebuilt: dict[str, bytes] = {}  # from an engine folder
         self._loaded: dict[str, Plan] = {}
+        self._scratch = torch.empty(0, dtype=torch.uint8)
         self._runtime: Any = None
 
-    def get(self, segment: Segment, profile: Profile) -> Plan:
+    def get(self, segment: Segment, profile: Profile, where: torch.device) -> Plan:
         key = segment.key(profile)
         if key not in self._loaded:
-            self._loaded[key] = Plan(segment, self._engine(key, segment, profile), self.store, f"{key}.kernels")
+            engine = self._engine(key, segment, profile)
+            if engine.device_memory_size_v2 > len(self._scratch):
+                self._scratch = torch.empty(engine.device_memory_size_v2, dtype=torch.uint8, device=where)
+            self._loaded[key] = Plan(segment, engine, self._scratch, self.store, f"{key}.kernels")
         return self._loaded[key]
 
     def _engine(self, key: str, segment: Segment, profile: Profile) -> Any:
         adapter.register()
         self._runtime = self._runtime or trt.Runtime(LOG)
         data = self.prebuilt.pop(key, None) or self.store.get(f"{key}.plan")
-        engine = data and self._runtime.deserialize_cuda_engine(data)
-        if not engine:
+        engine = self._runtime.deserialize_cuda_engine(data) if data else None
+        if engine is None:
             data = build_plan(segment, profile)
-            if not (engine := self._runtime.deserialize_cuda_engine(data)):
+            if (engine := self._runtime.deserialize_cuda_engine(data)) is None:
                 raise LOG.failure(f"load a plan on {device.card()}")
             self.store.put(f"{key}.plan", data)
         return engine
@@ -72,13 +79,15 @@ class Plans:
 class Plan:
     """A loaded plan. Layers of one shape take turns in it, each with its own addresses.
 
-    A CUDA graph depends on the state of the execution context that it was captured from. So each token count that a
-    graph may use has a context of its own, whose shapes never change.
+    A CUDA graph depends on the state of the execution context that it was captured from. So each token count that is
+    prepared has a context of its own, whose shapes never change. Other counts share one.
     """
 
-    def __init__(self, segment: Segment, engine: Any, store: Store, kernels: str) -> None:
-        self._segment, self._engine, self._store, self._kernels = segment, engine, store, kernels
-        self._contexts: dict[int | None, Any] = {}
+    def __init__(self, segment: Segment, engine: Any, scratch: Tensor, store: Store, kernels: str) -> None:
+        self._segment, self._engine, self._scratch = segment, engine, scratch
+        self._store, self._kernels = store, kernels
+        self.prepared: dict[int, Any] = {}
+        self._shared: Any = None
         self._config = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         if JUST_IN_TIME:
             self._config = engine.create_runtime_config()
@@ -90,56 +99,90 @@ class Plan:
                 self._cache.deserialize(saved)
             self._config.set_runtime_cache(self._cache)
 
-    def enqueue(self, batch: Batch, tensors: Tensors, rows: int, stream: int) -> Tensor:
-        """`tensors` has the inputs and outputs by name. Returns the scratch memory, which the plan is still using."""
-        new = rows not in self._contexts and (JUST_IN_TIME or batch.launcher.compile_only)
-        if new and device.is_capturing(stream):
-            raise RankError(f"a TensorRT plan met {rows} tokens for the first time while a graph was being captured")
-        owner = rows if new or rows in self._contexts else None
-        context = self._contexts.get(owner) or self._contexts.setdefault(owner, self._context())
-        network, ports = self._segment.network, self._segment.ports
-        if new or owner is None:
-            for name in network.inputs:
-                context.set_input_shape(name, ports[name].at(rows).shape)
-        for name in (*network.inputs, *network.outputs):
-            context.set_tensor_address(name, tensors[name].data_ptr())
-        size = context.update_device_memory_size_for_shapes()
-        scratch = torch.empty(size, dtype=torch.uint8, device=batch.tokens.device)
-        context.set_device_memory(scratch.data_ptr(), size)
-        with adapter.calling(batch, tensors):
-            if not context.execute_async_v3(stream):
-                raise LOG.failure(f"run a plan on {rows} tokens")
-        if new and JUST_IN_TIME:
-            self._store.put(self._kernels, bytes(self._cache.serialize()))
-        return scratch
+    def prepare(self, batch: Batch, tensors: Tensors, rows: int, stream: int) -> None:
+        """Make this count's context and run it once, with no useful result. Threads may prepare several at once."""
+        device.use(batch.tokens.device)
+        context, scratch = self._context(), torch.empty_like(self._scratch)
+        self._set_shapes(context, rows)
+        context.set_device_memory(scratch.data_ptr(), len(scratch))
+        self._execute(context, batch, tensors, stream)
+        device.wait_for(stream)
+        context.set_device_memory(self._scratch.data_ptr(), len(self._scratch))
+        self.prepared[rows] = context
+
+    def save_kernels(self) -> None:
+        self._store.put(self._kernels, bytes(self._cache.serialize()))
+
+    def enqueue(self, batch: Batch, tensors: Tensors, rows: int, stream: int) -> None:
+        """`tensors` has the inputs, outputs and resident tensors by name."""
+        if (context := self.prepared.get(rows)) is None:
+            _refuse_capture(stream, rows)
+            context = self._shared = self._shared or self._context()
+            self._set_shapes(context, rows)
+            context.set_device_memory(self._scratch.data_ptr(), len(self._scratch))
+        self._execute(context, batch, tensors, stream)
 
     def _context(self) -> Any:
         if (context := self._engine.create_execution_context(self._config)) is None:
             raise LOG.failure("make an execution context")
         return context
 
+    def _set_shapes(self, context: Any, rows: int) -> None:
+        for name in self._segment.network.inputs:
+            if not context.set_input_shape(name, self._segment.ports[name].at(rows).shape):
+                raise LOG.failure(f"give a plan {rows} tokens")
+
+    def _execute(self, context: Any, batch: Batch, tensors: Tensors, stream: int) -> None:
+        names = (*self._segment.network.inputs, *self._segment.network.outputs)
+        with adapter.calling(batch, tensors):
+            bound = all(context.set_tensor_address(name, tensors[name].data_ptr()) for name in names)
+            if not bound or not context.execute_async_v3(stream):
+                raise LOG.failure("run a plan")
+
+
+def _refuse_capture(stream: int, rows: int) -> None:
+    if device.is_capturing(stream):
+        raise RankError(f"a TensorRT plan met {rows} tokens for the first time while a graph was being captured")
+
 
 class Runner:
     """Runs one segment, through the plan for the batch's token count."""
 
-    def __init__(self, segment: Segment, plans: Plans) -> None:
-        self._segment, self._plans = segment, plans
+    def __init__(self, segment: Segment, plans: Plans, where: torch.device) -> None:
+        self._segment, self._plans, self._device = segment, plans, where
         self._by_profile: dict[Profile, Plan] = {}
         self._dynamic = [name for name in segment.network.inputs if segment.ports[name].dynamic]
 
-    def __call__(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
-        """The outputs, then memory that must outlive the launch."""
-        segment, where = self._segment, batch.tokens.device
+    def __call__(self, batch: Batch, inputs: Tensors, branch: device.Branch | None = None) -> tuple[Tensor, ...]:
+        """The outputs, then memory that must outlive the launch. With `branch`, the caller must join it."""
         tokens = len(inputs[self._dynamic[0]]) if self._dynamic else 1
-        rows = rounded(tokens)
-        ports = {name: segment.ports[name] for name in segment.network.outputs}
-        outputs = {name: port.at(rows).empty(where) for name, port in ports.items()}
-        tensors = {**inputs, **{name: _with_room(inputs[name], rows) for name in self._dynamic}, **outputs}
-        scratch = self._plan(rows).enqueue(batch, tensors, rows, torch.cuda.current_stream().cuda_stream)
-        return *(outputs[name][:tokens] if port.dynamic else outputs[name] for name, port in ports.items()), scratch
+        rows, stream = rounded(tokens), torch.cuda.current_stream().cuda_stream
+        ports = {name: self._segment.ports[name] for name in self._segment.network.outputs}
+        outputs = {name: port.at(rows).empty(self._device) for name, port in ports.items()}
+        padded = {name: _with_room(inputs[name], rows) for name in self._dynamic}
+        tensors, plan = {**inputs, **padded, **outputs}, self._plan(rows)
+        if batch.launcher.compile_only:
+            if not JUST_IN_TIME:  # these are the graphs' sizes, and plugin layers have kernels to compile
+                (plan.enqueue if rows in plan.prepared else plan.prepare)(batch, tensors, rows, stream)
+        else:
+            if JUST_IN_TIME and rows not in plan.prepared:
+                self._compile_up_to(batch, tensors, rows, stream)
+            plan.enqueue(batch, tensors, rows, branch.fork(stream) if branch else stream)
+        results = (outputs[name][:tokens] if port.dynamic else outputs[name] for name, port in ports.items())
+        return *results, *padded.values()
+
+    def _compile_up_to(self, batch: Batch, tensors: Tensors, most: int, stream: int) -> None:
+        """A rank runs its largest batch as it starts, so that no step has to wait for the compiler."""
+        _refuse_capture(stream, most)
+        plans = {rows: self._plan(rows) for rows in ROUND_COUNTS if rows <= most}
+        missing = {rows: plan for rows, plan in plans.items() if rows not in plan.prepared}
+        with ThreadPoolExecutor(min(_COMPILERS, len(os.sched_getaffinity(0)))) as pool:
+            list(pool.map(lambda rows: missing[rows].prepare(batch, tensors, rows, stream), missing))
+        for plan in set(missing.values()):
+            plan.save_kernels()
 
     def _plan(self, rows: int) -> Plan:
         profile = next(profile for profile in PROFILES if rows <= profile.most)
         if profile not in self._by_profile:
-            self._by_profile[profile] = self._plans.get(self._segment, profile)
+            self._by_profile[profile] = self._plans.get(self._segment, profile, self._device)
         return self._by_profile[profile]

@@ -17,7 +17,7 @@ from tp_plugins.contract import Plugin
 from tp_plugins.gemm import Gemm
 from tp_plugins.matmul import MatMul
 from tp_workers.engines.tensorrt import adapter
-from tp_workers.engines.tensorrt.library import JUST_IN_TIME, LOG, TYPES, toolchain, trt
+from tp_workers.engines.tensorrt.library import LOG, TYPES, toolchain, trt
 from tp_workers.engines.tensorrt.ports import Port
 from tp_workers.network import Network, Node
 from tp_workers.sources import dtype_of
@@ -133,8 +133,6 @@ def build_plan(segment: Segment, profile: Profile) -> bytes:
     config = builder.create_builder_config()
     config.clear_flag(trt.BuilderFlag.TF32)  # float32 means float32, as on the other engines
     config.max_aux_streams = 0
-    if JUST_IN_TIME:
-        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # which stream capture needs
     shapes = builder.create_optimization_profile()
     for name in segment.network.inputs:
         if (port := segment.ports[name]).dynamic:
