@@ -40,16 +40,17 @@ class Context:
 
 
 def run_plans_on_the_cpu(monkeypatch):
-    """Every plan is still built by TensorRT, or taken from the cache. Returns the list of those that are loaded."""
+    """Every plan is still built by TensorRT, or taken from the cache. Plugins run their references."""
+    from tp_workers.engines import tensorrt
     from tp_workers.engines.tensorrt import device, execution
 
-    loaded, load = [], execution.Plans._engine
+    load = execution.Plans._engine
 
     def engine(plans, key, segment, profile):
         def deserialize(data):
-            loaded.append(data)
             stand_in = mock.Mock(
-                device_memory_size_v2=256, create_execution_context=lambda config: Context(segment, profile)
+                device_memory_size_v2=256,
+                create_execution_context=lambda config: Context(segment.tuned(profile), profile),
             )
             stand_in.create_runtime_config().create_runtime_cache().serialize.return_value = b""
             return stand_in
@@ -58,8 +59,8 @@ def run_plans_on_the_cpu(monkeypatch):
         return load(plans, key, segment, profile)
 
     monkeypatch.setattr(execution.Plans, "_engine", engine)
+    monkeypatch.setattr(tensorrt, "launch", lambda plugin, batch, inputs, allocate: plugin.reference(batch, inputs))
     monkeypatch.setattr(device, "runtime", mock.Mock())
     monkeypatch.setattr(device, "_checked", lambda result: 0)
     monkeypatch.setattr(device, "is_capturing", lambda stream: False)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: types.SimpleNamespace(cuda_stream=0))
-    return loaded

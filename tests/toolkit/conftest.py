@@ -23,6 +23,13 @@ class LocalSession(Session):
         return device.type, ask
 
 
+_NETWORKS = (
+    "test_a_gated_mlp",
+    "test_gemm",
+    "test_lora_and_dora_take_the_pointers_of_the_linear_layer_that_they_accompany",
+    "test_several_modules_on_one_input",
+    "test_weight_index_picks_an_expert",
+)
 _SESSIONS = [
     *(f"cpu-{ranks}" for ranks in (1, 2, 3)),
     "cuda-local",
@@ -53,9 +60,17 @@ def sessions(request):
 
 
 @pytest.fixture(params=_SESSIONS)
-def session(request, sessions, monkeypatch):
-    if request.param == "tensorrt-local" and not torch.cuda.is_available():
-        run_plans_on_the_cpu(monkeypatch)
+def session(request, sessions, monkeypatch, tmp_path_factory):
+    """Without a GPU, only tests of a whole network take the interpreter's time."""
+    if request.param == "cuda-local" and not torch.cuda.is_available() and request.node.originalname not in _NETWORKS:
+        pytest.skip("needs a CUDA device")
+    if request.param == "tensorrt-local":
+        from tp_workers.engines.tensorrt import plans
+        from tp_workers.engines.tensorrt.store import Store
+
+        monkeypatch.setattr(plans(), "store", Store(tmp_path_factory.getbasetemp() / "plans"))
+        if not torch.cuda.is_available():
+            run_plans_on_the_cpu(monkeypatch)
     return sessions(request.param)
 
 

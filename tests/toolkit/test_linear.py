@@ -1,12 +1,13 @@
 """Every option of the linear layers, against an unsharded float64 reference."""
 
+import dataclasses
 import itertools
 
 import pytest
 import torch
 from torch.nn import functional
 
-from tests.support.layers import TOKENS, assert_close, linear, matrix, mixed, params_for
+from tests.support.layers import TOKENS, Adapter, assert_close, linear, matrix, mixed, params_for
 from tp_runtime.toolkit import AllReduceParams, ColumnLinear, Fp8Params, Linear, RowLinear, gemm, silu_mul
 
 FP8 = torch.float8_e4m3fn
@@ -58,14 +59,24 @@ def test_a_gated_mlp(session, gather_output, with_adapters):
 @both_kinds
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_dtype_casts_the_weight_and_the_input(session, kind, dtype):
-    if session.engine != "cpu" and dtype == torch.bfloat16 and not torch.cuda.is_available():
-        pytest.skip("the interpreter computes bfloat16 wrongly")
     x, weight, bias, adapters = torch.randn(TOKENS, 50), matrix(*SHAPE), torch.randn(37), mixed(SHAPE)
     layer = kind(weight, bias, dtype=dtype, max_lora_rank=20)
     y = session.run(layer, x, params_for(session, layer, adapters))
     assert_close(y, linear(x, weight, bias, adapters), dtype)
     strict = kind(weight.to(dtype), strict_dtype=True)
     assert_close(session.run(strict, x.to(dtype)), linear(x, weight), dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_a_deep_product_for_few_tokens_and_for_many(session, dtype):
+    """The GPU engines split its depth for the few."""
+    weight, adapter = matrix(40, 2048).to(dtype), Adapter.random((40, 2048), 8, dora=True)
+    layer = ColumnLinear(weight, max_lora_rank=8)
+    params = params_for(session, layer, [adapter], types=[0])
+    for tokens in (3, 260):
+        x = torch.randn(tokens, 2048).to(dtype)
+        y = session.run(layer, x, dataclasses.replace(params, host_context_lengths=[tokens]))
+        assert_close(y, linear(x, weight, None, [adapter], [tokens]), dtype)
 
 
 def test_float16_products_are_summed_in_float32(session):

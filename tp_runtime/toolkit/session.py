@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import math
 import tempfile
 import threading
@@ -159,7 +160,7 @@ class Session:
         bell = stack.enter_context(contextlib.closing(Bell()))
         group = stack.enter_context(contextlib.closing(RankGroup(launcher, self._size, folder, bell)))
         group.launch()
-        return launcher.device, lambda commands: group.ask(commands, Done)
+        return launcher.device, functools.partial(group.ask, kind=Done)
 
     def _trace(self) -> Trace:
         self._check_open()

@@ -51,7 +51,7 @@ def programs_of(rank, engine):
 def test_every_family_gives_the_references_answer_with_the_plans_that_build_foresees(kernel_device, plans, zoo, family):
     rank = adapted_rank(zoo.model(family), kernel_device)
     ours, theirs = programs_of(rank, "tensorrt"), programs_of(rank, "cpu")
-    for sequences in (PREFILL, DECODE) if kernel_device.type == "cuda" else (PREFILL,):
+    for sequences in (PREFILL, DECODE):
         batch = rank.planner.plan(sequences)
         torch.testing.assert_close(logits(ours, batch), logits(theirs, batch), atol=2e-4, rtol=1e-4)
     assert set(plans._loaded) <= set(needed_plans(rank.build))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from torch import Tensor
@@ -34,13 +34,20 @@ _branch = functools.cache(Branch)
 
 
 @dataclass(frozen=True)
-class _ShrinkFirst(Launcher):
-    """Launches an epilogue while its product runs on the branch. Only the shrink does not read the product."""
+class _AfterPlan(Launcher):
+    """Launches the epilogue of a product that may be running on the branch. Only the shrink does not read it.
+
+    The shrink is not in the shadow of a kernel that has waited for its input, so it may not start early.
+    """
+
+    inner: Launcher = field(default_factory=Launcher)
 
     def __call__(self, kernel: Any, *arguments: Any, **constants: Any) -> None:
-        if not kernel.fn.__module__.startswith(Lora.__module__):
+        if kernel.fn.__module__.startswith(Lora.__module__):
+            replace(self.inner, pdl=False)(kernel, *arguments, **constants)
+        else:
             _branch().join()
-        super().__call__(kernel, *arguments, **constants)
+            self.inner(kernel, *arguments, **constants)
 
 
 class _Program:
@@ -53,8 +60,9 @@ class _Program:
     def __init__(self, network: Network, stored: Mapping[str, Tensor], context: Context) -> None:
         self._network, self._stored, self._context = fuse(network), stored, context
         self._walk: Walk | None = None
-        self._runners: dict[int, Runner] = {}
-        self._beside: set[int] = set()  # the plans that run on the branch, and their epilogues
+        self._runners: dict[int, Runner] = {}  # here and below, an operator is known by its id
+        self._on_branch: set[int] = set()
+        self._epilogues: set[int] = set()  # that follow a plan
 
     def __call__(self, batch: Batch, *inputs: Tensor) -> tuple[Tensor, ...]:
         self._walk = self._walk or self._cut(inputs)
@@ -69,20 +77,21 @@ class _Program:
         for node, after in itertools.zip_longest(network.nodes, network.nodes[1:]):
             if isinstance(node.op, Segment):
                 self._runners[id(node.op)] = Runner(node.op, plans(), self._context.device)
-                if BESIDE and after and isinstance(after.op, Epilogue) and after.inputs["x"] not in node.outputs:
-                    self._beside |= {id(node.op), id(after.op)}
+                if after and isinstance(after.op, Epilogue):
+                    self._epilogues.add(id(after.op))
+                    if after.inputs["x"] not in node.outputs:
+                        self._on_branch.add(id(node.op))
         return Walk(network, stored, self._context, self._apply)
 
     def _apply(self, plugin: Plugin, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
-        beside = id(plugin) in self._beside and not batch.launcher.compile_only
+        launcher = batch.launcher
         if runner := self._runners.get(id(plugin)):
+            beside = id(plugin) in self._on_branch and not launcher.compile_only
             return runner(batch, inputs, _branch() if beside else None)
-        if beside:
-            batch = replace(batch, launcher=_ShrinkFirst(**vars(batch.launcher)))
+        if id(plugin) in self._epilogues:
+            settings = {one.name: getattr(launcher, one.name) for one in fields(Launcher)}
+            batch = replace(batch, launcher=_AfterPlan(**settings, inner=launcher))
         return launch(plugin, batch, inputs, allocate)
-
-
-BESIDE = True
 
 
 def build(network: Network, stored: Mapping[str, Tensor], context: Context) -> Program:

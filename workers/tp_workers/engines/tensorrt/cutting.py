@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from tp_plugins.contract import MatrixProduct, Plugin
 from tp_workers.engines.tensorrt.library import TYPES
-from tp_workers.engines.tensorrt.lowering import Segment, is_native
+from tp_workers.engines.tensorrt.lowering import Segment
+from tp_workers.engines.tensorrt.native import is_native
 from tp_workers.engines.tensorrt.ports import Port, infer_ports
 from tp_workers.network import Network, Node
 from tp_workers.sources import dtype_of
@@ -21,6 +22,7 @@ def cut(network: Network, given: Mapping[str, Port], plugin_layers: bool) -> Net
 
     `given` has the ports of the inputs, weights and caches. Collectives always stay outside.
     """
+    summed = {node.outputs for node in network.nodes if isinstance(node.op, MatrixProduct) and node.op.partials}
     network = replace(network, nodes=tuple(_whole_product(node, plugin_layers) for node in network.nodes))
     ports = infer_ports(network, given)
     stored = set(given) - set(network.inputs)
@@ -37,18 +39,21 @@ def cut(network: Network, given: Mapping[str, Port], plugin_layers: bool) -> Net
     nodes: list[Node] = []
     for inside, group in itertools.groupby(network.nodes, fits):
         run = list(group)
-        nodes += [_segment(run, ports, stored, readers)] if inside else run
+        partials = run[-1].outputs in summed and not plugin_layers
+        nodes += [_segment(run, ports, stored, readers, partials)] if inside else run
     return replace(network, nodes=tuple(nodes))
 
 
 def _whole_product(node: Node, plugin_layers: bool) -> Node:
-    """Inside a plan a product gives no partial sums, whose shape changes with the token count."""
+    """A plugin's partials change their shape with the token count, which a plan cannot follow."""
     if isinstance(node.op, MatrixProduct) and (plugin_layers or is_native(node.op)):
         return replace(node, op=replace(node.op, partials=False))
     return node
 
 
-def _segment(nodes: Sequence[Node], ports: Mapping[str, Port], stored: set[str], readers: Counter[str]) -> Node:
+def _segment(
+    nodes: Sequence[Node], ports: Mapping[str, Port], stored: set[str], readers: Counter[str], partials: bool
+) -> Node:
     """Values are renamed by position, so that layers of one shape give equal segments and share a plan."""
     made = [value for node in nodes for value in node.outputs]
     read = Counter(value for node in nodes for value in node.inputs.values())
@@ -65,5 +70,5 @@ def _segment(nodes: Sequence[Node], ports: Mapping[str, Port], stored: set[str],
         ),
         tuple(names[value] for value in outputs),
     )
-    segment = Segment(inner, {names[value]: ports[value] for value in names})
+    segment = Segment(inner, {names[value]: ports[value] for value in names}, partials)
     return Node(segment, {names[value]: value for value in (*inputs, *resident)}, tuple(outputs))  # type: ignore[arg-type]

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-
 from tp_plugins.errors import ConfigError, RankError
 
 try:
@@ -30,15 +28,6 @@ def card() -> str:
     except (RankError, RuntimeError) as error:
         raise ConfigError(f"standard TensorRT builds plans on a GPU, and there is none here ({error})") from error
     return f"{properties.name.decode().rstrip(chr(0))} (sm_{properties.major}{properties.minor})"
-
-
-def use(where: torch.device) -> None:
-    """Each thread has a current GPU of its own."""
-    _checked(runtime.cudaSetDevice(where.index))
-
-
-def wait_for(stream: int) -> None:
-    _checked(runtime.cudaStreamSynchronize(stream))
 
 
 def is_capturing(stream: int) -> bool:

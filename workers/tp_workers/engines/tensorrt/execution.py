@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import bisect
-import os
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -18,7 +17,6 @@ from tp_workers.engines.tensorrt.library import JUST_IN_TIME, LOG, trt
 from tp_workers.engines.tensorrt.lowering import PROFILES, Profile, Segment, build_plan
 from tp_workers.engines.tensorrt.store import Store
 
-_COMPILERS = 16
 _ALIGNMENT = 256  # of every address that TensorRT is given
 # TensorRT-RTX compiles a kernel for each token count that it meets, so it is shown only these.
 ROUND_COUNTS = (1, 16, 32, 64, 128, 256, 384, 512, 768, 1024, 1536, *range(2048, 8192, 1024), *range(8192, 65537, 4096))
@@ -58,9 +56,9 @@ class Plans:
         key = segment.key(profile)
         if key not in self._loaded:
             engine = self._engine(key, segment, profile)
-            if engine.device_memory_size_v2 > len(self._scratch):
-                self._scratch = torch.empty(engine.device_memory_size_v2, dtype=torch.uint8, device=where)
-            self._loaded[key] = Plan(segment, engine, self._scratch, self.store, f"{key}.kernels")
+            if (size := max(engine.device_memory_size_v2, _ALIGNMENT)) > len(self._scratch):
+                self._scratch = torch.empty(size, dtype=torch.uint8, device=where)
+            self._loaded[key] = Plan(segment.tuned(profile), engine, self._scratch, self.store, f"{key}.kernels")
         return self._loaded[key]
 
     def _engine(self, key: str, segment: Segment, profile: Profile) -> Any:
@@ -85,7 +83,8 @@ class Plan:
 
     def __init__(self, segment: Segment, engine: Any, scratch: Tensor, store: Store, kernels: str) -> None:
         self._segment, self._engine, self._scratch = segment, engine, scratch
-        self._store, self._kernels = store, kernels
+        self._store, self._kernels, self._device = store, kernels, scratch.device
+        self.ports = {name: segment.ports[name] for name in segment.network.outputs}
         self.prepared: dict[int, Any] = {}
         self._shared: Any = None
         self._config = trt.ExecutionContextAllocationStrategy.USER_MANAGED
@@ -99,19 +98,20 @@ class Plan:
                 self._cache.deserialize(saved)
             self._config.set_runtime_cache(self._cache)
 
-    def prepare(self, batch: Batch, tensors: Tensors, rows: int, stream: int) -> None:
-        """Make this count's context and run it once, with no useful result. Threads may prepare several at once."""
-        device.use(batch.tokens.device)
-        context, scratch = self._context(), torch.empty_like(self._scratch)
-        self._set_shapes(context, rows)
-        context.set_device_memory(scratch.data_ptr(), len(scratch))
-        self._execute(context, batch, tensors, stream)
-        device.wait_for(stream)
-        context.set_device_memory(self._scratch.data_ptr(), len(self._scratch))
-        self.prepared[rows] = context
+    def outputs(self, rows: int) -> dict[str, Tensor]:
+        return {name: port.at(rows).empty(self._device) for name, port in self.ports.items()}
 
-    def save_kernels(self) -> None:
-        self._store.put(self._kernels, bytes(self._cache.serialize()))
+    def prepare(self, batch: Batch, inputs: Tensors, counts: Iterable[int], stream: int) -> None:
+        """Give each count its context, and run that once on the inputs' first rows, since a first run may compile."""
+        missing = [rows for rows in counts if rows not in self.prepared]
+        for rows in missing:
+            _refuse_capture(stream, rows)
+            context = self._context()
+            self._set_shapes(context, rows)
+            self._execute(context, batch, {**inputs, **self.outputs(rows)}, stream)
+            self.prepared[rows] = context
+        if missing and JUST_IN_TIME:
+            self._store.put(self._kernels, bytes(self._cache.serialize()))
 
     def enqueue(self, batch: Batch, tensors: Tensors, rows: int, stream: int) -> None:
         """`tensors` has the inputs, outputs and resident tensors by name."""
@@ -119,12 +119,12 @@ class Plan:
             _refuse_capture(stream, rows)
             context = self._shared = self._shared or self._context()
             self._set_shapes(context, rows)
-            context.set_device_memory(self._scratch.data_ptr(), len(self._scratch))
         self._execute(context, batch, tensors, stream)
 
     def _context(self) -> Any:
         if (context := self._engine.create_execution_context(self._config)) is None:
             raise LOG.failure("make an execution context")
+        context.set_device_memory(self._scratch.data_ptr(), len(self._scratch))
         return context
 
     def _set_shapes(self, context: Any, rows: int) -> None:
@@ -157,32 +157,22 @@ class Runner:
         """The outputs, then memory that must outlive the launch. With `branch`, the caller must join it."""
         tokens = len(inputs[self._dynamic[0]]) if self._dynamic else 1
         rows, stream = rounded(tokens), torch.cuda.current_stream().cuda_stream
-        ports = {name: self._segment.ports[name] for name in self._segment.network.outputs}
-        outputs = {name: port.at(rows).empty(self._device) for name, port in ports.items()}
         padded = {name: _with_room(inputs[name], rows) for name in self._dynamic}
-        tensors, plan = {**inputs, **padded, **outputs}, self._plan(rows)
-        if batch.launcher.compile_only:
-            if not JUST_IN_TIME:  # these are the graphs' sizes, and plugin layers have kernels to compile
-                (plan.enqueue if rows in plan.prepared else plan.prepare)(batch, tensors, rows, stream)
-        else:
-            if JUST_IN_TIME and rows not in plan.prepared:
-                self._compile_up_to(batch, tensors, rows, stream)
-            plan.enqueue(batch, tensors, rows, branch.fork(stream) if branch else stream)
-        results = (outputs[name][:tokens] if port.dynamic else outputs[name] for name, port in ports.items())
-        return *results, *padded.values()
+        inputs, compile_only = {**inputs, **padded}, batch.launcher.compile_only
+        plan = self._plan(next(profile for profile in PROFILES if rows <= profile.most))
+        if JUST_IN_TIME and rows not in plan.prepared:
+            # A rank runs its largest batch as it starts, so no later step has to wait for the compiler.
+            for profile in PROFILES:
+                if counts := [count for count in ROUND_COUNTS if profile.least <= count <= min(rows, profile.most)]:
+                    self._plan(profile).prepare(batch, inputs, counts, stream)
+        elif compile_only:  # these are the graphs' counts
+            plan.prepare(batch, inputs, [rows], stream)
+        outputs = plan.outputs(rows)
+        if not (compile_only and JUST_IN_TIME):  # plugin layers have kernels to compile for each batch
+            plan.enqueue(batch, {**inputs, **outputs}, rows, branch.fork(stream) if branch else stream)
+        return *(y[:tokens] if plan.ports[name].dynamic else y for name, y in outputs.items()), *padded.values()
 
-    def _compile_up_to(self, batch: Batch, tensors: Tensors, most: int, stream: int) -> None:
-        """A rank runs its largest batch as it starts, so that no step has to wait for the compiler."""
-        _refuse_capture(stream, most)
-        plans = {rows: self._plan(rows) for rows in ROUND_COUNTS if rows <= most}
-        missing = {rows: plan for rows, plan in plans.items() if rows not in plan.prepared}
-        with ThreadPoolExecutor(min(_COMPILERS, len(os.sched_getaffinity(0)))) as pool:
-            list(pool.map(lambda rows: missing[rows].prepare(batch, tensors, rows, stream), missing))
-        for plan in set(missing.values()):
-            plan.save_kernels()
-
-    def _plan(self, rows: int) -> Plan:
-        profile = next(profile for profile in PROFILES if rows <= profile.most)
+    def _plan(self, profile: Profile) -> Plan:
         if profile not in self._by_profile:
             self._by_profile[profile] = self._plans.get(self._segment, profile, self._device)
         return self._by_profile[profile]

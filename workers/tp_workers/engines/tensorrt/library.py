@@ -62,7 +62,9 @@ LOG = _Log()
 @functools.cache
 def toolchain() -> Toolchain:
     """Everything besides the network that decides whether a plan can be used."""
-    sources = b"".join(Path(__file__).with_name(name).read_bytes() for name in ("lowering.py", "adapter.py"))
+    sources = b"".join(
+        Path(__file__).with_name(name).read_bytes() for name in ("adapter.py", "lowering.py", "native.py")
+    )
     return Toolchain(
         library=f"{_NAME} {trt.__version__}",
         card="any" if JUST_IN_TIME else device.card(),

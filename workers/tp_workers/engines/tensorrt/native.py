@@ -1,0 +1,113 @@
+"""The operators that become TensorRT's own layers. A plugin with such a form adds one line to `NATIVE`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tp_plugins.activation import SiluMul
+from tp_plugins.add import Add
+from tp_plugins.batch import Batch
+from tp_plugins.bias import Bias
+from tp_plugins.cast import Cast
+from tp_plugins.contract import Plugin, Specs, Tensors, TensorSpec
+from tp_plugins.gemm import Gemm
+from tp_plugins.matmul import MatMul
+from tp_workers.engines.tensorrt.library import JUST_IN_TIME, TYPES, trt
+from tp_workers.sources import dtype_of
+
+Definition = Any  # trt.INetworkDefinition
+Operand = Any  # trt.ITensor
+
+SPLITS = 4
+_FLOAT = trt.DataType.FLOAT
+_HALVES = np.array([0], np.int32), np.array([1], np.int32)  # TensorRT reads constants only when it builds
+
+
+class SplitGemm(Plugin, frozen=True):
+    """`Gemm` as partials [tokens, SPLITS, N], each from one run of K, for an epilogue to sum.
+
+    TensorRT-RTX divides a product only by its outputs, so a few tokens and a narrow weight leave most of a GPU idle.
+    As a batch of products, the same work makes SPLITS times the blocks.
+    """
+
+    @staticmethod
+    def pays(width: int, depth: int) -> bool:
+        return width <= 8192 and depth >= 2048 and depth % (64 * SPLITS) == 0
+
+    def outputs(self, inputs: Specs) -> tuple[TensorSpec, ...]:
+        return (TensorSpec((inputs["x"].shape[0], SPLITS, inputs["weight"].shape[0]), inputs["x"].dtype),)
+
+    def reference(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
+        return (torch.einsum("tsk,nsk->tsn", *(inputs[role].unflatten(1, (SPLITS, -1)) for role in ("x", "weight"))),)
+
+
+def _cast(net: Definition, x: Operand, dtype: Any) -> Operand:
+    return net.add_cast(x, dtype).get_output(0)
+
+
+def _combine(net: Definition, a: Operand, how: str, b: Operand) -> Operand:
+    return net.add_elementwise(a, b, getattr(trt.ElementWiseOperation, how)).get_output(0)
+
+
+def _shuffle(net: Definition, x: Operand, shape: tuple[int, ...] = (), order: tuple[int, ...] = ()) -> Operand:
+    """Reshape, where 0 keeps a dimension, and then permute."""
+    layer = net.add_shuffle(x)
+    if shape:
+        layer.reshape_dims = shape
+    if order:
+        layer.second_transpose = order
+    return layer.get_output(0)
+
+
+def _product(net: Definition, a: Operand, transa: bool, b: Operand, transb: bool) -> Operand:
+    """With the accuracy that the other engines have."""
+    ways = {False: trt.MatrixOperation.NONE, True: trt.MatrixOperation.TRANSPOSE}
+
+    def multiply(left: Operand, right: Operand) -> Operand:
+        return net.add_matrix_multiply(left, ways[transa], right, ways[transb]).get_output(0)
+
+    if a.dtype == trt.DataType.HALF:  # the casts are fused away, and keep the sums from being float16
+        return _cast(net, multiply(_cast(net, a, _FLOAT), _cast(net, b, _FLOAT)), a.dtype)
+    if a.dtype == _FLOAT and JUST_IN_TIME:
+        # TensorRT-RTX rounds float32 operands to 11 bits whatever its flags say. Their first 8 bits pass unchanged,
+        # and the rest is so small that rounding it costs little.
+        high_a, high_b = (_cast(net, _cast(net, x, trt.DataType.BF16), _FLOAT) for x in (a, b))
+        low_a, low_b = _combine(net, a, "SUB", high_a), _combine(net, b, "SUB", high_b)
+        rest = _combine(net, multiply(high_a, low_b), "SUM", multiply(low_a, b))
+        return _combine(net, multiply(high_a, high_b), "SUM", rest)
+    return multiply(a, b)
+
+
+def _split_gemm(net: Definition, op: SplitGemm, inputs: Mapping[str, Operand]) -> Operand:
+    (width, depth), swap = inputs["weight"].shape, (1, 0, 2)
+    x = _shuffle(net, inputs["x"], (0, SPLITS, depth // SPLITS), swap)
+    weight = _shuffle(net, inputs["weight"], (width, SPLITS, depth // SPLITS), swap)
+    return _shuffle(net, _product(net, x, False, weight, True), order=swap)
+
+
+def _silu_mul(net: Definition, op: SiluMul, inputs: Mapping[str, Operand]) -> Operand:
+    y = inputs["y"]
+    halves = _shuffle(net, _cast(net, y, _FLOAT), (0, 2, y.shape[1] // 2))
+    gate, up = (net.add_gather(halves, net.add_constant((), index).get_output(0), 1).get_output(0) for index in _HALVES)
+    sigmoid = net.add_activation(gate, trt.ActivationType.SIGMOID).get_output(0)
+    return _cast(net, _combine(net, _combine(net, sigmoid, "PROD", gate), "PROD", up), y.dtype)
+
+
+NATIVE: dict[type, Callable[[Definition, Any, Mapping[str, Operand]], Operand]] = {
+    Add: lambda net, op, inputs: _combine(net, inputs["a"], "SUM", inputs["b"]),
+    Bias: lambda net, op, inputs: _combine(net, inputs["y"], "SUM", _shuffle(net, inputs["bias"], (1, -1))),
+    Cast: lambda net, op, inputs: _cast(net, inputs["x"], TYPES[dtype_of(op.dtype)]),
+    Gemm: lambda net, op, inputs: _product(net, inputs["x"], False, inputs["weight"], True),
+    MatMul: lambda net, op, inputs: _product(net, inputs["a"], op.transa, inputs["b"], op.transb),
+    SiluMul: _silu_mul,
+    SplitGemm: _split_gemm,
+}
+
+
+def is_native(op: object) -> bool:
+    return type(op) in NATIVE and getattr(op, "native", True)
