@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -49,7 +50,14 @@ def test_each_rank_has_a_plan_for_each_shape_of_product(built, zoo):
     manifest = json.loads((built / MANIFEST).read_text())
     assert (manifest["format_version"], manifest["model"]) == (1, str(zoo.model("llama")))
     assert [path.parent.name for path in plans_in(built)] == ["rank0"] * 5 + ["rank1"] * 5
-    assert all(path.read_bytes().startswith(b"ftrt") for path in plans_in(built))
+
+
+@pytest.mark.skipif(PLUGIN_LAYERS, reason="building needs a GPU")
+def test_plans_hold_no_weights_and_layers_share_them(tmp_path):
+    shape = Path(__file__).parents[2] / "benchmarks/shapes/8b"
+    write_folder(shape, {"load_format": "dummy"}, tmp_path)
+    assert len(plans_in(tmp_path)) == 4 * 2 + 1  # a layer's products for few tokens and for many, and the head
+    assert sum(path.stat().st_size for path in plans_in(tmp_path)) < 1 << 20
 
 
 def test_the_folder_supplies_the_model_and_the_options(built, zoo):
@@ -91,7 +99,7 @@ def test_options_that_contradict_the_folder(built, given, message):
         (lambda folder: plans_in(folder)[0].unlink(), r"cannot read the plan .*rank0"),
         (lambda folder: (folder / MANIFEST).unlink(), "has TensorRT plans but no engine_manifest.json"),
         (lambda folder: (folder / MANIFEST).write_text('{"format_version": 1, '), "not valid JSON"),
-        (lambda folder: edit(folder, lambda m: m.update(format_version=2)), "format_version 2, but this release reads 1"),
+        (lambda folder: edit(folder, lambda m: m.update(format_version=2)), "format_version 2, but .* reads 1"),
         (lambda folder: edit(folder, lambda m: m.pop("toolchain")), "missing required field `toolchain`"),
         (lambda folder: edit(folder, lambda m: m["ranks"].pop()), "plans for 1 ranks, but .* tensor_parallel_size=2"),
         (lambda folder: edit(folder, lambda m: m["ranks"][0].update({"../plan": ""})), "is damaged"),

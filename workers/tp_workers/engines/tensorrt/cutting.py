@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from tp_plugins.contract import MatrixProduct, Plugin
 from tp_workers.engines.tensorrt.library import TYPES
 from tp_workers.engines.tensorrt.lowering import Segment
-from tp_workers.engines.tensorrt.native import is_native
+from tp_workers.engines.tensorrt.native import SplitGemm, is_native
 from tp_workers.engines.tensorrt.ports import Port, infer_ports
 from tp_workers.network import Network, Node
 from tp_workers.sources import dtype_of
@@ -39,8 +39,9 @@ def cut(network: Network, given: Mapping[str, Port], plugin_layers: bool) -> Net
     nodes: list[Node] = []
     for inside, group in itertools.groupby(network.nodes, fits):
         run = list(group)
-        partials = run[-1].outputs in summed and not plugin_layers
-        nodes += [_segment(run, ports, stored, readers, partials)] if inside else run
+        split = inside and not plugin_layers and run[-1].outputs in summed
+        split = split and SplitGemm.pays(*ports[run[-1].inputs["weight"]].shape)
+        nodes += [_segment(run, ports, stored, readers, split)] if inside else run
     return replace(network, nodes=tuple(nodes))
 
 
@@ -52,7 +53,7 @@ def _whole_product(node: Node, plugin_layers: bool) -> Node:
 
 
 def _segment(
-    nodes: Sequence[Node], ports: Mapping[str, Port], stored: set[str], readers: Counter[str], partials: bool
+    nodes: Sequence[Node], ports: Mapping[str, Port], stored: set[str], readers: Counter[str], split: bool
 ) -> Node:
     """Values are renamed by position, so that layers of one shape give equal segments and share a plan."""
     made = [value for node in nodes for value in node.outputs]
@@ -70,5 +71,5 @@ def _segment(
         ),
         tuple(names[value] for value in outputs),
     )
-    segment = Segment(inner, {names[value]: ports[value] for value in names}, partials)
+    segment = Segment(inner, {names[value]: ports[value] for value in names}, split)
     return Node(segment, {names[value]: value for value in (*inputs, *resident)}, tuple(outputs))  # type: ignore[arg-type]

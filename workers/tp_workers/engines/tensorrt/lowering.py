@@ -38,7 +38,7 @@ class Segment(Plugin, frozen=True):
 
     network: Network
     ports: dict[str, Port]
-    partials: bool = False  # whether the last node is a `Gemm` whose reader can sum partials
+    split: bool = False  # whether the last node, a `Gemm`, becomes a `SplitGemm` for few tokens
 
     def key(self, profile: Profile) -> str:
         """Names the plan. Whatever would make a plan stale changes its key."""
@@ -47,7 +47,7 @@ class Segment(Plugin, frozen=True):
     def tuned(self, profile: Profile) -> Segment:
         """What the plan for this profile computes."""
         *before, last = self.network.nodes
-        if not self.partials or profile != PROFILES[0] or not SplitGemm.pays(*self.ports[last.inputs["weight"]].shape):
+        if not self.split or profile != PROFILES[0]:
             return self
         network = replace(self.network, nodes=(*before, replace(last, op=SplitGemm())))
         return Segment(network, infer_ports(network, self.ports))
