@@ -32,7 +32,9 @@ def read_pickle(path: Path) -> dict[str, FileTensor | InlineTensor]:
         if isinstance(value, int | float):
             tensors[name] = InlineTensor.of(torch.tensor(float(value)))
         elif torch.is_tensor(value) and value.is_contiguous():
-            start = value.untyped_storage()._checkpoint_offset + value.storage_offset() * value.element_size()
+            storage = value.untyped_storage()._checkpoint_offset
+            assert storage is not None
+            start = storage + int(value.storage_offset()) * value.element_size()
             tensors[name] = FileTensor(tuple(value.shape), name_of(value.dtype), str(path), start)
         elif torch.is_tensor(value):
             tensors[name] = InlineTensor.of(mapped()[name])

@@ -75,7 +75,7 @@ class Fp8Gemm(MatrixProduct, frozen=True):
         return fp8_tiling(tokens, width, depth, _grouped(inputs), self._narrow(tokens), self.partials)
 
     def _card_has_fp8(self, device: torch.device) -> bool:
-        found = _has_fp8(device)
+        found = has_fp8(device)
         if not found and self.route != "auto":
             card = torch.cuda.get_device_name(device)
             raise ConfigError(f"the FP8 route {self.route} needs FP8 tensor cores, which {card} lacks; use dequantize")
@@ -87,5 +87,5 @@ def _grouped(inputs: Specs) -> bool:
 
 
 @functools.cache
-def _has_fp8(device: torch.device) -> bool:
+def has_fp8(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
