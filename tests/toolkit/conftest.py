@@ -23,19 +23,21 @@ class LocalSession(Session):
         return device.type, ask
 
 
-_NETWORKS = (
+# The interpreter and ranks that share a GPU are slow, so they run only these.
+_WHOLE_NETWORKS = (
     "test_a_gated_mlp",
-    "test_gemm",
     "test_lora_and_dora_take_the_pointers_of_the_linear_layer_that_they_accompany",
     "test_several_modules_on_one_input",
-    "test_weight_index_picks_an_expert",
 )
-_SESSIONS = [
-    *(f"cpu-{ranks}" for ranks in (1, 2, 3)),
-    "cuda-local",
-    "tensorrt-local",
-    *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda-2", "tensorrt-2")),
-]
+
+
+def pytest_generate_tests(metafunc):
+    if "session" in metafunc.fixturenames:
+        names, on_gpu = ["cpu-1", "cpu-2", "cpu-3", "tensorrt-local"], ["cuda-local"]
+        if metafunc.function.__name__ in _WHOLE_NETWORKS:
+            names, on_gpu = [*names, "cuda-local"], ["cuda-2", "tensorrt-2"]
+        names += [pytest.param(name, marks=pytest.mark.gpu) for name in on_gpu]
+        metafunc.parametrize("session", names, indirect=True)
 
 
 @pytest.fixture(scope="session")
@@ -59,11 +61,8 @@ def sessions(request):
         session.close()
 
 
-@pytest.fixture(params=_SESSIONS)
+@pytest.fixture
 def session(request, sessions, monkeypatch, tmp_path_factory):
-    """Without a GPU, only tests of a whole network take the interpreter's time."""
-    if request.param == "cuda-local" and not torch.cuda.is_available() and request.node.originalname not in _NETWORKS:
-        pytest.skip("needs a CUDA device")
     if request.param == "tensorrt-local":
         from tp_workers.engines.tensorrt import plans
         from tp_workers.engines.tensorrt.store import Store

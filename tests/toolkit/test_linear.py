@@ -153,7 +153,7 @@ def rounded(x, scale):
 
 
 @both_kinds
-@pytest.mark.parametrize("route", ["auto", "low-latency", "general", "dequantize"])
+@pytest.mark.parametrize("route", ["auto", "overlapped", "low-latency", "general", "dequantize"])
 @pytest.mark.parametrize("already_fp8", [False, True])
 def test_static_fp8(session, kind, route, already_fp8):
     """The operands lie on FP8's grid, so the layer adds no error of its own."""
@@ -163,6 +163,14 @@ def test_static_fp8(session, kind, route, already_fp8):
     layer = kind(weight8 if already_fp8 else weight, bias, dtype="float16", use_fp8=scales, max_lora_rank=20)
     y = session.run(layer, x8 if already_fp8 else x, params_for(session, layer, adapters))
     assert_close(y, linear(x, weight, bias, adapters), torch.float16)
+
+
+def test_the_overlapped_route_cuts_a_long_batch_across_its_requests(sessions):
+    session, adapters, lengths = sessions("cpu-2"), mixed(SHAPE), [100, 1, 150, 1, 48]
+    x, weight = rounded(torch.randn(300, 50), 2**-5).float() * 2**-5, rounded(matrix(*SHAPE), 2**-9).float() * 2**-9
+    layer = RowLinear(weight, use_fp8=Fp8Params(2**-9, 2**-5, "overlapped"))
+    y = session.run(layer, x, params_for(session, layer, adapters, lengths=lengths))
+    assert_close(y, linear(x, weight, None, adapters, lengths))
 
 
 @both_kinds

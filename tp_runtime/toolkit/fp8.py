@@ -19,7 +19,7 @@ from tp_workers.matrices.reading import Named
 from tp_workers.recipes import InputScale
 from tp_workers.sources import InlineTensor
 
-Route = Literal["auto", "low-latency", "general", "dequantize"]
+Route = Literal["auto", "overlapped", "low-latency", "general", "dequantize"]
 
 
 @dataclass(frozen=True)

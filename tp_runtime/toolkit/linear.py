@@ -186,9 +186,9 @@ class RowLinear(_Linear):
         name = self._input(x, wanted)
 
         def total(net: Builder) -> str:
-            return self._add_biases(
-                trace, net, net.sum_over_ranks(self._product(trace, net, name, bool(adapters))), biases
-            )
+            y = self._product(trace, net, name, bool(adapters))
+            y = net.sum_over_ranks(y, overlapped=net.quantization.fp8_route == "overlapped")
+            return self._add_biases(trace, net, y, biases)
 
         if norm is None:
             h = trace.emit(form, total, adapters)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import torch
 
 from tp_plugins.errors import TpRuntimeError
-from tp_workers import communicators, messages
+from tp_workers import communicators, engines, messages
 from tp_workers.adapter_messages import AdapterCommand
 from tp_workers.communicators import Board, Communicator, Group
 from tp_workers.head import Picks
@@ -70,8 +70,9 @@ class Rank:
             case _ if isinstance(command, ToolkitCommand):
                 self._link.send(self._workbench.obey(command))
             case messages.Build():
-                if command.prebuilt:
-                    self._adopt(command.prebuilt)
+                engine = engines.load(command.engine)
+                if command.prebuilt and (notice := engine.adopt(command.prebuilt)):
+                    self._link.send(messages.Notice(f"Rank {self._seat.rank}: {notice}"))
                 connected = {group: self._connect(group) for group in command.shard.groups}
                 context = Context(self._seat.device, self._seat.files, connected)
                 self._model = Model(command, self._seat.rank, context, self._progress)
@@ -81,12 +82,6 @@ class Rank:
 
     def _connect(self, group: Group) -> Communicator:
         return self._seat.connect(group, self._seat.rank, self._seat.device, self._link)
-
-    def _adopt(self, prebuilt: messages.Prebuilt) -> None:
-        from tp_workers.engines import tensorrt
-
-        if notice := tensorrt.adopt(prebuilt):
-            self._link.send(messages.Notice(f"Rank {self._seat.rank}: {notice}"))
 
     def _progress(self, loaded: int) -> None:
         self._link.send(messages.Progress(loaded))

@@ -6,13 +6,20 @@ import msgspec
 import pytest
 import torch
 
+from tests.support.kernels import adapter_table, assert_close, make_batch, randn
 from tests.support.local import LocalRank
 from tp_plugins.adapter_table import ModuleWeights
 from tp_plugins.batch import Sequences
 from tp_plugins.gemm import Gemm
-from tp_workers.engines.tensorrt import execution
+from tp_plugins.launcher import Launcher
+from tp_plugins.lora import Lora
+from tp_workers.engines import cpu, cuda, tensorrt
+from tp_workers.engines.tensorrt import execution, lowering
 from tp_workers.engines.tensorrt.ahead import needed_plans
+from tp_workers.engines.tensorrt.device import Branch
 from tp_workers.engines.tensorrt.library import PLUGIN_LAYERS
+from tp_workers.network import Network, Node
+from tp_workers.recipes import Context
 
 PREFILL = Sequences(list(range(21)), [5, 14, 2], [0, 0, 0], [0, 1, 2], [[3], [1], [2]])
 DECODE = Sequences([7, 8, 9], [1, 1, 1], [5, 14, 2], [0, 1, 2], [[3], [1], [2]])
@@ -106,9 +113,29 @@ def test_with_plugin_layers_a_rank_is_one_plan(plans, zoo):
     assert len(plans._loaded) == 1
 
 
-def test_plans_are_cached_and_stale_or_damaged_ones_are_rebuilt(kernel_device, plans, zoo, tmp_path, monkeypatch):
-    from tp_workers.engines.tensorrt import lowering
+def test_only_the_shrink_runs_before_a_split_product_has_ended(kernel_device, plans, monkeypatch):
+    events, table = [], adapter_table(kernel_device, 2048, (40,))
+    batch, _ = make_batch("decode", table)
 
+    class Recording(Launcher):
+        def __call__(self, kernel, *arguments, **constants):
+            events.append((kernel.fn.__module__.split(".")[1], self.pdl))
+            Launcher()(kernel, *arguments, **constants)
+
+    order = Branch._order
+    monkeypatch.setattr(Branch, "_order", lambda *given: events.append("wait") or order(*given))
+    monkeypatch.setattr(tensorrt, "launch", cuda.launch)
+    inputs = {"x": randn(5, 2048, device=kernel_device), "weight": randn(40, 2048, device=kernel_device, scale=0.02)}
+    nodes = Node(Gemm(), {"x": "x", "weight": "weight"}, ("y",)), Node(Lora(0, (40,)), {"x": "x", "y": "y"}, ("z",))
+    arguments = Network(("x",), nodes, ("z",)), {"weight": inputs["weight"]}, Context(kernel_device, None, {})
+    (ours,) = tensorrt.build(*arguments)(dataclasses.replace(batch, launcher=Recording(pdl=True)), inputs["x"])
+    assert_close(ours, cpu.build(*arguments)(batch, inputs["x"])[0], ours.dtype)
+    if not PLUGIN_LAYERS:
+        assert events == ["wait", ("lora", False), "wait", ("epilogue", True)]
+        assert [port.shape for plan in plans._loaded.values() for port in plan.ports.values()] == [(-1, 4, 40)]
+
+
+def test_plans_are_cached_and_stale_or_damaged_ones_are_rebuilt(kernel_device, plans, zoo, tmp_path, monkeypatch):
     rank, built = LocalRank(zoo.model("llama"), kernel_device, dtype="float32"), []
     batch, hidden = rank.planner.plan(DECODE), torch.randn(3, 96, device=kernel_device)
     monkeypatch.setattr(execution, "build_plan", lambda *given: built.append(given) or lowering.build_plan(*given))

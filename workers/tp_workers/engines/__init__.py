@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Mapping
+from types import ModuleType
 
 from torch import Tensor
 
@@ -20,6 +21,11 @@ _ENGINES = {
 }
 
 
+def load(engine: str) -> ModuleType:
+    """Raises if the engine's libraries are missing."""
+    return importlib.import_module(_ENGINES[engine])
+
+
 def build(engine: str, network: Network, stored: Mapping[str, Tensor], context: Context) -> Program:
     """`stored` holds the weights and caches. A program looks them up when it runs, so a cache may be replaced."""
-    return importlib.import_module(_ENGINES[engine]).build(network, stored, context)
+    return load(engine).build(network, stored, context)

@@ -14,7 +14,8 @@ from tp_plugins.errors import ConfigError, RankError
 from tp_workers.engines.tensorrt import device
 from tp_workers.messages import Toolchain
 
-_NAME = next((name for name in ("tensorrt", "tensorrt_rtx") if importlib.util.find_spec(name)), None)
+_FOUND = map(importlib.util.find_spec, ("tensorrt", "tensorrt_rtx"))
+_NAME = next((spec.name for spec in _FOUND if spec and spec.origin), None)  # a bare folder of the name has no origin
 if _NAME is None:
     raise ConfigError(
         "engine='tensorrt' needs TensorRT: pip install 'tp-runtime[tensorrt]' or 'tp-runtime[tensorrt-rtx]'"
@@ -24,9 +25,10 @@ try:
 except (ImportError, OSError) as error:
     raise ConfigError(f"{_NAME} is installed but does not import: {error}") from error
 
-PLUGIN_LAYERS = hasattr(trt.INetworkDefinition, "add_plugin_v3")
 # TensorRT-RTX builds a plan for no card in particular, and compiles kernels for each shape where the plan runs.
 JUST_IN_TIME = hasattr(trt, "DynamicShapesKernelSpecializationStrategy")
+# Plans that compile just in time are given padding rows, which a plugin's batch would not describe.
+PLUGIN_LAYERS = hasattr(trt.INetworkDefinition, "add_plugin_v3") and not JUST_IN_TIME
 
 TYPES = {
     torch.float32: trt.DataType.FLOAT,

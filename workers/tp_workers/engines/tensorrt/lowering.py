@@ -66,6 +66,8 @@ def define(net: Definition, segment: Segment) -> None:
             tensors[node.outputs[0]] = NATIVE[type(node.op)](net, node.op, inputs)
         else:
             layer = net.add_plugin_v3(list(inputs.values()), [], _plugin(node, inputs, ports))
+            if layer is None:
+                raise LOG.failure(f"add a layer for {node.op}")
             tensors.update({value: layer.get_output(index) for index, value in enumerate(node.outputs)})
     for name in segment.network.outputs:
         tensors[name].name = name
