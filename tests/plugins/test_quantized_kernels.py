@@ -89,6 +89,17 @@ def test_a_norm_rounds_its_own_output(batch, rand, name, depth):
     assert_same_rounding(rounded, ROUNDINGS[name].reference(batch, inputs | {"x": normed}))
 
 
+@pytest.mark.parametrize("name", ROUNDINGS)
+@pytest.mark.parametrize(("depth", "offset"), [(171, 30), (14336, 0)])
+def test_the_activation_rounds_its_own_output(batch, rand, name, depth, offset):
+    op, y = msgspec.structs.replace(ROUNDINGS[name], offset=offset, gated=True), rand(5, 2 * depth)
+    codes, *rest = op.run(batch, rounding_inputs(name, y))
+    expected_codes, *expected_rest = op.reference(batch, rounding_inputs(name, y.float()))
+    apart = (codes.view(torch.int8).int() - expected_codes.view(torch.int8).int()).abs()
+    assert apart.max() <= 1 and apart.float().mean() < 0.002  # the two sigmoids may part a tie differently
+    torch.testing.assert_close(rest[0], expected_rest[0], rtol=1e-5, atol=0)
+
+
 def fp8_operands(batch, rand, name, tokens, width, depth, offset, blocks):
     padded, x = padded_depth(offset, depth), rand(tokens, depth)
     weight = torch.nn.functional.pad(rand(width, depth, scale=100), (offset, padded - offset - depth))

@@ -4,7 +4,7 @@ import torch
 from tests.support.kernels import adapter_table, assert_close, check, make_batch, model_dtype, randn
 from tests.support.local import LocalRank
 from tp_plugins.attention import PagedAttention
-from tp_plugins.batch import PAGE
+from tp_plugins.batch import PAGE, Sequences
 from tp_plugins.dora import Dora
 from tp_plugins.fp8_gemm import Fp8Gemm
 from tp_plugins.lora import Lora
@@ -13,6 +13,7 @@ from tp_plugins.rope import Rope
 from tp_workers import engines
 from tp_workers.communicators import Communicator
 from tp_workers.fusion import fuse
+from tp_workers.long_steps import without_adapters
 from tp_workers.network import AllReduce, Network, Node
 from tp_workers.recipes import Context
 from tp_workers.sources import Files, name_of
@@ -23,6 +24,15 @@ def test_each_norm_rounds_the_input_of_the_product_after_it(zoo, quantization, p
     body = LocalRank(zoo.model("llama"), torch.device("cpu"), quantization=quantization).build.shard.networks["body"]
     names = [type(node.op).__name__ for node in fuse(body).nodes]
     assert [names[index - 1] for index, name in enumerate(names) if name == product] == ["RmsNorm", "Quantize"] * 4
+
+
+def test_without_adapters_the_activation_rounds_its_output_too(kernel_device, zoo):
+    rank = LocalRank(zoo.model("mistral"), kernel_device, quantization="w4a8", dtype="float32")
+    body = without_adapters(rank.build.shard.networks["body"])
+    assert [node.op.gated for node in fuse(body).nodes if isinstance(node.op, Quantize)] == [False, True] * 2
+    batch = rank.planner.plan(Sequences(list(range(9)), [9], [0], [0], [[0]]))
+    fused, unfused = (engines.build(engine, body, rank.stored, rank.context) for engine in ("cuda", "cpu"))
+    assert (fused(batch, batch.tokens)[0] - unfused(batch, batch.tokens)[0]).abs().median() < 1e-4
 
 
 class Doubling(Communicator):

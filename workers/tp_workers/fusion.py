@@ -63,16 +63,29 @@ def _bias_into_norm(first: Node, second: Node) -> list[Node] | None:
     return [replace(second, inputs=second.inputs | {"x": first.inputs["y"], "bias": first.inputs["bias"]})]
 
 
+def _quantize_in_activation(first: Node, second: Node) -> list[Node] | None:
+    if not isinstance(first.op, SiluMul) or not isinstance(second.op, Quantize) or second.op.gated:
+        return None
+    return [Node(replace(second.op, gated=True), second.inputs | {"x": first.inputs["y"]}, second.outputs)]
+
+
 def _quantize_in_norm(first: Node, second: Node) -> list[Node] | None:
     norm, op = first.op, second.op
-    if not isinstance(norm, RmsNorm) or not isinstance(op, Quantize) or norm.quantize or op.offset:
+    if not isinstance(norm, RmsNorm) or not isinstance(op, Quantize) or norm.quantize or op.offset or op.gated:
         return None
     if second.inputs["x"] != first.outputs[0] or len(first.outputs) != 2:
         return None
     return [Node(replace(norm, quantize=op), second.inputs | first.inputs, first.outputs + second.outputs)]
 
 
-RULES: tuple[Rule, ...] = (_take_partials, _absorb_dora, _absorb_bias, _absorb_tail, _bias_into_norm)
+RULES: tuple[Rule, ...] = (
+    _take_partials,
+    _absorb_dora,
+    _absorb_bias,
+    _absorb_tail,
+    _bias_into_norm,
+    _quantize_in_activation,
+)
 
 
 def fuse(network: Network) -> Network:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tp_plugins.activation import SiluMul
 from tp_plugins.batch import Batch
 from tp_plugins.contract import Plugin, Specs, Tensors, TensorSpec
 
@@ -33,12 +34,14 @@ class Quantize(Plugin, frozen=True):
 
     A token has one scale, from its largest magnitude, or with `grouped` one for each GROUP inputs. The input
     `input_scale` [1] fixes the scale in advance. The codes start at column `offset`, with zeros on both sides, so that
-    a shard stays on the whole tensor's grid of groups. A sum is that of the token's rounded values.
+    a shard stays on the whole tensor's grid of groups. A sum is that of the token's rounded values. With
+    `gated`, `x` is [tokens, 2 K], gate then up, and silu(gate) * up is what is rounded.
     """
 
     kind: Literal["fp8", "int8"]
     grouped: bool = False
     offset: int = 0
+    gated: bool = False
 
     @property
     def roles(self) -> tuple[str, ...]:
@@ -46,8 +49,8 @@ class Quantize(Plugin, frozen=True):
         return ("x", "act_scales", "act_sums") if self.kind == "int8" else ("x", "act_scales")
 
     def outputs(self, inputs: Specs) -> tuple[TensorSpec, ...]:
-        tokens, features = inputs["x"].shape
-        depth = padded_depth(self.offset, features)
+        tokens, width = inputs["x"].shape
+        depth = padded_depth(self.offset, width // 2 if self.gated else width)
         return (
             TensorSpec((tokens, depth), FP8 if self.kind == "fp8" else torch.int8),
             TensorSpec((tokens, depth // GROUP if self.grouped else 1), torch.float32),
@@ -55,7 +58,7 @@ class Quantize(Plugin, frozen=True):
         )[: len(self.roles)]
 
     def reference(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
-        x = inputs["x"].float()
+        x = (SiluMul().reference(batch, {"y": inputs["x"]})[0] if self.gated else inputs["x"]).float()
         depth = padded_depth(self.offset, x.shape[1])
         x = functional.pad(x, (self.offset, depth - self.offset - x.shape[1]))
         x = x.unflatten(1, (-1, GROUP if self.grouped else depth))

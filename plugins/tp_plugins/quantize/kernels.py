@@ -91,7 +91,7 @@ def store_rounded(
 @triton.jit
 def _quantize(
     x: tl.tensor, input_scale: tl.tensor, codes: tl.tensor, scales: tl.tensor, sums: tl.tensor, HOW: tl.constexpr,
-    K: tl.constexpr, OFFSET: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    K: tl.constexpr, OFFSET: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One block a token."""
     release(PDL)
@@ -100,7 +100,10 @@ def _quantize(
     if OFFSET > 0:
         inside &= k >= OFFSET
     wait(PDL)
-    values = tl.load(x + (row * K - OFFSET) + k, inside, 0.0).to(tl.float32)
+    at = x + (row * (2 * K if GATED else K) - OFFSET) + k
+    values = tl.load(at, inside, 0.0).to(tl.float32)
+    if GATED:
+        values *= tl.sigmoid(values) * tl.load(at + K, inside, 0.0).to(tl.float32)
     store_rounded(values, row, input_scale, codes, scales, sums, HOW, PDL)
 
 
@@ -108,7 +111,8 @@ def quantize(batch: Batch, plugin: definition.Quantize, inputs: Tensors, outputs
     x, block = inputs["x"], triton.next_power_of_2(outputs[0].shape[1])
     batch.launcher(
         _quantize, (len(x),), x, *rounding_arguments(plugin, inputs, outputs),
-        K=x.shape[1], OFFSET=plugin.offset, BLOCK=block, num_warps=max(1, min(16, block // 512)),
+        K=x.shape[1] // 2 if plugin.gated else x.shape[1], OFFSET=plugin.offset, GATED=plugin.gated, BLOCK=block,
+        num_warps=max(1, min(16, block // 512)),
     )  # fmt: skip
 
 
