@@ -81,7 +81,7 @@ def assign(
         raise RequestError(f"expected LoraRuntimeParams, not {type(params).__name__}")
     counts = _counts(params, rows, cross_attention)
     index = checks.integer(params.weight_index, "weight_index", 0, error=RequestError)
-    entries = []
+    entries: list[list[Entry]] = []
     for number, (module, ranks, pointers) in enumerate(
         zip(modules, *(_items(getattr(params, name), name, len(modules), "module") for name in _BY_MODULE), strict=True)
     ):

@@ -224,7 +224,7 @@ def create(op: Plugin, wiring: Wiring) -> Layer:
 def _borrow(address: int, spec: TensorSpec, device: torch.device) -> Tensor:
     """A tensor over memory that TensorRT owns."""
     storage = torch._C._construct_storage_from_data_pointer(address, device, spec.nbytes)
-    return torch.empty(0, dtype=spec.dtype, device=device).set_(storage, 0, spec.shape)
+    return torch.empty(0, dtype=spec.dtype, device=device).set_(storage).view(spec.shape)
 
 
 @functools.cache

@@ -24,7 +24,7 @@ def needed_plans(build: Build) -> dict[str, tuple[Segment, Profile]]:
     given |= dict.fromkeys(cache.names, Port((1, cache.kv_heads, PAGE, cache.head_dim), cache.dtype))
     body, tokens = shard.networks["body"], Port((TOKENS,), "int32")
     hidden = infer_ports(body, given | {body.inputs[0]: tokens})[body.outputs[0]]
-    needed = {}
+    needed: dict[str, tuple[Segment, Profile]] = {}
     for name, network in shard.networks.items():
         port, most = (tokens, build.limits.tokens) if name == "body" else (hidden, ROWS)
         for node in cut(fuse(network), given | {network.inputs[0]: port}, PLUGIN_LAYERS).nodes:
