@@ -22,7 +22,7 @@ ROUNDINGS = {
     "int8": Quantize("int8"),
 }
 # Tokens, outputs, inputs, and the first input's place in its group.
-SIZES = [(1, 70, 90, 0), (3, 37, 4200, 50), (19, 200, 1100, 0), (64, 128, 1024, 0), (260, 144, 300, 100)]
+SIZES = [(1, 70, 90, 0), (3, 13, 4200, 50), (19, 200, 1100, 0), (64, 128, 1024, 0), (260, 144, 300, 100)]
 LARGE = [(1, 4096, 14336, 0), (4, 6144, 4096, 0), (100, 4096, 4096, 0), (200, 4096, 4096, 0), (2500, 1040, 4096, 0)]
 every_size = pytest.mark.parametrize(
     ("tokens", "width", "depth", "offset"), SIZES + [pytest.param(*size, marks=pytest.mark.gpu) for size in LARGE]
