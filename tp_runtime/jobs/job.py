@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import queue
 import time
 from collections.abc import Callable, Sequence
@@ -71,13 +72,16 @@ class Job:
                 raise ApiError(message, code="duplicate_custom_id", param="custom_id")
             custom_id = claimed
             body = body_of(line)
-            requests = self._models.requests(body, lambda *result: self._results.put((number, *result)), False)
+            requests = self._models.requests(body, functools.partial(self._deliver, number), streaming=False)
         except (ApiError, RequestError, AdapterError) as error:
             self._output.error(number, custom_id, ApiError.of(error))
             return
         self._running[number] = _Running(custom_id, body, requests)
         self._sequences += len(requests)
         self._runtime.submit(requests)
+
+    def _deliver(self, number: int, index: int, result: Completion | Exception) -> None:
+        self._results.put((number, index, result))
 
     def _collect(self) -> None:
         number, index, result = self._results.get()

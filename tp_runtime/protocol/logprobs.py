@@ -43,7 +43,7 @@ class CompletionLogprobs:
 
     def _add(self, table: dict[str, list[Any]], rows: Sequence[tuple[int, float | None, dict[int, float]]]) -> None:
         for token, logprob, top in rows:
-            named = None
+            named: dict[str, float] | None = None
             if logprob is not None:
                 logprob, named = max(_FLOOR, logprob), {}
                 for other, value in (top | {token: logprob}).items():
