@@ -113,6 +113,12 @@ def test_a_damaged_folder(folder, damage, message):
         LLM(folder)
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_a_folder_does_not_fall_back_to_the_cpu(ray_session, built):
+    with pytest.raises(ConfigError, match="cannot place 2 ranks with 1 GPU each"):
+        LLM(built)
+
+
 def test_building_again_replaces_the_plans_and_an_interrupted_build_spoils_nothing(folder, zoo, monkeypatch):
     before, build = plans_in(folder), lowering.build_plan
     (folder / "notes.txt").write_text("mine")

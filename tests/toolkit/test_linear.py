@@ -148,6 +148,12 @@ def test_gemm(session, transa, transb, plugin):
         assert_close(y, a.double() @ b.double())
 
 
+def test_gemm_of_a_value_with_itself_and_of_a_padded_one(session):
+    x, padded = torch.randn(6, 9), torch.randn(2, 5, 6)
+    y = session.run(lambda x, padded: gemm(padded, gemm(x, x, transb=True, plugin=False), plugin=False), x, padded)
+    assert_close(y, padded.double() @ x.double() @ x.double().T)
+
+
 def rounded(x, scale):
     return (x / scale).clamp(-448, 448).to(FP8)
 

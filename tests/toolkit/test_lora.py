@@ -1,5 +1,6 @@
 """Per-request adapters in each layout of a batch, against an unsharded float64 reference."""
 
+import contextlib
 import dataclasses
 import itertools
 import runpy
@@ -138,6 +139,13 @@ def test_random_batches_reuse_one_layer(session):
             [loaded.lora_ranks[0][picks]], [loaded.lora_weights_pointers[0][picks]], types, lengths
         )
         assert_close(session.run(layer, x, params), linear(x, weight, None, adapters, counts))
+
+
+def test_the_first_example_of_the_documentation(sessions):
+    page = (Path(__file__).parents[2] / "docs/toolkit.md").read_text()
+    code = page.split("```")[1].removeprefix("python").replace("Session(tensor_parallel_size=2)", "started")
+    exec(code, names := {"started": contextlib.nullcontext(sessions("cpu-2"))})
+    assert names["y"].shape == (6, 64) and names["y"].isfinite().all()
 
 
 def test_the_example_is_short_and_agrees_with_its_own_reference(ray_session, capsys):
