@@ -112,6 +112,12 @@ class Coordinator:
             with self._lock:  # `submit` has finished its accounts
                 function = self._calls.get()
             function()
+            self._admit()  # so that the next call finds a submitted request in the scheduler
+
+    def _admit(self) -> None:
+        if self.healthy:
+            for request in self._quarantine.release():
+                self.scheduler.add(request)
 
     def _fail(self, request: Request, error: TpRuntimeError) -> None:
         if request in self._quarantine.held:
@@ -157,14 +163,13 @@ class Coordinator:
 
     def _serve(self, probe: Request | None = None) -> None:
         """Run until the ranks fail or, given a probe, run that request alone."""
-        group, scheduler, quarantine = self.group, self.scheduler, self._quarantine
+        group, scheduler = self.group, self.scheduler
         silence, idleness = 0.0, 0.0
         while not (probe and probe.ended):
             self._check_open()
             if not probe:
+                self._admit()
                 self._run_calls()
-                for request in quarantine.release():
-                    scheduler.add(request)
             while step := scheduler.schedule():
                 group.send(step)
             busy, began, heard = scheduler.expects_reply, time.monotonic(), False
