@@ -157,7 +157,8 @@ class RaySession:
 def _start_head() -> None:
     """Without the processes that a private Ray has no use for, each of which costs a second or more of start-up."""
     unused = {name: mock.DEFAULT for name in ("start_api_server", "start_monitor", "start_log_monitor")}
-    with mock.patch.multiple(Node, create=True, **unused):  # type: ignore[call-overload]
+    minimal_agent = mock.patch("ray._private.utils.get_dashboard_dependency_error", ImportError, create=True)
+    with mock.patch.multiple(Node, create=True, **unused), minimal_agent:  # type: ignore[call-overload]
         ray.init(
             "local", include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False,
             object_store_memory=256 << 20,
