@@ -11,13 +11,14 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import psutil
 import ray
 from ray._private import ray_constants, services
 from ray._private.node import Node
-from ray._raylet import AuthenticationTokenLoader
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from ray.exceptions import AuthenticationError
 
 from tp_plugins.errors import ConfigError
@@ -83,7 +84,7 @@ class RaySession:
         # Ray prints news of dead workers on stdout, which belongs to the caller. The coordinator logs the same news.
         cls._cleanup.enter_context(mock.patch("ray._private.worker._worker_logs_enabled", False, create=True))
         try:
-            address = services.get_ray_address_from_environment(None, None)
+            address = services.get_ray_address_from_environment(None, None)  # type: ignore[arg-type]
             if address in (None, "local"):
                 cls._start_embedded()
             elif "://" in address:
@@ -129,7 +130,8 @@ class RaySession:
             cls._on_lasting_thread(_start_head)
         cls.embedded = True
         # The raylet dies with this process, but its agents would linger for minutes, trying to report that.
-        for raylet in ray._private.worker._global_node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]:
+        node: Any = ray._private.worker._global_node
+        for raylet in node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]:
             for agent in psutil.Process(raylet.process.pid).children():
                 with contextlib.suppress(psutil.NoSuchProcess):
                     cls.adopt(Process.local(agent.pid))
@@ -145,7 +147,8 @@ class RaySession:
 
         def run() -> None:
             try:
-                outcome.set_result(function())
+                function()
+                outcome.set_result(None)
             except BaseException as error:
                 outcome.set_exception(error)
             released.wait()
