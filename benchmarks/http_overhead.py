@@ -51,7 +51,7 @@ async def over_http(llm, pool, *job):
     """The client's figures, and the CPU seconds of the event loop and of the client."""
     same_ranks = object.__new__(AsyncLLM)
     same_ranks._runtime = llm._runtime
-    server = listening.make_server(same_ranks, Settings(base_names=["base"]))
+    server = listening.Server(same_ranks, Settings(base_names=["base"]))
     with listening.bind("127.0.0.1", 0) as listener:
         listener.listen(server.config.backlog)
         serving, start = asyncio.create_task(server.serve([listener])), time.thread_time()

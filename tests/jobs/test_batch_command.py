@@ -11,7 +11,7 @@ from tests.support.serving import wait_until
 from tp_runtime import SamplingParams
 from tp_runtime.cli import app
 
-COUNT = 120
+COUNT = 90
 
 
 def test_after_a_sigkill_of_the_driver_a_second_run_does_only_the_rest(tiny_llm, zoo, tmp_path):
@@ -21,7 +21,7 @@ def test_after_a_sigkill_of_the_driver_a_second_run_does_only_the_rest(tiny_llm,
     lines = zip(prompts, adapters, settings, strict=True)
     write_lines(source, [completion_line(prompt, name or model, prompt, **fields) for prompt, name, fields in lines])
     arguments = ["batch", model, "--input", str(source), "--output", str(output), "--engine", "cpu"]
-    arguments += ["--max-num-seqs", "4", "--adapter", f"dora={zoo.adapters('llama')['dora']}"]
+    arguments += ["-tp", "2", "--max-num-seqs", "4", "--adapter", f"dora={zoo.adapters('llama')['dora']}"]
 
     with command_running(arguments, tmp_path / "log") as driver:
         wait_until(lambda: driver.poll() is not None or (output.exists() and output.stat().st_size > 5000), 180)

@@ -23,7 +23,7 @@ def test_it_survives_a_killed_rank_in_mid_stream_and_drains_on_sigterm(zoo, tmp_
     arguments = ["serve", model, "-tp", "2", "--engine", "cpu", "--port", "0"]
     arguments += ["--adapter", f"tenant={zoo.adapters('llama')['dora']}"]
     arguments += ["--adapter-dir", tmp_path, "--enable-adapter-loading"]
-    request = dict(model="tenant", messages=[{"role": "user", "content": SECRET_PROMPT}], seed=1, max_tokens=60)
+    request = dict(model="tenant", messages=[{"role": "user", "content": SECRET_PROMPT}], seed=1, max_tokens=100)
     request["extra_body"] = {"ignore_eos": True}
     with command_running(arguments, log, TP_RUNTIME_API_KEY=KEY) as process, contextlib.ExitStack() as stack:
         found = wait_until(lambda: re.search(r"at (http://\S+)\n", log.read_text()) or process.poll(), timeout=180)
@@ -37,12 +37,14 @@ def test_it_survives_a_killed_rank_in_mid_stream_and_drains_on_sigterm(zoo, tmp_
         assert loaded.status_code == 200
         undisturbed = server.client.chat.completions.create(**request).choices[0].message.content
 
+        victim = ranks_of(process)[-1]
         stream = server.client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
         chunks = [next(stream) for _ in range(3)]
-        ranks_of(process)[-1].kill()
+        victim.kill()
         wait_until(lambda: server.http.get("/health").status_code == 503)
+        assert server.metric("requests_accepted") == 1  # the stream is not over
         chunks += stream
-        assert chunks.pop().usage.completion_tokens == 60
+        assert chunks.pop().usage.completion_tokens == 100
         assert "".join(chunk.choices[0].delta.content for chunk in chunks) == undisturbed
         assert server.http.get("/health").status_code == 200 and server.metric("rank_restarts_total") == 1
 

@@ -4,13 +4,14 @@ import asyncio
 import json
 import random
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
 import pytest
 from typer.testing import CliRunner
 
-from tests.support.serving import KEY, wait_until
+from tests.support.serving import KEY, running_server, wait_until
 from tp_runtime import RankError, SamplingParams, TpRuntimeError
 from tp_runtime.cli import app
 
@@ -118,3 +119,17 @@ def test_a_request_that_fails_in_mid_stream_ends_with_an_error_event(server, tin
     with pytest.raises(openai.APIError, match="rank 1 died"):
         list(stream)
     assert_nothing_is_held(server, tiny_llm)
+
+
+def test_requests_that_outlast_the_drain_timeout_are_told_so(tiny_llm):
+    with running_server(tiny_llm) as closing, ThreadPoolExecutor() as pool:
+        body = LONG | dict(n=8)
+        whole, streamed = (
+            pool.submit(closing.http.post, "/v1/completions", json=body | {"stream": stream})
+            for stream in (False, True)
+        )
+        wait_until(lambda: closing.metric("time_to_first_token_seconds_count") == 16)
+        closing.uvicorn.should_exit = True
+        assert (whole.result().status_code, streamed.result().status_code) == (503, 200)
+        assert "shutting down" in whole.result().text and "shutting down" in streamed.result().text[-300:]
+    wait_until(lambda: not tiny_llm._runtime.replicas.coordinators[0].load)

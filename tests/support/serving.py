@@ -52,7 +52,7 @@ class Served:
 
 @contextlib.contextmanager
 def running_server(llm, **settings):
-    server = listening.make_server(as_async(llm), Settings(base_names=["base"], drain_timeout=5, **settings))
+    server = listening.Server(as_async(llm), Settings(base_names=["base"], drain_timeout=0, **settings))
     with listening.bind("127.0.0.1", 0) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 14)  # so that a slow reader is soon felt
         listener.listen(2048)
@@ -60,6 +60,7 @@ def running_server(llm, **settings):
         thread.start()
         try:
             with contextlib.closing(Served(listening.url_of(listener))) as served:
+                served.uvicorn = server
                 yield served
         finally:
             server.should_exit = True

@@ -33,6 +33,7 @@ def make_app(llm: AsyncLLM, settings: Settings) -> FastAPI:
     models, metrics = Models(runtime, settings.base_names), Metrics(runtime)
     desk = Desk(models, metrics, settings.max_queue)
     app = FastAPI(title="tp-runtime", version="1", docs_url=None, redoc_url=None)
+    app.state.desk = desk
     app.add_middleware(Guard, api_key=settings.api_key, metrics=metrics)
     app.add_exception_handler(HTTPException, _no_route)
 

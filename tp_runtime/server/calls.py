@@ -25,6 +25,7 @@ class Desk:
     def __init__(self, models: Models, metrics: Metrics, max_queue: int) -> None:
         self.models, self.metrics, self._max_queue = models, metrics, max_queue
         self.accepted = 0
+        self.calls: set[Call] = set()
         self.threads = ThreadPoolExecutor(8, "tp-runtime prompts")  # the loop's own may all be waiting on adapters
         metrics.accepted.set_function(lambda: self.accepted)
 
@@ -40,12 +41,17 @@ class Desk:
             raise ApiError(message, 429, "queue_full")
         self.accepted += sequences
 
+    def give_up(self) -> None:
+        for call in list(self.calls):
+            call.fail(ApiError("the server is shutting down, and its drain timeout has passed", 503, "unavailable"))
+
 
 class Call:
     """Tokens collect here until they are taken, so the runtime never waits for a client."""
 
     def __init__(self, desk: Desk, body: CompletionBody | ChatBody) -> None:
         desk.admit(body.sequences)
+        desk.calls.add(self)
         self._desk, self._body, self._unfinished = desk, body, body.sequences
         self._requests: list[Request] = []
         self._parts: dict[int, list[Completion]] = {}
@@ -78,25 +84,29 @@ class Call:
 
     def close(self) -> None:
         """Free whatever is unfinished."""
+        self._desk.calls.discard(self)
         self._desk.accepted -= self._unfinished
         self._unfinished = 0
         self._desk.models.runtime.cancel(self._requests)
         self._requests = []
 
-    def _hear(self, index: int, part: Completion | Exception) -> None:
-        if not self._unfinished:
-            return
-        if isinstance(part, Exception):
-            self._error = part
+    def fail(self, error: Exception) -> None:
+        if self._unfinished:
+            self._error = error
             self.close()
-        else:
+            self._news.set()
+
+    def _hear(self, index: int, part: Completion | Exception) -> None:
+        if isinstance(part, Exception):
+            self.fail(part)
+        elif self._unfinished:
             self._measure(index, part)
             self._parts.setdefault(index, []).append(part)
             if part.finish_reason:
                 self._unfinished -= 1
                 self._desk.accepted -= 1
-        if self._body.stream or not self._unfinished:
-            self._news.set()
+            if self._body.stream or not self._unfinished:
+                self._news.set()
 
     def _measure(self, index: int, part: Completion) -> None:
         metrics, now = self._desk.metrics, time.monotonic()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import gc
 import ipaddress
@@ -18,6 +19,25 @@ from tp_runtime.server.app import make_app
 from tp_runtime.server.settings import Settings
 
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep idle connections, so that they close first
+_LAST_WORDS_SECONDS = 5  # after the drain timeout, for clients to read their errors
+
+
+class Server(uvicorn.Server):
+    """There is no access log, because a client may put its key or its prompt in the URL."""
+
+    def __init__(self, llm: AsyncLLM, settings: Settings) -> None:
+        app = make_app(llm, settings)
+        self._desk, self._drain_timeout = app.state.desk, settings.drain_timeout
+        config = uvicorn.Config(
+            app, lifespan="off", ws="none", log_level="warning", access_log=False, server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS, timeout_graceful_shutdown=self._drain_timeout + _LAST_WORDS_SECONDS,
+        )  # fmt: skip
+        super().__init__(config)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        log.info("Shutting down: %d sequences get %d s to finish", self._desk.accepted, self._drain_timeout)
+        asyncio.get_running_loop().call_later(self._drain_timeout, self._desk.give_up)
+        await super().shutdown(sockets)
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -39,18 +59,9 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def make_server(llm: AsyncLLM, settings: Settings) -> uvicorn.Server:
-    """There is no access log, because a client may put its key or its prompt in the URL."""
-    config = uvicorn.Config(
-        make_app(llm, settings), lifespan="off", ws="none", log_level="warning", access_log=False, server_header=False,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS, timeout_graceful_shutdown=settings.drain_timeout,
-    )  # fmt: skip
-    return uvicorn.Server(config)
-
-
 async def serve(llm: AsyncLLM, settings: Settings, listener: socket.socket) -> None:
     """Returns after SIGTERM or SIGINT, once the requests that were accepted have ended."""
-    server = make_server(llm, settings)
+    server = Server(llm, settings)
     with contextlib.suppress(ValueError, OSError):  # each stream is an open file
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     gc.freeze()  # a full collection over torch and transformers would pause every stream
