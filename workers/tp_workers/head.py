@@ -58,11 +58,10 @@ class Picks:
 
 @dataclass(frozen=True)
 class HeadPrograms:
-    """Each gives this rank's logits. Batches in which no adapter changes module `module` take the plain one."""
+    """Each gives this rank's logits. Batches in which no adapter changes the head take the plain one."""
 
     plain: Program
     adapted: Program
-    module: int
 
 
 class Head:

@@ -49,7 +49,7 @@ class Model:
             capacities = decode_capacities(self._planner, build.limits)
             self._long = LongSteps(shard.networks["body"], program, self._planner, capacities)
         everyone = context.communicators[tuple(range(len(build.vocabulary)))]
-        programs = HeadPrograms(plain, adapted, len(shard.sites) - 1)
+        programs = HeadPrograms(plain, adapted)
         self._head = Head(programs, self._planner, everyone, build.vocabulary, rank)
         self._graphs = Graphs(self._body, self._planner, build.limits) if device.type == "cuda" else None
 
