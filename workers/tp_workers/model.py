@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from tp_plugins.batch import PAGE, Sequences
+from tp_plugins.errors import ConfigError
+from tp_plugins.fp8_gemm import has_fp8
 from tp_plugins.planning import Planner
 from tp_workers import engines, memory
 from tp_workers.adapters import AdapterStore
@@ -37,6 +39,8 @@ class Model:
         shard, device = build.shard, context.device
         assert shard.cache is not None
         self._build, self._cache, self._device = build, shard.cache, device
+        if dtype_of(shard.cache.dtype).itemsize == 1 and not has_fp8(device):
+            raise ConfigError(f"kv_cache_dtype=fp8 needs FP8, which {torch.cuda.get_device_name(device)} lacks")
         memory.require(device, build.memory_share, shard.weight_bytes)
         self._stored = load_weights(shard, context, progress)
         self._make_cache(1)
