@@ -11,6 +11,8 @@ import psutil
 import torch
 import typer
 
+from tp_plugins.errors import ConfigError
+
 # Each module, and what is lost without it.
 _REQUIRED = ("torch", "ray", "transformers", "zmq", "msgspec")
 _OPTIONAL = {
@@ -45,6 +47,12 @@ def doctor() -> None:
             print(f"{module:<13} missing, needed for {purpose}: {advice}")
             if not extra or (gpus and extra == "cuda"):
                 problems.append(f"{module} does not import ({error}); {advice}")
+    try:
+        from tp_workers.engines.tensorrt.library import PLUGIN_LAYERS, trt
+
+        print(f"{trt.__name__:<13} {trt.__version__}, {'with' if PLUGIN_LAYERS else 'without'} plugin layers")
+    except ConfigError as error:
+        print(f"tensorrt      unusable: {error}")
     if gpus and not (shutil.which("gcc") or shutil.which("clang")):
         problems.append("Triton needs a C compiler, and neither gcc nor clang is on the PATH")
     print(f"engine        {'cuda' if gpus else 'cpu'}, unless a Ray cluster supplies other hardware")
