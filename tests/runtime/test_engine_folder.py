@@ -56,8 +56,8 @@ def test_each_rank_has_a_plan_for_each_shape_of_product(built, zoo):
 def test_plans_hold_no_weights_and_layers_share_them(tmp_path):
     shape = Path(__file__).parents[2] / "benchmarks/shapes/8b"
     write_folder(shape, {"load_format": "dummy"}, tmp_path)
-    assert len(plans_in(tmp_path)) == 4 * 2 + 1  # a layer's products for few tokens and for many, and the head
-    assert sum(path.stat().st_size for path in plans_in(tmp_path)) < 1 << 20
+    assert len(plans_in(tmp_path)) == 4 * 5 + 3  # a layer's four products and the head, by range of tokens
+    assert sum(path.stat().st_size for path in plans_in(tmp_path)) < 4 << 20
 
 
 def test_the_folder_supplies_the_model_and_the_options(built, zoo):

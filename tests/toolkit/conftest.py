@@ -42,11 +42,11 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture(scope="session")
 def sessions(request):
-    """Starts each kind of session once."""
+    """Starts each kind of session once, and again if a failure has closed it."""
     started = {}
 
     def get(name):
-        if name not in started:
+        if name not in started or not started[name]._cleanup:
             engine, ranks = name.split("-")
             if ranks == "local":
                 started[name] = LocalSession(engine=engine)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from tp_plugins.batch import PAGE
 from tp_workers.engines.tensorrt.cutting import cut
+from tp_workers.engines.tensorrt.execution import counts_by_profile
 from tp_workers.engines.tensorrt.library import PLUGIN_LAYERS
-from tp_workers.engines.tensorrt.lowering import PROFILES, Profile, Segment
+from tp_workers.engines.tensorrt.lowering import Profile, Segment
 from tp_workers.engines.tensorrt.ports import TOKENS, Port, infer_ports
 from tp_workers.fusion import fuse
 from tp_workers.head import ROWS
@@ -29,5 +30,5 @@ def needed_plans(build: Build) -> dict[str, tuple[Segment, Profile]]:
         port, most = (tokens, build.limits.tokens) if name == "body" else (hidden, ROWS)
         for node in cut(fuse(network), given | {network.inputs[0]: port}, PLUGIN_LAYERS).nodes:
             if isinstance(node.op, Segment):
-                needed |= {node.op.key(profile): (node.op, profile) for profile in PROFILES if profile.least <= most}
+                needed |= {node.op.key(profile): (node.op, profile) for profile in counts_by_profile(node.op, most)}
     return needed

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,7 +15,7 @@ from tp_plugins.contract import Tensors, TensorSpec
 from tp_plugins.errors import RankError
 from tp_workers.engines.tensorrt import adapter, device
 from tp_workers.engines.tensorrt.library import JUST_IN_TIME, LOG, trt
-from tp_workers.engines.tensorrt.lowering import PROFILES, Profile, Segment, build_plan
+from tp_workers.engines.tensorrt.lowering import Profile, Segment, build_plan
 from tp_workers.engines.tensorrt.store import Store
 
 _ALIGNMENT = 256  # of every address that TensorRT is given
@@ -25,6 +26,14 @@ ROUND_COUNTS = (1, 16, 32, 64, 128, 256, 384, 512, 768, 1024, 1536, *range(2048,
 def rounded(tokens: int) -> int:
     """The rows that a plan computes for this many tokens. The rest are padding."""
     return ROUND_COUNTS[bisect.bisect_left(ROUND_COUNTS, tokens)] if JUST_IN_TIME else tokens
+
+
+def counts_by_profile(segment: Segment, tokens: int) -> dict[Profile, list[int]]:
+    """The plans that batches of up to this many tokens use, each with its round counts."""
+    counts = defaultdict(list)
+    for rows in (*(count for count in ROUND_COUNTS if count < tokens), rounded(tokens)):
+        counts[segment.profile(rows)].append(rows)
+    return counts
 
 
 def allocate(spec: TensorSpec, where: torch.device) -> Tensor:
@@ -159,18 +168,19 @@ class Runner:
         rows, stream = rounded(tokens), torch.cuda.current_stream().cuda_stream
         padded = {name: _with_room(inputs[name], rows) for name in self._dynamic}
         inputs, compile_only = {**inputs, **padded}, batch.launcher.compile_only
-        plan = self._plan(next(profile for profile in PROFILES if rows <= profile.most))
+        plan = self._plan(self._segment.profile(rows))
         if JUST_IN_TIME and rows not in plan.prepared:
             # A rank runs its largest batch as it starts, so no later step has to wait for the compiler.
-            for profile in PROFILES:
-                if counts := [count for count in ROUND_COUNTS if profile.least <= count <= min(rows, profile.most)]:
-                    self._plan(profile).prepare(batch, inputs, counts, stream)
+            for profile, counts in counts_by_profile(self._segment, tokens).items():
+                self._plan(profile).prepare(batch, inputs, counts, stream)
         elif compile_only:  # these are the graphs' counts
             plan.prepare(batch, inputs, [rows], stream)
         outputs = plan.outputs(rows)
         if not (compile_only and JUST_IN_TIME):  # plugin layers have kernels to compile for each batch
             plan.enqueue(batch, {**inputs, **outputs}, rows, branch.fork(stream) if branch else stream)
-        return *(y[:tokens] if plan.ports[name].dynamic else y for name, y in outputs.items()), *padded.values()
+        return *(
+            y[:tokens] if self._segment.ports[name].dynamic else y for name, y in outputs.items()
+        ), *padded.values()
 
     def _plan(self, profile: Profile) -> Plan:
         if profile not in self._by_profile:

@@ -10,8 +10,9 @@ import msgspec
 from msgspec.structs import replace
 
 from tp_plugins.contract import Plugin
+from tp_plugins.gemm import Gemm
 from tp_workers.engines.tensorrt import adapter
-from tp_workers.engines.tensorrt.library import LOG, TYPES, toolchain, trt
+from tp_workers.engines.tensorrt.library import JUST_IN_TIME, LOG, TYPES, toolchain, trt
 from tp_workers.engines.tensorrt.native import NATIVE, Definition, SplitGemm, is_native
 from tp_workers.engines.tensorrt.ports import Port, infer_ports
 from tp_workers.network import Network, Node
@@ -27,6 +28,9 @@ class Profile(NamedTuple):
 
 
 PROFILES = (Profile(1, 64, 256), Profile(257, 2048, 8192), Profile(8193, 16384, 65536))
+# TensorRT-RTX finds faster kernels for a shape that is fixed. Deep products get such a plan at these token counts.
+_FIXED_COUNTS = (64, 256, 8192)
+_DEEP = 2048
 
 
 class Segment(Plugin, frozen=True):
@@ -44,13 +48,24 @@ class Segment(Plugin, frozen=True):
         """Names the plan. Whatever would make a plan stale changes its key."""
         return hashlib.sha256(msgspec.json.encode((self, profile, toolchain()))).hexdigest()[:32]
 
+    def profile(self, rows: int) -> Profile:
+        """That of the plan which computes this many rows."""
+        last = self.network.nodes[-1]
+        deep = JUST_IN_TIME and type(last.op) is Gemm and self.ports[last.inputs["weight"]].shape[1] >= _DEEP
+        if deep and rows in _FIXED_COUNTS:
+            return Profile(rows, rows, rows)
+        return next(profile for profile in PROFILES if rows <= profile.most)
+
     def tuned(self, profile: Profile) -> Segment:
         """What the plan for this profile computes."""
-        *before, last = self.network.nodes
-        if not self.split or profile != PROFILES[0]:
-            return self
-        network = replace(self.network, nodes=(*before, replace(last, op=SplitGemm())))
-        return Segment(network, infer_ports(network, self.ports))
+        network, ports = self.network, self.ports
+        if self.split and profile.most <= PROFILES[0].most:
+            *before, last = network.nodes
+            network = replace(network, nodes=(*before, replace(last, op=SplitGemm(4 if profile.usual <= 64 else 2))))
+            ports = infer_ports(network, ports)
+        if profile.least == profile.most:
+            ports = {name: Port.fixed(port.at(profile.most)) for name, port in ports.items()}
+        return Segment(network, ports)
 
 
 def define(net: Definition, segment: Segment) -> None:

@@ -23,27 +23,30 @@ from tp_workers.sources import dtype_of
 Definition = Any  # trt.INetworkDefinition
 Operand = Any  # trt.ITensor
 
-SPLITS = 4
 _FLOAT = trt.DataType.FLOAT
 _HALVES = np.array([0], np.int32), np.array([1], np.int32)  # TensorRT reads constants only when it builds
 
 
 class SplitGemm(Plugin, frozen=True):
-    """`Gemm` as partials [tokens, SPLITS, N], each from one run of K, for an epilogue to sum.
+    """`Gemm` as partials [tokens, splits, N], each from one run of K, for an epilogue to sum.
 
     TensorRT-RTX divides a product only by its outputs, so a few tokens and a narrow weight leave most of a GPU idle.
-    As a batch of products, the same work makes SPLITS times the blocks.
+    As a batch of products, the same work makes that many times the blocks.
     """
+
+    splits: int
 
     @staticmethod
     def pays(width: int, depth: int) -> bool:
-        return width <= 8192 and depth >= 2048 and depth % (64 * SPLITS) == 0
+        return width <= 8192 and depth >= 2048 and depth % 256 == 0
 
     def outputs(self, inputs: Specs) -> tuple[TensorSpec, ...]:
-        return (TensorSpec((inputs["x"].shape[0], SPLITS, inputs["weight"].shape[0]), inputs["x"].dtype),)
+        return (TensorSpec((inputs["x"].shape[0], self.splits, inputs["weight"].shape[0]), inputs["x"].dtype),)
 
     def reference(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
-        return (torch.einsum("tsk,nsk->tsn", *(inputs[role].unflatten(1, (SPLITS, -1)) for role in ("x", "weight"))),)
+        return (
+            torch.einsum("tsk,nsk->tsn", *(inputs[role].unflatten(1, (self.splits, -1)) for role in ("x", "weight"))),
+        )
 
 
 def _cast(net: Definition, x: Operand, dtype: Any) -> Operand:
@@ -85,8 +88,8 @@ def _product(net: Definition, a: Operand, transa: bool, b: Operand, transb: bool
 
 def _split_gemm(net: Definition, op: SplitGemm, inputs: Mapping[str, Operand]) -> Operand:
     (width, depth), swap = inputs["weight"].shape, (1, 0, 2)
-    x = _shuffle(net, inputs["x"], (0, SPLITS, depth // SPLITS), swap)
-    weight = _shuffle(net, inputs["weight"], (width, SPLITS, depth // SPLITS), swap)
+    x = _shuffle(net, inputs["x"], (0, op.splits, depth // op.splits), swap)
+    weight = _shuffle(net, inputs["weight"], (width, op.splits, depth // op.splits), swap)
     return _shuffle(net, _product(net, x, False, weight, True), order=swap)
 
 
