@@ -8,7 +8,7 @@ import pytest
 import torch
 from peft import get_peft_model_state_dict
 
-from tests.support.models import VOCABULARY, byte_tokenizer, random_prompts, reference, token_logprobs
+from tests.support.models import VOCABULARY, byte_tokenizer, load, random_prompts, reference, token_logprobs
 from tests.support.variants import write_variant
 from tp_runtime import AdapterError, AdapterInfo, SamplingParams
 
@@ -80,6 +80,14 @@ def test_a_training_loop_pushes_its_tensors(llm, zoo):
         for parameter in trained.values():
             parameter.data *= 1.5
         torch.testing.assert_close(torch.tensor(llm.score([PROMPT], "policy")[0]), expected, atol=1e-3, rtol=0)
+
+
+def test_an_adapter_that_leaves_nothing_for_some_ranks(llm, zoo):
+    model = load(zoo.model("llama"))
+    bias = model.model.layers[0].mlp.down_proj.bias.data.add_(0.3 * torch.arange(96).sin())
+    tensors = {"model.layers.0.mlp.down_proj.bias": bias, "lm_head.weight": model.lm_head.weight}
+    llm.load_adapter("bias", tensors, config={"bias": "all"})
+    assert_matches(llm, "bias", model)
 
 
 def test_a_hub_id(llm, zoo, tmp_path, monkeypatch):
