@@ -122,12 +122,13 @@ def main(
                 print(json.dumps(first_use(llm, Path(folder), kind, vocabulary)), flush=True)
             bring_in(llm, list(dict.fromkeys(earlier))[:pool][::-1])  # the latest draw last
             rate, misses = serve(llm, drawn, clients, tokens_out, vocabulary)
+            result = {"zipf_requests": requests, "distinct": len(distinct), "pool": pool, "miss_rate": round(misses, 3)}
+            print(json.dumps(result | {"rate": round(rate)}), flush=True)
             best = all_resident(llm) if len(distinct) <= pool else None
         if best is None:
             with start(len(distinct)) as llm:
                 best = all_resident(llm)
-    result = {"zipf_requests": requests, "distinct": len(distinct), "pool": pool, "miss_rate": round(misses, 3)}
-    print(json.dumps(result | {"rate": round(rate), "all_resident": round(best), "share": round(rate / best, 3)}))
+    print(json.dumps({"all_resident": round(best), "share": round(rate / best, 3)}))
 
 
 if __name__ == "__main__":
