@@ -133,4 +133,5 @@ def variant_prompt(name, length):
     """It has tokens from both halves of the vocabulary, those that some variant trains, and this one's last."""
     last = VARIANTS[name].vocabulary - 1 if name else VOCABULARY - 1
     generator = torch.Generator().manual_seed(zlib.crc32(str(name).encode()))
-    return [*torch.randint(VOCABULARY - 2, (length - 8,), generator=generator).tolist(), 3, last, 200, 5, 9, last - 1, 1, 150]
+    drawn = torch.randint(VOCABULARY - 2, (length - 8,), generator=generator).tolist()
+    return [*drawn, 3, last, 200, 5, 9, last - 1, 1, 150]

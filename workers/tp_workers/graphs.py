@@ -46,7 +46,7 @@ class Graphs:
 
         runs = [(self._program, capacity) for capacity in (*self._capacities[False], *self._capacities[True])]
         runs += [(program, self._largest) for program in (self._program, *for_long_steps)]
-        launcher = Compiler(**dataclasses.asdict(self._planner.launcher) | {"compile_only": True})
+        launcher = Compiler(self._planner.launcher.pdl, self._planner.launcher.multiprocessors, compile_only=True)
         with ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)))) as pool, AsyncCompileMode(pool):
             for program, capacity in runs:
                 batch = dataclasses.replace(self._planner.plan(_ONE_TOKEN, capacity), launcher=launcher)

@@ -72,7 +72,7 @@ def _combine(
         for s in tl.static_range(8):
             index, there = (first + s) * HEADS + g, only_if(inside, first + s < splits)
             log_sum = tl.load(log_sums + index, there, -float("inf"), cache_modifier=".cg")
-            loaded += ((log_sum, tl.load(partials + index * D + d, there, 0.0, cache_modifier=".cg")),)
+            loaded += ((log_sum, tl.load(partials + index * D + d, there, 0.0, cache_modifier=".cg")),)  # type: ignore[assignment]
         for s in tl.static_range(8):
             new_top = tl.maximum(top, loaded[s][0])
             share, fade = tl.exp2(loaded[s][0] - new_top), tl.exp2(top - new_top)

@@ -100,9 +100,10 @@ def load_tile(tiles: tl.tensor, HOW: tl.constexpr, PDL: tl.constexpr) -> tuple[t
 
 @triton.jit
 def _look_up(table: tl.tensor, slot: tl.tensor, module: tl.tensor, HOW: tl.constexpr) -> tuple[tl.tensor, ...]:
-    entry = table_entry(table, slot, module, HOW.modules)
-    rank = tl.multiple_of(tl.load(entry + RANK).to(tl.int32), 8)
-    return rank, tl.load(entry + B), tl.load(entry + GAIN), tl.load(entry + SHIFT)
+    """Rank, B, gain and shift. Without LoRA and DoRA, `module` means nothing and may lie outside the table."""
+    entry, adapted = table_entry(table, slot, module, HOW.modules), HOW.dora or HOW.shrink_splits > 0
+    rank = tl.multiple_of(tl.load(entry + RANK, adapted, 0).to(tl.int32), 8)
+    return rank, tl.load(entry + B, adapted, 0), tl.load(entry + GAIN, adapted, 0), tl.load(entry + SHIFT, adapted, 0)
 
 
 @triton.jit

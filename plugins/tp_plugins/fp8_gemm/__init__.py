@@ -12,8 +12,9 @@ from torch import Tensor
 from tp_plugins.batch import Batch
 from tp_plugins.contract import MatrixProduct, Specs, Tensors, TensorSpec
 from tp_plugins.errors import ConfigError
+from tp_plugins.gemm.tiling import Tiling
 from tp_plugins.quantize import FP8
-from tp_plugins.quantize.tiling import FEW_TOKENS, Tiling, fp8_tiling
+from tp_plugins.quantize.tiling import FEW_TOKENS, fp8_tiling
 
 Route = Literal["auto", "low-latency", "general", "dequantize"]
 

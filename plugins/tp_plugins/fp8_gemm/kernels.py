@@ -9,9 +9,9 @@ from torch import Tensor
 
 from tp_plugins.batch import Batch
 from tp_plugins.contract import Tensors
+from tp_plugins.gemm.tiling import Tiling
 from tp_plugins.quantize.kernels import GROUP, decode_fp8
 from tp_plugins.quantize.tiles import place, start, store
-from tp_plugins.quantize.tiling import Tiling
 
 _TYPES = {None: None, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 

@@ -46,9 +46,4 @@ def skinny_gemm(batch: Batch, x: Tensor, weight: Tensor, y: Tensor) -> None:
     tokens, (width, depth) = x.shape[0], weight.shape
     tiling = skinny_tiling(tokens, width, depth, x.element_size())
     assert tiling is not None
-    batch.launcher(
-        _skinny_gemm, (triton.cdiv(width, tiling.width), tiling.splits), x, weight, y, tokens,
-        N=width, K=depth, SPLITS=tiling.splits, SPAN=triton.cdiv(depth, tiling.depth * tiling.splits) * tiling.depth,
-        LINES=tiling.prefetch_lines, BT=tiling.tokens, BN=tiling.width, BK=tiling.depth,
-        num_stages=tiling.stages, num_warps=tiling.warps,
-    )  # fmt: skip
+    batch.launcher(_skinny_gemm, tiling.grid(tokens, width), x, weight, y, tokens, **tiling.constants(width, depth))

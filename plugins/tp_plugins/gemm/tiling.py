@@ -19,6 +19,16 @@ class Tiling:
     warps: int
     prefetch_lines: int  # 128-byte lines of each weight row, asked for before the input is ready
 
+    def grid(self, tokens: int, width: int) -> tuple[int, int]:
+        return -(-tokens // self.tokens) * -(-width // self.width), self.splits
+
+    def constants(self, width: int, depth: int) -> dict[str, int]:
+        span = -(-depth // (self.depth * self.splits)) * self.depth
+        return {
+            "N": width, "K": depth, "SPLITS": self.splits, "SPAN": span, "LINES": self.prefetch_lines,
+            "BT": self.tokens, "BN": self.width, "BK": self.depth, "num_stages": self.stages, "num_warps": self.warps,
+        }  # fmt: skip
+
 
 @functools.cache
 def skinny_tiling(tokens: int, width: int, depth: int, itemsize: int) -> Tiling | None:

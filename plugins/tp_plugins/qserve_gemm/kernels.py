@@ -7,10 +7,10 @@ from torch import Tensor
 
 from tp_plugins.batch import Batch
 from tp_plugins.contract import Tensors
+from tp_plugins.gemm.tiling import Tiling
 from tp_plugins.primitives import release, wait
 from tp_plugins.quantize.kernels import GROUP
 from tp_plugins.quantize.tiles import place, start, store
-from tp_plugins.quantize.tiling import Tiling
 
 _REGISTERS = 48 << 10  # of a multiprocessor's 64K, which leaves room for the shrink
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter has no assembler
@@ -156,7 +156,7 @@ def _qserve_gemv(
             updated = ()
             for t in tl.static_range(TOKENS):
                 part = _multiply_pieces(x + t * (K // 4), words, entry, first + p, PIECES, groups is not None)
-                updated += (totals[t] + part,)
+                updated += (totals[t] + part,)  # type: ignore[assignment]
             totals = updated
             words, entry = coming
         for t in tl.static_range(TOKENS):

@@ -4,33 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from dataclasses import dataclass
 
+from tp_plugins.gemm.tiling import Tiling
 from tp_plugins.quantize import GROUP
 
 FEW_TOKENS = 256
 _MULTIPROCESSORS = 132  # of an H100
-
-
-@dataclass(frozen=True)
-class Tiling:
-    tokens: int
-    width: int
-    depth: int
-    splits: int
-    stages: int
-    warps: int
-    prefetch_lines: int  # 128-byte lines of each weight row, asked for before the input is ready
-
-    def grid(self, tokens: int, width: int) -> tuple[int, int]:
-        return -(-tokens // self.tokens) * -(-width // self.width), self.splits
-
-    def constants(self, width: int, depth: int) -> dict[str, int]:
-        span = -(-depth // (self.depth * self.splits)) * self.depth
-        return {
-            "N": width, "K": depth, "SPLITS": self.splits, "SPAN": span, "LINES": self.prefetch_lines,
-            "BT": self.tokens, "BN": self.width, "BK": self.depth, "num_stages": self.stages, "num_warps": self.warps,
-        }  # fmt: skip
 
 
 @functools.cache

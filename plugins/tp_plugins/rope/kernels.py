@@ -68,7 +68,7 @@ def _rotate_and_cache(
                 eps,
             )
         else:
-            norm = ()
+            norm = ()  # type: ignore[assignment]
         finish(
             (y, shrunk, bias), table, module, slot, (rows, live),
             ((section, first_head * D, head * D), (section, first_head * D, head * D + HALF)),
