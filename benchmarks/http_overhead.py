@@ -13,13 +13,16 @@ import itertools
 import json
 import math
 import multiprocessing
+import os
 import shutil
 import string
 import tempfile
+import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import psutil
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tp_runtime import LLM, AsyncLLM
@@ -62,6 +65,35 @@ async def over_http(llm, pool, *job):
     return figures, loop, client
 
 
+def end_with_parent():
+    threading.Thread(target=lambda: (multiprocessing.parent_process().join(), os._exit(1)), daemon=True).start()
+
+
+def client_pool():
+    """Make it first, so that the client's imports go on while the model loads."""
+    pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=end_with_parent)
+    pool.submit(int)
+    return pool
+
+
+def report(phase, **figures):
+    print(
+        json.dumps({"phase": phase, "at_s": round(time.time() - psutil.Process().create_time(), 1)} | figures),
+        flush=True,
+    )
+
+
+def compare(llm, adapters, pool, repeats, workload=WORKLOADS["chat"]):
+    gc.freeze()  # as the server does
+    report("ready")
+    offline = measure(llm, workload, adapters, repeats)
+    report("offline", tokens_per_second=round(offline, 1))
+    figures, loop, client = asyncio.run(over_http(llm, pool, workload, adapters, repeats))
+    tokens = repeats * workload.requests * workload.tokens_out
+    costs = {"loop": round(1e6 * loop / tokens), "client": round(1e6 * client / tokens)}
+    report("http", **figures, share_of_offline=round(figures["tokens_per_second"] / offline, 3), cpu_us_per_token=costs)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
@@ -70,19 +102,15 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--options", type=json.loads, default={}, help="LLM's options, as JSON")
     arguments = parser.parse_args()
-    workload, options = WORKLOADS[arguments.workload], {"enable_prefix_caching": False} | arguments.options
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool, tempfile.TemporaryDirectory() as folder:
-        pool.submit(int)  # its imports go on while the model loads
-        with LLM(with_tokenizer(arguments.model, Path(folder)), load_format="dummy", **options) as llm:
+    options = {"enable_prefix_caching": False} | arguments.options
+    report("imported")
+    with client_pool() as pool, tempfile.TemporaryDirectory() as folder:
+        model = with_tokenizer(arguments.model, Path(folder))
+        report("tokenizer written")
+        with LLM(model, load_format="dummy", **options) as llm:
+            report("started")
             adapters = load_random_adapters(llm, arguments.adapters, 16, dora=True)
-            gc.freeze()  # as the server does
-            offline = measure(llm, workload, adapters, arguments.repeats)
-            print(json.dumps({"offline_tokens_per_second": round(offline, 1)}), flush=True)
-            figures, loop, client = asyncio.run(over_http(llm, pool, workload, adapters, arguments.repeats))
-            tokens = arguments.repeats * workload.requests * workload.tokens_out
-            figures["share_of_offline"] = round(figures["tokens_per_second"] / offline, 3)
-            figures["cpu_us_per_token"] = {"loop": round(1e6 * loop / tokens), "client": round(1e6 * client / tokens)}
-            print(json.dumps(figures), flush=True)
+            compare(llm, adapters, pool, arguments.repeats, WORKLOADS[arguments.workload])
 
 
 if __name__ == "__main__":
