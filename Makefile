@@ -1,7 +1,9 @@
 # Each target first installs what it needs into .venv.
 PYTHON ?= python3
 VENV ?= .venv
-EXTRAS := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),test$(shell echo ,)cuda,test)
+GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m 1 '^GPU')
+COMMA := ,
+EXTRAS := test$(if $(GPU),$(COMMA)cuda)
 ADAPTER := build/pirate
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
@@ -12,7 +14,7 @@ demo: $(VENV)/installed $(ADAPTER)/adapter_config.json
 
 test: $(VENV)/installed
 	.ci/system-packages
-	$(VENV)/bin/python -m pytest $(ARGS)
+	$(VENV)/bin/python -m pytest $(if $(GPU),,--numprocesses 2 --dist loadfile) $(ARGS)
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .

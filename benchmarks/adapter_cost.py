@@ -31,15 +31,16 @@ def draw(results: dict[str, dict[str, float]], path: str) -> None:
     from matplotlib import pyplot
 
     pyplot.rcParams["svg.fonttype"] = "none"
-    figure, (left, right) = pyplot.subplots(1, 2, figsize=(9, 3.2), sharey=True, layout="constrained")
-    for axes, curve in ((left, results["by_count"]), (right, results["by_rank"])):
+    labels = {"by_count": "distinct adapters of rank 16", "by_rank": f"rank of {ADAPTERS_AT_EACH_RANK} adapters"}
+    size = 6 * len(results), 3.2
+    figure, (row,) = pyplot.subplots(1, len(results), figsize=size, sharey=True, squeeze=False, layout="constrained")
+    for axes, (name, curve) in zip(row, results.items(), strict=True):
         axes.plot(list(map(int, curve)), list(curve.values()), "o-", label="tp-runtime, DoRA")
-        axes.set_xticks(list(map(int, curve)))
+        axes.set(xticks=list(map(int, curve)), xlabel=labels[name])
         axes.grid(alpha=0.3)
-    left.plot(list(VLLM), list(VLLM.values()), "s", label="vLLM 0.26.0, LoRA (an earlier run)")
-    left.set(xlabel="distinct adapters of rank 16", ylabel="output tokens a second", ylim=(0, 9000))
-    right.set(xlabel=f"rank of {ADAPTERS_AT_EACH_RANK} adapters")
-    left.legend(loc="lower left")
+    row[0].plot(list(VLLM), list(VLLM.values()), "s", label="vLLM 0.26.0, LoRA (an earlier run)")
+    row[0].set(ylabel="output tokens a second", ylim=(0, 9000))
+    row[0].legend(loc="lower left")
     figure.suptitle("64 requests, Llama-3.1-8B's shape in bfloat16, one H100")
     figure.savefig(path, metadata={"Date": None})
 

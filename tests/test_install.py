@@ -67,7 +67,7 @@ def repository(tmp_path):
 def test_the_readmes_program_runs_from_a_wheel(repository, tmp_path):
     run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path / "dist", repository)
     environment = install(next((tmp_path / "dist").glob("*.whl")), tmp_path / "site")
-    write_adapter(SMOL, tmp_path / "build/pirate", r=4, target_modules=["o_proj"], use_dora=True)
+    write_adapter(SMOL, tmp_path / "build/pirate", strength=0.5, r=4, target_modules=["o_proj"], use_dora=True)
     (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     adapted, base = run(
         sys.executable, "-c", program, env=environment | {"CUDA_VISIBLE_DEVICES": ""}, cwd=tmp_path
