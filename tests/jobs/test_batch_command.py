@@ -28,6 +28,7 @@ def test_after_a_sigkill_of_the_driver_a_second_run_does_only_the_rest(tiny_llm,
         assert driver.poll() is None, (tmp_path / "log").read_text()
         children = driver.children(recursive=True)
         driver.kill()
+        driver.wait()  # from here on, only the product cleans up
     finished = output.read_bytes().rpartition(b"\n")[0] + b"\n"
     assert 0 < finished.count(b"\n") < COUNT
     output.write_bytes(finished + finished[:100])  # as if the kill had come in the middle of a write
