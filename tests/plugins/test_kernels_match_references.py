@@ -96,6 +96,13 @@ def test_activation(kernel_device, rand):
     check(SiluMul(), batch, y=rand(len(batch.tokens), 2 * 171))
 
 
+def test_an_epilogue_with_no_adapter_stage_follows_no_address_in_the_table(kernel_device, rand):
+    batch, _ = make_batch("decode", adapter_table(kernel_device))
+    batch.adapters.entries.fill_(4096)  # what lies past a table's end may be anything
+    check(SiluMul(), batch, y=rand(len(batch.tokens), 2 * 171))
+    check(Bias(), batch, y=rand(len(batch.tokens), 171), bias=rand(171))
+
+
 def test_embedding_reads_the_previous_steps_tokens(kernel_device, rand):
     batch, _ = make_batch("mixed", adapter_table(kernel_device))
     batch.previous[:3] = torch.tensor([12, 3, 29])

@@ -8,8 +8,6 @@ import torch
 from torch.nn import functional
 
 from tests.support.layers import TOKENS, Adapter, assert_close, linear, matrix, mixed, params_for
-from tp_plugins.activation import SiluMul
-from tp_plugins.adapter_table import GAIN, RANK, SHIFT, A, B
 from tp_runtime.toolkit import AllReduceParams, ColumnLinear, Fp8Params, Linear, RowLinear, gemm, silu_mul
 
 FP8 = torch.float8_e4m3fn
@@ -132,21 +130,6 @@ def test_a_shared_weight_is_stored_once(sessions):
     session, weight = sessions("cpu-local"), matrix(41, 41)
     session.run(lambda x: ColumnLinear(weight)(ColumnLinear(weight, torch.ones(41))(x)), torch.randn(2, 41))
     assert sum(stored.shape == weight.shape for stored in session.bench._weights.values()) == 1
-
-
-@pytest.mark.parametrize("with_adapters", [False, True])
-def test_a_lone_activation_finds_empty_entries_in_the_table(sessions, monkeypatch, with_adapters):
-    session, layer, found = sessions("cpu-local"), ColumnLinear(matrix(38, 50)), []
-    reference = SiluMul.reference
-
-    def spy(op, batch, inputs):
-        found.append(batch.adapters.entries[:, :2].clone())
-        return reference(op, batch, inputs)
-
-    monkeypatch.setattr(SiluMul, "reference", spy)
-    params = params_for(session, layer, mixed((38, 50))) if with_adapters else None
-    session.run(lambda x: silu_mul(layer(x, params)), torch.randn(TOKENS, 50))
-    assert found[0].shape[1] == 2 and not found[0][..., [A, B, GAIN, SHIFT, RANK]].any()
 
 
 def test_a_layer_keeps_the_weight_that_it_was_given(sessions):

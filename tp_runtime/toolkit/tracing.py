@@ -24,7 +24,7 @@ from tp_workers.communicators import Group
 from tp_workers.network import Network, Node, Site
 from tp_workers.recipes import AnyRecipe
 from tp_workers.sources import InlineTensor, Range, Source, dtype_of, name_of
-from tp_workers.toolkit_messages import UNUSED_MODULES, Entry, Needs, Run, Stage
+from tp_workers.toolkit_messages import Entry, Needs, Run, Stage
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class _Stage:
 @dataclass
 class _Rank:
     stages: list[_Stage] = field(default_factory=list)
-    sites: list[Site] = field(default_factory=lambda: [Site("", "norm", (), Range(0, 0))] * UNUSED_MODULES)
+    sites: list[Site] = field(default_factory=list)
     groups: dict[Group, None] = field(default_factory=dict)
     weights: dict[str, AnyRecipe] = field(default_factory=dict)
 

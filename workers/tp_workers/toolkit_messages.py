@@ -10,10 +10,6 @@ from tp_workers.network import Network, Site
 from tp_workers.recipes import AnyRecipe
 from tp_workers.sources import InlineTensor
 
-# A bias or an activation that runs alone still looks up the table's first modules, and prefetches what they point to.
-# So those always exist and stay empty.
-UNUSED_MODULES = 2
-
 
 class Needs(msgspec.Struct, frozen=True):
     """The rank connects and loads those that are new to it, in this order, which all ranks share."""

@@ -17,7 +17,7 @@ from tp_workers import engines
 from tp_workers.communicators import Communicator, Group
 from tp_workers.recipes import Context
 from tp_workers.sources import Files, InlineTensor
-from tp_workers.toolkit_messages import UNUSED_MODULES, Done, Entry, Free, Gain, Needs, Put, Run, Stage, ToolkitCommand
+from tp_workers.toolkit_messages import Done, Entry, Free, Gain, Needs, Put, Run, Stage, ToolkitCommand
 
 _PROGRAMS = 256  # the most recently used are kept
 _NORM_ROWS = 4096  # of a weight at a time
@@ -103,7 +103,7 @@ class Workbench:
         """Requests with the same entries share a slot of the table."""
         requests = [tuple(entries[index] for entries in stage.entries.values()) for index in range(len(stage.counts))]
         slots = {adapter: slot for slot, adapter in enumerate(dict.fromkeys(requests), 1)}
-        last = max(UNUSED_MODULES, *stage.entries, *(getattr(node.op, "module", 0) for node in stage.network.nodes))
+        last = max([0, *stage.entries, *(getattr(node.op, "module", 0) for node in stage.network.nodes)])
         table = AdapterTable(len(slots), 1 + last, stage.max_rank, self._device)
         for adapter, slot in slots.items():
             table.assign(slot, dict(zip(stage.entries, map(self._module_weights, adapter), strict=True)))
