@@ -11,8 +11,7 @@ from tp_plugins.fp8_gemm import Fp8Gemm
 from tp_plugins.lora import Lora
 from tp_runtime.layers.builder import Builder
 from tp_runtime.layers.products import Product, Projection, multiply
-from tp_runtime.sharding import split
-from tp_workers.network import AllGather, Site
+from tp_workers.network import Site
 from tp_workers.sources import Range, Slice
 
 
@@ -57,35 +56,19 @@ class FusedColumns:
 
 
 @dataclass(frozen=True)
-class ColumnLinear:
-    """Each rank computes some of the outputs from the whole input."""
-
-    name: str
-    in_features: int
-    out_features: int
-    bias: bool = False
-    gather_output: bool = False
-
-    def __call__(self, net: Builder, x: str) -> str:
-        ranges = split(self.out_features, len(net.group))
-        projection = Projection(self.name, (self.out_features, self.in_features), ranges[net.group.index(net.rank)])
-        y = FusedColumns((projection,), self.bias)(net, x)
-        return net.add(AllGather(net.group, tuple(map(len, ranges))), x=y) if self.gather_output else y
-
-
-@dataclass(frozen=True)
 class RowLinear:
     """Each rank multiplies its `columns` of the input, and the ranks' results are summed."""
 
     name: str
     in_features: int
     out_features: int
-    bias: bool = False
-    columns: Range | None = None  # by default, those that a `ColumnLinear` leaves on this rank
+    bias: bool
+    columns: Range
 
     def __call__(self, net: Builder, x: str) -> str:
-        columns = self.columns or split(self.in_features, len(net.group))[net.group.index(net.rank)]
-        whole = [Projection(self.name, (self.out_features, self.in_features), Range(0, self.out_features), columns)]
+        whole = [
+            Projection(self.name, (self.out_features, self.in_features), Range(0, self.out_features), self.columns)
+        ]
         product = multiply(net, x, whole)
         overlapped = net.quantization.fp8_route == "overlapped" and isinstance(product.op, Fp8Gemm)
         y = net.sum_over_ranks(adapt(net, x, whole, product), overlapped)
