@@ -11,9 +11,9 @@ from torch import Tensor
 
 from tp_plugins.adapter_table import AdapterTable, ModuleWeights
 from tp_plugins.batch import Batch, Sequences
-from tp_plugins.contract import MatrixProduct
 from tp_plugins.planning import Limits, Planner
 from tp_workers import engines
+from tp_workers.adapters.base import dense_parts
 from tp_workers.communicators import Communicator, Group
 from tp_workers.recipes import Context
 from tp_workers.sources import Files, InlineTensor
@@ -64,13 +64,8 @@ class Workbench:
 
     def _gain(self, gain: Gain) -> Tensor:
         site, a, b = gain.site, self._tensor(gain.a), self._tensor(gain.b)
-        assert isinstance(site.product, MatrixProduct)
-        inputs, parts = {role: self._weights[value] for role, value in site.weights.items()}, []
-        for start in range(0, len(b), _NORM_ROWS):
-            stop = min(start + _NORM_ROWS, len(b))
-            rows = site.product.dense_rows(inputs, site.first_row + start, site.first_row + stop)
-            parts.append(torch.addmm(rows.float(), b[start:stop], a).square().sum(1))
-        squares = torch.cat(parts)
+        parts = dense_parts(site, self._weights, _NORM_ROWS)
+        squares = torch.cat([torch.addmm(rows.float(), b[part], a).square().sum(1) for part, rows in parts])
         if site.summed_over:
             squares = self._communicators[site.summed_over].all_reduce(squares)
         return self._tensor(gain.magnitude) * squares.rsqrt()

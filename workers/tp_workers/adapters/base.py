@@ -17,6 +17,15 @@ _DENSE_VALUES = 1 << 26  # of a weight at a time
 _VOCABULARY_ROWS = 4096
 
 
+def dense_parts(site: Site, stored: Mapping[str, Tensor], step: int) -> Iterator[tuple[slice, Tensor]]:
+    """The weight that a site's product really uses, `step` rows at a time, each with its place in the site."""
+    assert isinstance(site.product, MatrixProduct)
+    inputs = {role: stored[value] for role, value in site.weights.items()}
+    for start in range(0, len(site.rows), step):
+        stop = min(start + step, len(site.rows))
+        yield slice(start, stop), site.product.dense_rows(inputs, site.first_row + start, site.first_row + stop)
+
+
 def bias_places(shard: Shard) -> dict[int, tuple[str, slice]]:
     """For each module that has a bias, the stored value that holds it and its part of that."""
     places = {}
@@ -62,7 +71,7 @@ class Base:
         products = torch.empty(b.shape, dtype=torch.float32, device=b.device)
         for number, factor, product in zip(family.modules, a.mT, products, strict=True):
             norms = []
-            for part, rows in self._dense(self._sites[number], max(1, _DENSE_VALUES // a.shape[2])):
+            for part, rows in dense_parts(self._sites[number], self._stored, max(1, _DENSE_VALUES // a.shape[2])):
                 _multiply(rows, factor, product if len(rows) == len(product) else product[part])
                 if number not in self._norms:
                     norms.append(torch.linalg.vector_norm(rows, dim=1, dtype=torch.float32))
@@ -84,13 +93,6 @@ class Base:
             rows = torch.addmm(whole[ids].float(), by_id[ids], by_channel)
             parts.append(rows.square().sum(0 if site.kind == "embedding" else 1))
         return torch.stack(parts).sum(0) if site.kind == "embedding" else torch.cat(parts)
-
-    def _dense(self, site: Site, step: int) -> Iterator[tuple[slice, Tensor]]:
-        assert isinstance(site.product, MatrixProduct)
-        inputs = {role: self._stored[value] for role, value in site.weights.items()}
-        for start in range(0, len(site.rows), step):
-            stop = min(start + step, len(site.rows))
-            yield slice(start, stop), site.product.dense_rows(inputs, site.first_row + start, site.first_row + stop)
 
 
 def _multiply(left: Tensor, right: Tensor, out: Tensor) -> None:
