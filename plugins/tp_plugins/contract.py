@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -61,14 +61,20 @@ class Plugin(msgspec.Struct, frozen=True, tag=True):
         """
         raise NotImplementedError
 
-    def run(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
-        """Allocate the outputs and the workspace, and launch."""
+    def start(
+        self, batch: Batch, inputs: Tensors, allocate: Callable[[TensorSpec, torch.device], Tensor] = TensorSpec.empty
+    ) -> tuple[Tensor, ...]:
+        """Allocate and launch. Gives the outputs, then the workspace, which an engine holds while kernels overlap."""
         device = batch.tokens.device
         specs = {role: TensorSpec.of(tensor) for role, tensor in inputs.items()}
-        outputs = tuple(spec.empty(device) for spec in self.outputs(specs))
+        outputs = [allocate(spec, device) for spec in self.outputs(specs)]
         workspace = torch.empty(self.workspace(batch, specs), dtype=torch.uint8, device=device)
         self.launch(batch, inputs, outputs, workspace)
-        return outputs
+        return *outputs, workspace
+
+    def run(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
+        """The outputs of `start`."""
+        return self.start(batch, inputs)[:-1]
 
 
 class MatrixProduct(Plugin, frozen=True, kw_only=True):

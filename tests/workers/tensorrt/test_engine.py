@@ -10,10 +10,11 @@ from tests.support.kernels import adapter_table, assert_close, make_batch, randn
 from tests.support.local import LocalRank
 from tp_plugins.adapter_table import ModuleWeights
 from tp_plugins.batch import Sequences
+from tp_plugins.contract import Plugin
 from tp_plugins.gemm import Gemm
 from tp_plugins.launcher import Launcher
 from tp_plugins.lora import Lora
-from tp_workers.engines import cpu, cuda, tensorrt
+from tp_workers.engines import cpu, tensorrt
 from tp_workers.engines.tensorrt import execution, lowering
 from tp_workers.engines.tensorrt.ahead import needed_plans
 from tp_workers.engines.tensorrt.device import Branch
@@ -124,7 +125,7 @@ def test_only_the_shrink_runs_before_a_split_product_has_ended(kernel_device, pl
 
     order = Branch._order
     monkeypatch.setattr(Branch, "_order", lambda *given: events.append("wait") or order(*given))
-    monkeypatch.setattr(tensorrt, "launch", cuda.launch)
+    monkeypatch.setattr(tensorrt, "launch", Plugin.start)
     inputs = {"x": randn(5, 2048, device=kernel_device), "weight": randn(40, 2048, device=kernel_device, scale=0.02)}
     nodes = Node(Gemm(), {"x": "x", "weight": "weight"}, ("y",)), Node(Lora(0, (40,)), {"x": "x", "y": "y"}, ("z",))
     arguments = Network(("x",), nodes, ("z",)), {"weight": inputs["weight"]}, Context(kernel_device, None, {})

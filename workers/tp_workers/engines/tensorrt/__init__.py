@@ -16,7 +16,6 @@ from tp_plugins.epilogue import Epilogue
 from tp_plugins.launcher import Launcher
 from tp_plugins.lora import Lora
 from tp_workers.engines import Program
-from tp_workers.engines.cuda import launch
 from tp_workers.engines.tensorrt.cutting import cut
 from tp_workers.engines.tensorrt.device import Branch
 from tp_workers.engines.tensorrt.execution import Plans, Runner, allocate
@@ -29,6 +28,7 @@ from tp_workers.messages import Prebuilt
 from tp_workers.network import Network
 from tp_workers.recipes import Context
 
+launch = Plugin.start  # how a plugin runs between plans
 plans = functools.cache(Plans)  # a process is one rank
 _branch = functools.cache(Branch)
 
