@@ -13,6 +13,7 @@ from typing import Any
 
 from tp_plugins.batch import PAGE
 from tp_plugins.errors import RequestError
+from tp_runtime.adapters.folders import AdapterDir
 from tp_runtime.adapters.library import Library
 from tp_runtime.adapters.version import Version
 from tp_runtime.answers import Answer, Deliver
@@ -35,6 +36,7 @@ class Runtime:
         self.options = options = seated(options)
         self.checkpoint, prebuilt = open_model(model, options)
         describe_shards(self.checkpoint, options, "cpu")  # finds a bad checkpoint before anything starts
+        AdapterDir(options.adapter_dir)  # likewise
         self.tokenizer = Tokenizer(self.checkpoint.folder)
         self._eos_ids = frozenset(self.checkpoint.config.eos_token_id) or frozenset(self.tokenizer.eos_ids)
         with contextlib.ExitStack() as stack:

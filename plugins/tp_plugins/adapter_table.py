@@ -19,6 +19,8 @@ ADDRESSES = {
     "a": A, "b": B, "gain": GAIN, "shift": SHIFT, "weight": WEIGHT, "token_rows": TOKEN_ROWS, "token_map": TOKEN_MAP,
 }  # fmt: skip
 RANK_ALIGNMENT = 8
+USUAL_RANK = 16
+GENERAL_BLOCK = 64
 BASE_SLOT = 0
 
 
@@ -65,9 +67,10 @@ class AdapterTable:
 
     def __init__(self, slots: int, modules: int, max_rank: int, device: torch.device) -> None:
         self.modules = max(modules, 1)
-        self.max_rank = -(-max_rank // 16) * 16
+        self.max_rank = -(-max(max_rank, 1) // GENERAL_BLOCK) * GENERAL_BLOCK
         self.entries = torch.zeros(slots + 1, self.modules, FIELDS, dtype=torch.int64, device=device)
         self.ranks = [0] * (slots + 1)  # each slot's largest
+        self.general: set[int] = set()  # the slots with a shift or more than USUAL_RANK
         self.heads: dict[int, ModuleWeights] = {}  # the slots that adapt the last module, which in a model is the head
         self._weights: list[Mapping[int, ModuleWeights]] = [{} for _ in self.ranks]
 
@@ -85,6 +88,9 @@ class AdapterTable:
         self.entries[slot].copy_(host, non_blocking=True)
         self.ranks[slot] = int(entries[:, RANK].max())
         self._weights[slot] = weights
+        self.general.discard(slot)
+        if self.ranks[slot] > USUAL_RANK or entries[:, SHIFT].any():
+            self.general.add(slot)
         self.heads.pop(slot, None)
         if self.modules - 1 in weights:
             self.heads[slot] = weights[self.modules - 1]

@@ -8,13 +8,12 @@ from dataclasses import dataclass
 import msgspec
 from torch import Tensor
 
-from tp_plugins.adapter_table import AdapterTable
+from tp_plugins.adapter_table import GENERAL_BLOCK, USUAL_RANK, AdapterTable
 from tp_plugins.launcher import Launcher
 
 PAGE = 64  # tokens in one block of the KV cache
 QUERY_BLOCK = 64  # queries in one item of prefill attention
-FEW_TILES = 8  # up to here, latency decides the time of the adapter kernels, and bandwidth beyond
-RANK_BLOCK = 16  # LoRA ranks in one item of the shrink
+FLAGS = 132, 32  # a cache line for each multiprocessor of an H100
 
 
 @dataclass(frozen=True)
@@ -57,6 +56,7 @@ class Batch:
     adapters: AdapterTable
     launcher: Launcher
     tile: int  # the most tokens in a tile: neighbouring rows with one adapter
+    general: bool  # some adapter has a shift or more than USUAL_RANK, and needs the kernels that allow for that
 
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens]
@@ -70,3 +70,18 @@ class Batch:
 
     previous: Tensor  # the tokens that the previous step sampled
     counters: Tensor  # zeros; a kernel that counts in them sets them back
+    flags: Tensor  # FLAGS; likewise zeros, with which a product's warps signal to each other
+
+    @property
+    def decoding(self) -> bool:
+        """Whether tiles are small, as suits a batch with a few tokens for each adapter."""
+        return self.tile <= 16
+
+    @property
+    def rank_block(self) -> int:
+        """The LoRA ranks that a kernel takes at a time."""
+        return GENERAL_BLOCK if self.general else USUAL_RANK
+
+    @property
+    def max_rank(self) -> int:
+        return self.adapters.max_rank if self.general else USUAL_RANK

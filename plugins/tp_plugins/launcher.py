@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import contextlib
+import os
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,10 +50,26 @@ class Compiler(Launcher):
     _seen: set[tuple[Any, ...]] = field(default_factory=set)
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-        variant = id(kernel), *map(_specialisation, kernel.params, arguments), *constants.items()
+        variant = id(kernel), self.pdl, *map(_specialisation, kernel.params, arguments), *constants.items()
         if 0 not in grid and variant not in self._seen:
             self._seen.add(variant)
             super().__call__(kernel, grid, *arguments, **constants)
+
+
+@contextlib.contextmanager
+def compiling(launcher: Launcher) -> Iterator[Compiler]:
+    """What is launched with the result is compiled, on several cores, by the end of the block."""
+    from triton import AsyncCompileMode
+
+    with ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)))) as pool, AsyncCompileMode(pool):
+        yield Compiler(launcher.pdl, launcher.multiprocessors, compile_only=True)
+
+
+def report_compilations(report: Callable[[str], None]) -> None:
+    """From now on, pass on the name of each kernel that this process compiles or takes from the cache on disk."""
+    from triton import knobs
+
+    knobs.compilation.listener = lambda *, src, **_: report(src.name)
 
 
 def _specialisation(parameter: Any, value: Any) -> Any:

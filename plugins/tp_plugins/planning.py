@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tp_plugins.adapter_table import AdapterTable
-from tp_plugins.batch import PAGE, QUERY_BLOCK, RANK_BLOCK, Batch, Sequences
+from tp_plugins.adapter_table import GENERAL_BLOCK, AdapterTable
+from tp_plugins.batch import FLAGS, PAGE, QUERY_BLOCK, Batch, Sequences
 from tp_plugins.launcher import Launcher
 
-_MIN_SPLIT = 128  # tokens of context; below this, combining the splits costs more than they save
 _MAX_SPLITS = 32
 _PER_TOKEN = ("tokens", "positions", "slots", "cache_rows")
 _Lists = dict[str, NDArray[np.int32]]
@@ -65,11 +64,12 @@ class Planner:
         self._split_target = -(-2 * self.launcher.multiprocessors // limits.kv_heads)
         largest = self.capacity(limits.tokens, prefill=True)
         tiles = limits.tokens // tile_size(1) + limits.sequences
-        words = 4 * limits.tokens + 4 * tiles * (1 + adapters.max_rank // RANK_BLOCK) + 64
+        words = 4 * limits.tokens + 4 * tiles * (1 + adapters.max_rank // GENERAL_BLOCK) + 64
         words += 8 * largest.decodes + 4 * largest.prefills + limits.sequences * limits.blocks_each
         self._buffer = self._zeros(words)
-        self._counters = self._zeros(largest.decodes * limits.kv_heads)
         self.previous = self._zeros(limits.sequences)
+        counters = self._zeros(largest.decodes * limits.kv_heads)
+        self._state = {"previous": self.previous, "counters": counters, "flags": self._zeros(*FLAGS)}
         self._views: dict[Capacity, dict[str, torch.Tensor]] = {}
 
     def capacity(self, tokens: int, prefill: bool) -> Capacity:
@@ -77,7 +77,7 @@ class Planner:
         sequences = min(tokens, self._limits.sequences)
         runs = min(sequences, len(self.adapters.ranks))
         tiles = runs + (tokens - runs) // tile_size(tokens)
-        shrinks = 1 + tiles * self.adapters.max_rank // RANK_BLOCK
+        shrinks = 1 + tiles * self.adapters.max_rank // GENERAL_BLOCK
         decodes = min(sequences + self._split_target, sequences * _MAX_SPLITS)
         prefills = min(tokens // 2, sequences + tokens // QUERY_BLOCK) if prefill else 0
         return Capacity(tokens, tiles, shrinks, decodes, prefills)
@@ -100,12 +100,11 @@ class Planner:
             offset = int(views[name].storage_offset())
             packed[offset : offset + values.size] = values.ravel()
         self._buffer[:words].copy_(host, non_blocking=True)
-        return Batch(
-            sequences, self.adapters, self.launcher, tile, **views, previous=self.previous, counters=self._counters
-        )
+        general = not self.adapters.general.isdisjoint(sequences.slots)
+        return Batch(sequences, self.adapters, self.launcher, tile, general, **views, **self._state)
 
-    def _zeros(self, count: int) -> torch.Tensor:
-        return torch.zeros(count, dtype=torch.int32, device=self._device)
+    def _zeros(self, *shape: int) -> torch.Tensor:
+        return torch.zeros(shape, dtype=torch.int32, device=self._device)
 
     def _lay_out(self, capacity: Capacity) -> dict[str, torch.Tensor]:
         views, offset = {}, 0
@@ -146,11 +145,11 @@ class Planner:
             for row in range(first, end, tile):
                 rows = min(tile, end - row)
                 tiles.append((row, rows, slot, 0))
-                shrinks += [(row, rows, slot, rank) for rank in range(0, self.adapters.ranks[slot], RANK_BLOCK)]
+                shrinks += [(row, rows, slot, rank) for rank in range(0, self.adapters.ranks[slot], GENERAL_BLOCK)]
         return {"tiles": np.array(tiles, np.int32), "shrinks": np.array([(len(shrinks), 0, 0, 0), *shrinks], np.int32)}
 
     def _decodes(self, rows: NDArray, lengths: NDArray, offsets: NDArray) -> NDArray[np.int32]:
-        span = max(_MIN_SPLIT, -(-int(lengths.sum()) // self._split_target))
+        span = max(PAGE, -(-int(lengths.sum()) // self._split_target))
         splits = np.minimum(-(-lengths // span), _MAX_SPLITS)
         items = np.zeros((len(rows), 8), np.int32)
         items[:, 0], items[:, 1], items[:, 2], items[:, 4] = rows, lengths, offsets, splits

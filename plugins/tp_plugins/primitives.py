@@ -31,15 +31,6 @@ def release(PDL: tl.constexpr) -> None:
 
 
 @triton.jit
-def prefetch(addresses: tl.tensor, PDL: tl.constexpr) -> None:
-    """Ask for the 128-byte lines at these addresses to be brought into L2."""
-    if PDL:
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [addresses], dtype=tl.int32, is_pure=False, pack=1
-        )
-
-
-@triton.jit
 def prefetch_bytes(address: tl.tensor, count: tl.tensor, PDL: tl.constexpr) -> None:
     """Ask for a run of bytes to be brought into L2, with one instruction of one thread."""
     if PDL:
@@ -48,6 +39,18 @@ def prefetch_bytes(address: tl.tensor, count: tl.tensor, PDL: tl.constexpr) -> N
             "@p cp.async.bulk.prefetch.L2.global [$1], $2; }",
             "=&r,l,r", [address.to(tl.int64) & -16, count.to(tl.int32) & -16], dtype=tl.int32, is_pure=False, pack=1,
         )  # fmt: skip
+
+
+@triton.jit
+def opaque(values: tl.tensor, PDL: tl.constexpr) -> tl.tensor:
+    """The same values, behind an instruction that the compiler cannot move a change of layout across.
+
+    It likes to put that change, and its barrier, right after each load, so that the loads go one at a time.
+    """
+    if PDL:
+        pack: tl.constexpr = 32 // values.dtype.primitive_bitwidth
+        values = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], values.dtype, is_pure=False, pack=pack)
+    return values
 
 
 @triton.jit

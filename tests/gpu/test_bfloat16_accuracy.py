@@ -94,6 +94,13 @@ def test_the_benchmarks_graphs_at_the_8b_shape_with_32_adapters(ray_session, two
             used = [names[index % 32] for index in range(count)]
             answers = llm.generate(random_prompts([128] * count, count, 128000), params, used)
             runs.append(list(zip(used, answers, strict=True))[:: max(1, count // 8 + 1)])
+        for rank in (40, 136):  # these take the general kernels, in a short step and then in a long one
+            write_random_adapter(tmp_path / f"r{rank}", sites, rank, rank, dora=True, targets=ALL)
+            llm.load_adapter(f"r{rank}", tmp_path / f"r{rank}")
+        used = ["r40", "r136", names[0]]
+        for length in (128, 700):
+            answers = llm.generate(random_prompts([length] * 3, length, 128000), params, used)
+            runs.append(list(zip(used, answers, strict=True)))
     results = {}
     for dtype in (torch.float32, torch.bfloat16):
         model = reference(two_layers, tmp_path / names[0], dtype, "cuda")

@@ -3,7 +3,7 @@ import functools
 import pytest
 import torch
 
-from tests.support.kernels import SHAPES, adapter_table, check, make_batch, randn
+from tests.support.kernels import SHAPES, USUAL_SHAPES, adapter_table, check, make_batch, randn
 from tp_plugins.activation import SiluMul
 from tp_plugins.adapter_table import ModuleWeights
 from tp_plugins.attention import PagedAttention
@@ -19,6 +19,7 @@ from tp_plugins.norm import RmsNorm
 from tp_plugins.rope import Rope
 
 every_shape = pytest.mark.parametrize("shape", SHAPES)
+every_mix_of_adapters = pytest.mark.parametrize("shape", SHAPES | USUAL_SHAPES)
 
 
 @pytest.fixture
@@ -33,7 +34,7 @@ def test_gemm(kernel_device, rand, shape, width, depth):
     check(Gemm(partials=True), batch, x=rand(len(batch.tokens), depth), weight=rand(width, depth))
 
 
-@every_shape
+@every_mix_of_adapters
 def test_lora_dora_and_bias_alone(kernel_device, rand, shape):
     widths = (70, 33)
     batch, _ = make_batch(shape, adapter_table(kernel_device, 90, widths), padded=True)
@@ -43,7 +44,7 @@ def test_lora_dora_and_bias_alone(kernel_device, rand, shape):
     check(Bias(), batch, y=y, bias=rand(sum(widths)))
 
 
-@every_shape
+@every_mix_of_adapters
 @pytest.mark.parametrize(("tail", "widths"), [(None, (150,)), (SiluMul(), (85, 85))])
 def test_epilogue(kernel_device, rand, shape, tail, widths):
     batch, _ = make_batch(shape, adapter_table(kernel_device, 2100, widths), padded=True)
@@ -53,7 +54,7 @@ def test_epilogue(kernel_device, rand, shape, tail, widths):
     check(Epilogue(0, widths, tail=tail), batch, x=x, y=partials, bias=bias)
 
 
-@every_shape
+@every_mix_of_adapters
 @pytest.mark.parametrize(("head_dim", "norms"), [(128, False), (24, True)])
 def test_rope_alone_and_as_a_tail(kernel_device, rand, shape, head_dim, norms):
     rope = Rope(2, 1, head_dim, norm_module=3, eps=1e-6)

@@ -21,8 +21,8 @@ def rows_of(items):
 
 def test_any_sorted_batch_fits_its_graph_and_every_row_is_worked_on_once():
     generator, limits = random.Random(0), Limits(tokens=2048, sequences=40, blocks_each=64, kv_heads=2)
-    table = AdapterTable(12, 1, 64, torch.device("cpu"))
-    table.ranks[1:] = [64] * 12
+    table = AdapterTable(12, 1, 200, torch.device("cpu"))
+    table.ranks[1:] = [200] * 12
     planner = Planner(limits, table)
     for _ in range(300):
         longest = generator.choice([1, 2, 9, 50])

@@ -44,9 +44,9 @@ def main(model, options="{}"):
     rank = LocalRank(
         model, torch.device("cpu"), **{"dtype": "bfloat16", "max_num_batched_tokens": 1024} | json.loads(options)
     )
-    for tokens in (1, 64, 1024):
+    for tokens, general in ((1, False), (64, False), (64, True), (1024, False), (1024, True)):
         batch = rank.planner.plan(Sequences([0], [1], [0], [0], [[0]]), rank.planner.capacity(tokens, tokens > 64))
-        batch = dataclasses.replace(batch, launcher=Reporting(pdl=True, compile_only=True))
+        batch = dataclasses.replace(batch, general=general, launcher=Reporting(pdl=True, compile_only=True))
         (hidden,) = rank.program("cuda")(batch, batch.tokens)
     (logits,) = rank.program("cuda", "adapted_head")(batch, hidden)
     Pick().run(batch, {"summaries": Summarise(0, 32).run(batch, {"logits": logits})[0][None]})

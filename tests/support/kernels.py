@@ -9,13 +9,18 @@ from tp_plugins.batch import PAGE, Sequences
 from tp_plugins.planning import Limits, Planner
 
 # The rank of each slot's adapter, and whether it has DoRA's gain. The third skips a layer's first module.
-SLOTS = {1: (4, False), 2: (40, True), 3: (16, True)}
+SLOTS = {1: (4, False), 2: (72, True), 3: (16, True), 4: (24, False)}
 # Each sequence's (tokens, first position, slot).
 SHAPES = {
     "one": [(1, 300, 2)],
-    "decode": [(1, 0, 0), (1, 63, 1), (1, 64, 1), (1, 700, 2), (1, 129, 3)],
+    "decode": [(1, 0, 0), (1, 63, 1), (1, 64, 1), (1, 700, 2), (1, 129, 4)],
     "mixed": [(3, 0, 0), (1, 200, 0), (19, 60, 1), (1, 5, 2), (21, 130, 3)],
-    "prefill": [(140, 70, 0), (1, 90, 1), (257, 0, 2), (133, 3, 3)],
+    "prefill": [(140, 70, 0), (1, 90, 1), (257, 0, 2), (133, 3, 4)],
+}
+# Without slots 2 and 4, a batch takes the kernels for usual adapters.
+USUAL_SHAPES = {
+    "usual-mixed": [(3, 0, 0), (9, 60, 1), (1, 5, 3), (11, 130, 3)],
+    "usual-prefill": [(140, 70, 0), (258, 0, 1), (133, 3, 3)],
 }
 
 
@@ -29,7 +34,7 @@ def randn(*shape, device, dtype=None, scale=1.0):
 
 
 def adapter_table(device, depth=8, widths=(8,), dtype=None):
-    table = AdapterTable(len(SLOTS), len(widths) + 2, 48, device)
+    table = AdapterTable(len(SLOTS), len(widths) + 2, 72, device)
     for slot, (rank, dora) in SLOTS.items():
         padded = -(-rank // RANK_ALIGNMENT) * RANK_ALIGNMENT
         used = (torch.arange(padded) < rank).to(device)
@@ -50,7 +55,7 @@ def adapter_table(device, depth=8, widths=(8,), dtype=None):
 
 def make_batch(shape, table, kv_heads=1, padded=False):
     """The batch, whose blocks are scattered, and the number of blocks that it needs."""
-    counts, starts, slots = map(list, zip(*SHAPES[shape], strict=True))
+    counts, starts, slots = map(list, zip(*(SHAPES | USUAL_SHAPES)[shape], strict=True))
     sizes = [-(-(start + count) // PAGE) for count, start in zip(counts, starts, strict=True)]
     blocks = [part.tolist() for part in torch.randperm(sum(sizes)).split(sizes)]
     sequences = Sequences(torch.randint(50, (sum(counts),)).tolist(), counts, starts, slots, blocks)

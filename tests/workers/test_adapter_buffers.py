@@ -30,7 +30,7 @@ def test_kernels_are_pointed_at_what_references_see_however_the_file_is_cut(zoo,
     version = Reader(checkpoint, plan, Disk(tmp_path, None, bool, print)).from_folder(name, folder)
     for build in plan.builds:
         layout = Layout(Contents.decode(version.description.contents), build.shard.sites, torch.bfloat16)
-        packed = reading.Reader(Files(), CPU).read(reading.Schedule(layout, CPU), version.file.path)
+        packed = reading.Reader(CPU).read(reading.Schedule(layout, CPU), Files(), version.file.path)
         entries = layout.entries(packed.buffer.data_ptr())
         assert {number: weights.entry() for number, weights in packed.items()} == {n: list(entries[n]) for n in packed}
         assert not np.delete(entries, list(packed), axis=0).any()
@@ -39,7 +39,7 @@ def test_kernels_are_pointed_at_what_references_see_however_the_file_is_cut(zoo,
             for constant, value in (("ROUND_BYTES", 8192), ("_GAP_BYTES", 64), ("_READ_BYTES", 1000)):
                 patch.setattr(reading, constant, value)
             schedule = reading.Schedule(layout, CPU)
-            assert torch.equal(reading.Reader(Files(), CPU).read(schedule, version.file.path).buffer, packed.buffer)
+            assert torch.equal(reading.Reader(CPU).read(schedule, Files(), version.file.path).buffer, packed.buffer)
         assert len(schedule.rounds) > 1
 
 

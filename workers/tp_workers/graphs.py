@@ -1,18 +1,17 @@
-"""Replays a program from CUDA graphs, one for each size of batch."""
+"""Replays a program from CUDA graphs: for each size of batch, one for usual adapters and one for any."""
 
 from __future__ import annotations
 
 import bisect
 import dataclasses
-import os
+import itertools
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
 
 from tp_plugins.batch import Sequences
-from tp_plugins.launcher import Compiler
+from tp_plugins.launcher import Launcher
 from tp_plugins.planning import Capacity, Limits, Planner
 from tp_workers.engines import Program
 
@@ -38,35 +37,33 @@ class Graphs:
             True: [planner.capacity(size, prefill=True) for size in mixed],
         }
         self._largest = planner.capacity(limits.tokens, prefill=True)
-        self._graphs: dict[Capacity, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self._graphs: dict[tuple[Capacity, bool], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
 
-    def compile(self, for_long_steps: Sequence[Program] = ()) -> None:
-        """Compile every kernel that any batch can need, on several cores."""
-        from triton import AsyncCompileMode
-
+    def compile(self, compiler: Launcher, for_long_steps: Sequence[Program]) -> Tensor:
+        """Ask for every kernel that any batch can need. The result has the shape of the largest output."""
         runs = [(self._program, capacity) for capacity in (*self._capacities[False], *self._capacities[True])]
-        runs += [(program, self._largest) for program in (self._program, *for_long_steps)]
-        launcher = Compiler(self._planner.launcher.pdl, self._planner.launcher.multiprocessors, compile_only=True)
-        with ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)))) as pool, AsyncCompileMode(pool):
-            for program, capacity in runs:
-                batch = dataclasses.replace(self._planner.plan(_ONE_TOKEN, capacity), launcher=launcher)
-                program(batch, batch.tokens)
+        runs += [(program, self._largest) for program in (*for_long_steps, self._program)]
+        for (program, capacity), general in itertools.product(runs, (False, True)):
+            batch = dataclasses.replace(self._planner.plan(_ONE_TOKEN, capacity), general=general, launcher=compiler)
+            output = program(batch, batch.tokens)[0]
+        return output
 
     def run_largest(self) -> Tensor:
         """A batch that needs as much memory as any. Like `capture`, it writes to block 0 of the cache."""
-        batch = self._planner.plan(_ONE_TOKEN, self._largest)
+        batch = dataclasses.replace(self._planner.plan(_ONE_TOKEN, self._largest), general=True)
         return self._program(batch, batch.tokens)[0]
 
     def capture(self) -> None:
         """Record the graphs, the largest first so that the others fit in its memory. The stream must be our own."""
         pool = torch.cuda.graph_pool_handle()
-        for capacity in sorted({*self._capacities[False], *self._capacities[True]}, key=dataclasses.astuple)[::-1]:
-            batch = self._planner.plan(_ONE_TOKEN, capacity)
+        capacities = sorted({*self._capacities[False], *self._capacities[True]}, key=dataclasses.astuple, reverse=True)
+        for capacity, general in itertools.product(capacities, (True, False)):
+            batch = dataclasses.replace(self._planner.plan(_ONE_TOKEN, capacity), general=general)
             graph = torch.cuda.CUDAGraph()
             graph.capture_begin(pool, capture_error_mode="thread_local")
             (output,) = self._program(batch, batch.tokens)
             graph.capture_end()
-            self._graphs[capacity] = graph, output
+            self._graphs[capacity, general] = graph, output
 
     def replay(self, sequences: Sequences) -> Tensor | None:
         """The program's output, or None for a batch that is larger than any graph."""
@@ -75,7 +72,7 @@ class Graphs:
         index = bisect.bisect_left(capacities, tokens, key=lambda capacity: capacity.tokens)
         if index == len(capacities):
             return None
-        self._planner.plan(sequences, capacities[index])
-        graph, output = self._graphs[capacities[index]]
+        batch = self._planner.plan(sequences, capacities[index])
+        graph, output = self._graphs[capacities[index], batch.general]
         graph.replay()
         return output

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from tp_plugins.adapter_table import ModuleWeights
 from tp_plugins.batch import Batch, Sequences
 from tp_plugins.contract import Plugin, Tensors
 from tp_plugins.greedy import Pick, Summarise
+from tp_plugins.launcher import Launcher
 from tp_plugins.planning import Limits, Planner
 from tp_workers.communicators import Communicator
 from tp_workers.engines import Program
@@ -82,9 +84,17 @@ class Head:
         )
         self._unadapted = self._plan([0])
 
-    def warm_up(self, hidden: Tensor) -> None:
+    def compile(self, compiler: Launcher, like: Tensor) -> None:
+        """Ask for the adapted head's kernels, for any number of rows in few tiles or in many."""
+        hidden = like.new_zeros(ROWS, like.shape[1])
+        sizes = [ROWS >> halvings for halvings in range(ROWS.bit_length())]
+        for rows, slots, general in itertools.product(sizes, (1, 2), (False, True)):
+            batch = self._plan([row % slots for row in range(rows)])
+            self._programs.adapted(dataclasses.replace(batch, general=general, launcher=compiler), hidden[:rows])
+
+    def warm_up(self, like: Tensor) -> None:
         """Take every path once, at its largest."""
-        hidden = torch.zeros_like(hidden[:1]).expand(ROWS, -1).contiguous()
+        hidden = like.new_zeros(ROWS, like.shape[1])
         self._programs.adapted(self._plan([0] * ROWS), hidden)
         choices = dict.fromkeys(range(ROWS), Choice(temperature=1.0, top_p=0.5, alternatives=1))
         self(Step(Sequences([0] * ROWS, [ROWS], [0], [0], [[]]), list(range(ROWS)), choices), hidden).read()

@@ -11,6 +11,7 @@ from torch import Tensor
 from tp_plugins.batch import PAGE, Sequences
 from tp_plugins.errors import ConfigError
 from tp_plugins.fp8_gemm import has_fp8
+from tp_plugins.launcher import compiling
 from tp_plugins.planning import Planner
 from tp_workers import engines, memory
 from tp_workers.adapters import AdapterStore
@@ -49,7 +50,7 @@ class Model:
         program = functools.partial(engines.build, build.engine, stored=self._stored, context=context)
         self._body, plain, adapted = (program(shard.networks[name]) for name in ("body", "head", "adapted_head"))
         self._long: LongSteps | None = None
-        if build.engine != "tensorrt":  # its plans are built ahead, for whole networks
+        if not engines.builds_ahead(build.engine):
             capacities = decode_capacities(self._planner, build.limits)
             self._long = LongSteps(shard.networks["body"], program, self._planner, capacities)
         everyone = context.communicators[tuple(range(len(build.vocabulary)))]
@@ -60,9 +61,11 @@ class Model:
     def blocks_that_fit(self) -> int:
         """On a GPU this compiles the kernels and runs the largest step, whose memory then stays reserved."""
         if self._graphs:
-            self._graphs.compile(self._long.fronts if self._long else ())
+            with compiling(self._planner.launcher) as compiler:
+                self._head.compile(compiler, self._graphs.compile(compiler, self._long.fronts if self._long else ()))
             torch.cuda.empty_cache()
             self._head.warm_up(self._graphs.run_largest())
+            self.adapters.warm_up()
         room = memory.room(self._device, self._build.memory_share) - self._build.adapter_bytes
         return max(0, room if self._graphs else room // 2) // self._block_bytes
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import torch
 
 from tp_plugins.errors import TpRuntimeError
+from tp_plugins.launcher import report_compilations
 from tp_workers import communicators, engines, messages
 from tp_workers.adapter_messages import AdapterCommand
 from tp_workers.communicators import Board, Communicator, Group
@@ -72,13 +73,18 @@ class Rank:
             case messages.Build():
                 engine = engines.load(command.engine)
                 if command.prebuilt and (notice := engine.adopt(command.prebuilt)):
-                    self._link.send(messages.Notice(f"Rank {self._seat.rank}: {notice}"))
+                    self._notify(notice)
                 connected = {group: self._connect(group) for group in command.shard.groups}
                 context = Context(self._seat.device, self._seat.files, connected)
                 self._model = Model(command, self._seat.rank, context, self._progress)
                 self._link.send(messages.Built(self._model.blocks_that_fit()))
             case messages.Allocate():
                 self._link.send(messages.Ready(self._model.allocate(command.blocks)))
+                if self._seat.device.type == "cuda":
+                    report_compilations(lambda name: self._notify(f"a step waited for the kernel {name} to compile"))
+
+    def _notify(self, text: str) -> None:
+        self._link.send(messages.Notice(f"Rank {self._seat.rank}: {text}"))
 
     def _connect(self, group: Group) -> Communicator:
         return self._seat.connect(group, self._seat.rank, self._seat.device, self._link)

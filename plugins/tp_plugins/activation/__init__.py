@@ -12,7 +12,7 @@ from tp_plugins.batch import Batch
 from tp_plugins.contract import Plugin, Specs, Tensors, TensorSpec
 
 if TYPE_CHECKING:
-    from tp_plugins.epilogue.kernels import Stages
+    from tp_plugins.epilogue.stages import Stages
 
 
 class SiluMul(Plugin, frozen=True):
@@ -27,7 +27,7 @@ class SiluMul(Plugin, frozen=True):
         return (functional.silu(gate) * up,)
 
     def launch(self, batch: Batch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
-        from tp_plugins.epilogue.kernels import Stages
+        from tp_plugins.epilogue.stages import Stages
 
         self.launch_after(batch, Stages(inputs["y"], (outputs[0].shape[1],) * 2), inputs, outputs)
 

@@ -5,7 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from tp_plugins.batch import Batch
-from tp_plugins.epilogue.kernels import Stages, chunks_each, finish, geometry, load_tile
+from tp_plugins.epilogue.kernels import finish, load_tile
+from tp_plugins.epilogue.stages import COLUMNS, Stages, chunks_each, launch_options
 
 
 @triton.jit
@@ -31,10 +32,9 @@ def _silu_mul(
 
 
 def silu_mul(batch: Batch, stages: Stages, out: Tensor) -> None:
-    width, shape = out.shape[1], geometry(batch)
-    total = triton.cdiv(width, shape.columns)
+    total = triton.cdiv(out.shape[1], COLUMNS)
     chunks = chunks_each(batch, total)
     batch.launcher(
-        _silu_mul, (triton.cdiv(total, chunks), len(batch.tiles)), out, chunks,
-        *stages.arguments(batch, out, shape.columns), WIDTH=width, num_warps=shape.warps, num_stages=2,
+        _silu_mul, (triton.cdiv(total, chunks), len(batch.tiles)), out, *stages.arguments(batch, out, chunks),
+        WIDTH=out.shape[1], **launch_options(batch),
     )  # fmt: skip

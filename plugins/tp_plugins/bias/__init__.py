@@ -20,7 +20,8 @@ class Bias(Plugin, frozen=True):
         return (inputs["y"] + inputs["bias"],)
 
     def launch(self, batch: Batch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
-        from tp_plugins.epilogue.kernels import Stages, store_plain
+        from tp_plugins.epilogue.plain import store_plain
+        from tp_plugins.epilogue.stages import Stages
 
         y = inputs["y"]
         store_plain(batch, Stages(y, (y.shape[1],), bias=inputs["bias"]), outputs[0])

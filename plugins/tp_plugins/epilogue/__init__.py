@@ -41,7 +41,8 @@ class Epilogue(Plugin, frozen=True):
         return self.tail.reference(batch, {**inputs, "y": y}) if self.tail else (y,)
 
     def launch(self, batch: Batch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
-        from tp_plugins.epilogue.kernels import Stages, store_plain
+        from tp_plugins.epilogue.plain import store_plain
+        from tp_plugins.epilogue.stages import Stages
         from tp_plugins.lora.kernels import shrink
 
         y = inputs["y"]

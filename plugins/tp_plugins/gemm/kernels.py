@@ -6,29 +6,25 @@ from torch import Tensor
 
 from tp_plugins.batch import Batch
 from tp_plugins.gemm.tiling import skinny_tiling
-from tp_plugins.primitives import prefetch, release, wait
+from tp_plugins.gemm.waiting import await_input
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _skinny_gemm(
-    x: tl.tensor, weight: tl.tensor, y: tl.tensor, tokens: tl.int32,
-    N: tl.constexpr, K: tl.constexpr, SPLITS: tl.constexpr, SPAN: tl.constexpr, LINES: tl.constexpr,
+    x: tl.tensor, weight: tl.tensor, y: tl.tensor, flags: tl.tensor, tokens: tl.int32,
+    N: tl.constexpr, K: tl.constexpr, SPLITS: tl.constexpr, SPAN: tl.constexpr,
     BT: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """x [tokens, K], weight [N, K] -> y [tokens, SPLITS, N].
 
-    The weight is the tensor core's tall operand, so few tokens waste little of it. Each block asks for its first
-    weights before the input exists, which keeps memory busy while the small kernels before it finish.
+    The weight is the tensor core's tall operand, so few tokens waste little of it.
     """
-    n = tl.program_id(0) * BN + tl.arange(0, BN)
-    split = tl.program_id(1)
-    t = tl.arange(0, BT)
+    SIZE: tl.constexpr = weight.dtype.element_ty.primitive_bitwidth // 8
+    channel, split = tl.program_id(0) * BN, tl.program_id(1)
+    n, t = channel + tl.arange(0, BN), tl.arange(0, BT)
     rows = weight + (n % N).to(tl.int64)[:, None] * K
-    if LINES > 0:
-        line: tl.constexpr = 1024 // weight.dtype.element_ty.primitive_bitwidth
-        prefetch(rows + tl.minimum(split * SPAN + tl.arange(0, LINES) * line, K - 1)[None, :], PDL)
-    wait(PDL)
-    release(PDL)
+    corner = weight + channel.to(tl.int64) * K + split * SPAN
+    await_input(flags, corner, tl.minimum(N - channel, BN), tl.minimum(K - split * SPAN, SPAN) * SIZE, K * SIZE, PDL)
     total = tl.zeros((BN, BT), tl.float32)
     for done in range(0, SPAN, BK):
         k = split * SPAN + done + tl.arange(0, BK)
@@ -46,4 +42,6 @@ def skinny_gemm(batch: Batch, x: Tensor, weight: Tensor, y: Tensor) -> None:
     tokens, (width, depth) = x.shape[0], weight.shape
     tiling = skinny_tiling(tokens, width, depth, x.element_size())
     assert tiling is not None
-    batch.launcher(_skinny_gemm, tiling.grid(tokens, width), x, weight, y, tokens, **tiling.constants(width, depth))
+    batch.launcher(
+        _skinny_gemm, tiling.grid(tokens, width), x, weight, y, batch.flags, tokens, **tiling.constants(width, depth)
+    )

@@ -17,7 +17,6 @@ class Tiling:
     splits: int
     stages: int
     warps: int
-    prefetch_lines: int  # 128-byte lines of each weight row, asked for before the input is ready
 
     def grid(self, tokens: int, width: int) -> tuple[int, int]:
         return -(-tokens // self.tokens) * -(-width // self.width), self.splits
@@ -25,7 +24,7 @@ class Tiling:
     def constants(self, width: int, depth: int) -> dict[str, int]:
         span = -(-depth // (self.depth * self.splits)) * self.depth
         return {
-            "N": width, "K": depth, "SPLITS": self.splits, "SPAN": span, "LINES": self.prefetch_lines,
+            "N": width, "K": depth, "SPLITS": self.splits, "SPAN": span,
             "BT": self.tokens, "BN": self.width, "BK": self.depth, "num_stages": self.stages, "num_warps": self.warps,
         }  # fmt: skip
 
@@ -42,4 +41,4 @@ def skinny_tiling(tokens: int, width: int, depth: int, itemsize: int) -> Tiling 
         stages = 3
     block_depth = row_bytes // itemsize
     splits = max(1, min(8, _TARGET_BLOCKS // -(-width // block_width), depth // (2 * block_depth)))
-    return Tiling(block_tokens, block_width, block_depth, splits, stages, warps=4, prefetch_lines=4)
+    return Tiling(block_tokens, block_width, block_depth, splits, stages, warps=4)

@@ -43,7 +43,8 @@ class Lora(Plugin, frozen=True):
         return (y,)
 
     def launch(self, batch: Batch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
-        from tp_plugins.epilogue.kernels import Stages, store_plain
+        from tp_plugins.epilogue.plain import store_plain
+        from tp_plugins.epilogue.stages import Stages
         from tp_plugins.lora.kernels import shrink
 
         shrunk = shrink(batch, inputs["x"], self.module, len(self.widths), workspace, in_shadow=False)
@@ -52,9 +53,9 @@ class Lora(Plugin, frozen=True):
 
 def shrink_splits(batch: Batch, depth: int) -> int:
     """Small batches split K, so that the shrink has enough blocks to end before the base product does."""
-    return max(1, min(16, depth // 512)) if batch.tile <= 16 else 1
+    return max(1, min(16, depth // 512)) if batch.decoding else 1
 
 
 def shrunk_bytes(batch: Batch, x_shape: tuple[int, ...], modules: int) -> int:
     """The size of x A^T: float32 [tokens, modules, splits, max_rank]."""
-    return 4 * x_shape[0] * modules * shrink_splits(batch, x_shape[1]) * batch.adapters.max_rank
+    return 4 * x_shape[0] * modules * shrink_splits(batch, x_shape[1]) * batch.max_rank

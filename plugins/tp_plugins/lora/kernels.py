@@ -5,9 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tp_plugins.batch import FEW_TILES, RANK_BLOCK, Batch
+from tp_plugins.batch import Batch
 from tp_plugins.lora import shrink_splits
 from tp_plugins.primitives import RANK, SCALE, A, as_pointer, release, table_entry, wait
+
+_FEW_TILES = 8  # up to here, latency decides the time, and bandwidth beyond
 
 
 @triton.jit(do_not_specialize=["module"])
@@ -52,12 +54,14 @@ def _shrink(
 
 def pipeline(batch: Batch) -> tuple[int, int]:
     """The bytes of each row in a stage, and the stages. A few blocks can only be fast with much in flight."""
-    return (512, 5) if len(batch.tiles) <= FEW_TILES and batch.tile <= 16 else (256, 4)
+    if batch.general:
+        return 128, 4
+    return (512, 5) if len(batch.tiles) <= _FEW_TILES and batch.decoding else (256, 4)
 
 
 def shrink(batch: Batch, x: Tensor, module: int, sections: int, workspace: Tensor, in_shadow: bool) -> Tensor:
     tokens, depth = x.shape
-    splits, max_rank = shrink_splits(batch, depth), batch.adapters.max_rank
+    splits, max_rank = shrink_splits(batch, depth), batch.max_rank
     shrunk = workspace.view(torch.float32)[: tokens * sections * splits * max_rank]
     shrunk = shrunk.view(tokens, sections, splits, max_rank)
     row_bytes, stages = pipeline(batch)
@@ -67,7 +71,7 @@ def shrink(batch: Batch, x: Tensor, module: int, sections: int, workspace: Tenso
     batch.launcher(
         _shrink, (sections, splits, lanes), x, shrunk, batch.shrinks, batch.adapters.entries, module,
         MODULES=batch.adapters.modules, SECTIONS=sections, MAX_RANK=max_rank, K=depth, SPLITS=splits,
-        SPAN=span, TILE=batch.tile, BR=RANK_BLOCK, BK=block, SHADOW=in_shadow,
-        num_warps=2, num_stages=stages,
+        SPAN=span, TILE=batch.tile, BR=batch.rank_block, BK=block, SHADOW=in_shadow,
+        num_warps=4 if batch.general else 2, num_stages=stages,
     )  # fmt: skip
     return shrunk

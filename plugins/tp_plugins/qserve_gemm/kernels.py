@@ -8,11 +8,12 @@ from torch import Tensor
 from tp_plugins.batch import Batch
 from tp_plugins.contract import Tensors
 from tp_plugins.gemm.tiling import Tiling
-from tp_plugins.primitives import release, wait
+from tp_plugins.gemm.waiting import BLOCKS, RUN_BYTES, await_input
 from tp_plugins.quantize.kernels import GROUP
-from tp_plugins.quantize.tiles import place, start, store
+from tp_plugins.quantize.tiles import start, store
 
 _REGISTERS = 48 << 10  # of a multiprocessor's 64K, which leaves room for the shrink
+_REACH = tl.constexpr(48 << 20)  # into a weight; what lies further would leave L2 again before its turn
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter has no assembler
 _NIBBLES = tl.constexpr("shr.u32 $0, $1, {0}; and.b32 $0, $0, 0x0f0f0f0f;")
 # With 128 added, the four sums stay within their bytes; flipping the top bits takes it off again.
@@ -45,8 +46,8 @@ def _widen(packed: tl.tensor, entry: tl.tensor, SHIFT: tl.constexpr) -> tl.tenso
 @triton.jit(do_not_specialize=["tokens"])
 def _qserve_gemm(
     x: tl.tensor, act_scales: tl.tensor, act_sums: tl.tensor, weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
-    groups: tl.tensor, y: tl.tensor, tokens: tl.int32,
-    N: tl.constexpr, K: tl.constexpr, SPLITS: tl.constexpr, SPAN: tl.constexpr, LINES: tl.constexpr,
+    groups: tl.tensor, y: tl.tensor, flags: tl.tensor, tokens: tl.int32,
+    N: tl.constexpr, K: tl.constexpr, SPLITS: tl.constexpr, SPAN: tl.constexpr,
     BT: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """x [tokens, K] and weight [N, K / 2] -> y [tokens, SPLITS, N], a group at a time on int8 tensor cores.
@@ -54,11 +55,10 @@ def _qserve_gemm(
     The weight is the operand that the tensor core takes from registers, so it never returns to shared memory.
     """
     tl.static_assert(BK == GROUP)
-    n, t = place(tokens, N, BT, BN)
+    n, t = start(weight, flags, tokens, N, K // 2, SPAN // 2, BT, BN, PDL)
     first, live, j = tl.program_id(1) * SPAN, t < tokens, tl.arange(0, GROUP // 2)
     rows, x_rows = weight + (n % N).to(tl.int64)[:, None] * (K // 2), x + t.to(tl.int64)[None, :] * K + j[:, None]
     scale = tl.load(scales + n % N)
-    start(rows, first // 2, K // 2, LINES, PDL)
     total = tl.zeros((BN, BT), tl.int32)
     for group in range(first // GROUP, tl.minimum(first + SPAN, K) // GROUP):
         packed = tl.load(rows + group * (GROUP // 2) + j[None, :])
@@ -80,8 +80,9 @@ def _operands(inputs: Tensors) -> tuple[Tensor | None, ...]:
 def qserve_gemm(batch: Batch, inputs: Tensors, y: Tensor, tiling: Tiling) -> None:
     (tokens, depth), width = inputs["x"].shape, len(inputs["weight"])
     batch.launcher(
-        _qserve_gemm, tiling.grid(tokens, width), *_operands(inputs), y, tokens, **tiling.constants(width, depth)
-    )
+        _qserve_gemm, tiling.grid(tokens, width), *_operands(inputs), y, batch.flags, tokens,
+        **tiling.constants(width, depth),
+    )  # fmt: skip
 
 
 @triton.jit
@@ -129,7 +130,7 @@ def _multiply_pieces(
 @triton.jit
 def _qserve_gemv(
     x: tl.tensor, act_scales: tl.tensor, act_sums: tl.tensor, weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
-    groups: tl.tensor, y: tl.tensor,
+    groups: tl.tensor, y: tl.tensor, flags: tl.tensor,
     TOKENS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BN: tl.constexpr, BP: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """x [TOKENS, K] and weight [N, K / 2], both as 32-bit words, -> y [TOKENS, N], with dp4a.
@@ -140,19 +141,22 @@ def _qserve_gemv(
     PIECES: tl.constexpr = K // 32
     r, p, stride = tl.arange(0, BN), tl.arange(0, BP), tl.num_programs(0) * BN
     words, entry = _load_pieces(weight, groups, tl.program_id(0) * BN + r, p, N, PIECES)
-    wait(PDL)
-    release(PDL)
+    SHARE: tl.constexpr = min(N * K // 2, _REACH) // (BLOCKS * RUN_BYTES)
+    await_input(flags, weight + tl.program_id(0) * (SHARE * RUN_BYTES // 4), SHARE, RUN_BYTES, RUN_BYTES, PDL)
+    token_scales, token_sums = (), ()
+    for t in tl.static_range(TOKENS):
+        token_scales += (tl.load(act_scales + t),)  # type: ignore[assignment]
+        token_sums += (tl.load(act_sums + t),)  # type: ignore[assignment]
     for row in range(tl.program_id(0) * BN, N, stride):
         n = row + r
         scale = tl.load(scales + n, n < N, 0.0)
         if zeros is not None:
             zero = tl.load(zeros + n, n < N, 0.0)
         totals = (tl.zeros((BP, BN), tl.int32),) * TOKENS
-        for first in tl.static_range(0, PIECES, BP):
-            if first + BP < PIECES:
-                coming = _load_pieces(weight, groups, n, first + BP + p, N, PIECES)
-            else:
-                coming = _load_pieces(weight, groups, n + stride, p, N, PIECES)
+        for first in tl.range(0, PIECES, BP, loop_unroll_factor=2):
+            last = first + BP >= PIECES
+            next_rows, next_pieces = n + tl.where(last, stride, 0), tl.where(last, 0, first + BP) + p
+            coming = _load_pieces(weight, groups, next_rows, next_pieces, N, PIECES)
             updated = ()
             for t in tl.static_range(TOKENS):
                 part = _multiply_pieces(x + t * (K // 4), words, entry, first + p, PIECES, groups is not None)
@@ -160,9 +164,9 @@ def _qserve_gemv(
             totals = updated
             words, entry = coming
         for t in tl.static_range(TOKENS):
-            result = tl.sum(totals[t], 0).to(tl.float32) * scale * tl.load(act_scales + t)
+            result = tl.sum(totals[t], 0).to(tl.float32) * scale * token_scales[t]
             if zeros is not None:
-                result -= zero * tl.load(act_sums + t)
+                result -= zero * token_sums[t]
             tl.store(y + t * N + n, result, n < N)
 
 
@@ -172,7 +176,7 @@ def qserve_gemv(batch: Batch, inputs: Tensors, y: Tensor) -> None:
     rows, threads, resident = 4, 64, 8 if tokens == 1 else 4  # `resident` blocks share a multiprocessor
     rounds = triton.cdiv(width, rows * resident * batch.launcher.multiprocessors)
     batch.launcher(
-        _qserve_gemv, (triton.cdiv(width, rows * rounds),), *_operands(words), y,
+        _qserve_gemv, (triton.cdiv(width, rows * rounds),), *_operands(words), y, batch.flags,
         TOKENS=tokens, N=width, K=depth, BN=rows, BP=threads, num_warps=threads // 32, num_stages=1,
         maxnreg=_REGISTERS // (threads * resident),
     )  # fmt: skip

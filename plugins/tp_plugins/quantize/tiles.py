@@ -3,27 +3,24 @@
 import triton
 import triton.language as tl
 
-from tp_plugins.primitives import prefetch, release, wait
+from tp_plugins.gemm.waiting import await_input
 
 _BAND = tl.constexpr(8)  # blocks of tokens that run together, so that they and the weights which they read stay in L2
 
 
 @triton.jit
-def place(tokens: tl.tensor, N: tl.constexpr, BT: tl.constexpr, BN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """This block's output channels and tokens."""
+def start(
+    weight: tl.tensor, flags: tl.tensor, tokens: tl.tensor, N: tl.constexpr, BYTES: tl.constexpr, SPAN: tl.constexpr,
+    BT: tl.constexpr, BN: tl.constexpr, PDL: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Wait for the input, and give this block's channels and tokens. A split is SPAN of a weight row's BYTES."""
     PER_BAND: tl.constexpr = _BAND * ((N + BN - 1) // BN)
-    first, index = tl.program_id(0) // PER_BAND * _BAND, tl.program_id(0) % PER_BAND
-    height = tl.minimum(tl.cdiv(tokens, BT) - first, _BAND)
-    return index // height * BN + tl.arange(0, BN), (first + index % height) * BT + tl.arange(0, BT)
-
-
-@triton.jit
-def start(rows: tl.tensor, first: tl.tensor, BYTES: tl.constexpr, LINES: tl.constexpr, PDL: tl.constexpr) -> None:
-    """Ask for each row's weights from byte `first` on, and wait for the input."""
-    if LINES > 0:
-        prefetch(rows + tl.minimum(first + tl.arange(0, LINES) * 128, BYTES - 1)[None, :], PDL)
-    wait(PDL)
-    release(PDL)
+    band, index = tl.program_id(0) // PER_BAND * _BAND, tl.program_id(0) % PER_BAND
+    height = tl.minimum(tl.cdiv(tokens, BT) - band, _BAND)
+    channel, first = index // height * BN, tl.program_id(1) * SPAN
+    corner = weight + channel.to(tl.int64) * BYTES + first
+    await_input(flags, corner, tl.minimum(N - channel, BN), tl.minimum(BYTES - first, SPAN), BYTES, PDL)
+    return channel + tl.arange(0, BN), (band + index % height) * BT + tl.arange(0, BT)
 
 
 @triton.jit

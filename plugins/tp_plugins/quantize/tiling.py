@@ -19,10 +19,12 @@ def fp8_tiling(tokens: int, width: int, depth: int, grouped: bool, narrow: bool,
     A product that is rescaled group by group needs registers for two sums.
     """
     if not narrow:
-        return Tiling(128 if grouped else 256, 128, GROUP, splits=1, stages=3, warps=8, prefetch_lines=0)
+        return Tiling(128 if grouped else 256, 128, GROUP, splits=1, stages=3, warps=8)
     block_tokens, block_width = _block_tokens(tokens), 64 if tokens <= 128 else 128
-    block_depth = GROUP if grouped or tokens > 64 else 256
-    tiling = Tiling(block_tokens, block_width, block_depth, 1, stages=4, warps=block_width // 16, prefetch_lines=4)
+    block_depth, stages = (GROUP, 4) if grouped or tokens > 64 else (256, 4) if tokens > 16 else (512, 3)
+    if 16 < tokens <= 64 and width > 2 * _MULTIPROCESSORS * block_width:  # several waves, so more blocks at a time
+        stages = 3
+    tiling = Tiling(block_tokens, block_width, block_depth, 1, stages, warps=block_width // 16)
     return _split(tiling, tokens, width, depth, _MULTIPROCESSORS) if partials else tiling
 
 
@@ -30,8 +32,8 @@ def fp8_tiling(tokens: int, width: int, depth: int, grouped: bool, narrow: bool,
 def qserve_tiling(tokens: int, width: int, depth: int, partials: bool) -> Tiling:
     """Two blocks share a multiprocessor, so that one widens weights while the other multiplies."""
     if tokens > FEW_TOKENS:
-        return Tiling(128, 128, GROUP, splits=1, stages=3, warps=4, prefetch_lines=0)
-    tiling = Tiling(_block_tokens(tokens), 64, GROUP, 1, stages=6 if tokens <= 64 else 4, warps=4, prefetch_lines=4)
+        return Tiling(128, 128, GROUP, splits=1, stages=3, warps=4)
+    tiling = Tiling(_block_tokens(tokens), 64, GROUP, 1, stages=6 if tokens <= 64 else 4, warps=4)
     return _split(tiling, tokens, width, depth, 2 * _MULTIPROCESSORS) if partials else tiling
 
 

@@ -13,7 +13,7 @@ from tp_plugins.contract import Plugin, Specs, Tensors, TensorSpec
 from tp_plugins.norm import rms_norm
 
 if TYPE_CHECKING:
-    from tp_plugins.epilogue.kernels import Stages
+    from tp_plugins.epilogue.stages import Stages
 
 
 class Rope(Plugin, frozen=True):
@@ -52,7 +52,7 @@ class Rope(Plugin, frozen=True):
         return (_rotate(q, cos, sin).flatten(1),)
 
     def launch(self, batch: Batch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
-        from tp_plugins.epilogue.kernels import Stages
+        from tp_plugins.epilogue.stages import Stages
 
         self.launch_after(batch, Stages(inputs["y"], self.widths), inputs, outputs)
 

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from tp_plugins.batch import PAGE, Batch
 from tp_plugins.contract import Tensors
-from tp_plugins.epilogue.kernels import Stages, chunks_each, finish, geometry, load_tile
+from tp_plugins.epilogue.kernels import finish, load_tile
+from tp_plugins.epilogue.stages import Stages, chunks_each, launch_options
 from tp_plugins.primitives import only_if, table_entry, weight_or_replacement
 from tp_plugins.rope import Rope
 
@@ -83,8 +84,7 @@ def rotate_and_cache(batch: Batch, stages: Stages, rope: Rope, inputs: Tensors, 
     batch.launcher(
         _rotate_and_cache, (heads // chunks, len(batch.tiles)),
         out, inputs["angles"], inputs["keys"], inputs["values"], inputs.get("q_norm"), inputs.get("k_norm"),
-        batch.positions, batch.cache_rows, rope.norm_module, rope.eps, chunks,
-        *stages.arguments(batch, out, max(16, triton.next_power_of_2(rope.head_dim // 2))),
-        HEADS=rope.heads, KV_HEADS=rope.kv_heads, D=rope.head_dim, PAGE=PAGE, num_warps=geometry(batch).warps,
-        num_stages=2,
+        batch.positions, batch.cache_rows, rope.norm_module, rope.eps,
+        *stages.arguments(batch, out, chunks, max(16, triton.next_power_of_2(rope.head_dim // 2))),
+        HEADS=rope.heads, KV_HEADS=rope.kv_heads, D=rope.head_dim, PAGE=PAGE, **launch_options(batch),
     )  # fmt: skip

@@ -10,16 +10,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tp_plugins.adapter_table import AdapterTable
+from tp_plugins.adapter_table import USUAL_RANK, AdapterTable
 from tp_plugins.errors import TpRuntimeError
 from tp_workers.adapter_messages import AdapterCommand, AdapterReply, Commit, Contents, Drop, Forget, Stage, Staged
+from tp_workers.adapters import sample
 from tp_workers.adapters.base import Base
 from tp_workers.adapters.host import HostTier
 from tp_workers.adapters.layout import Layout, Packed
 from tp_workers.adapters.reading import Reader, Schedule
 from tp_workers.messages import Build
 from tp_workers.recipes import Context
-from tp_workers.sources import dtype_of
+from tp_workers.sources import Files, dtype_of
 
 
 @dataclass
@@ -40,10 +41,17 @@ class AdapterStore:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._stager = ThreadPoolExecutor(1, "adapter stager", self._enter_thread)
         self._keeper = ThreadPoolExecutor(1, "adapter keeper", self._enter_thread)  # owns the host tier
-        self._reader, self._base, self._host = Reader(context.files, device), Base(shard, stored), HostTier(device)
+        self._reader, self._base, self._host = Reader(device), Base(shard, stored), HostTier(device)
         self._schedule = functools.lru_cache(256)(self._make_schedule)
         self._on_device: dict[int, _OnDevice] = {}
         self._kept: dict[int, Layout] = {}
+
+    def warm_up(self) -> None:
+        """Load and drop an adapter, so that the first tenant waits neither for CUDA's libraries nor for W's norms."""
+        stage = Stage(-1, sample.PATH, sample.sample_contents(self._shard, USUAL_RANK).encode())
+        self._stager.submit(self._read, stage, Files()).result()
+        self._commit(self._on_device.pop(stage.version), 1)
+        self.table.assign(1, {})
 
     def obey(self, command: AdapterCommand, reply: Callable[[AdapterReply], None]) -> None:
         match command:
@@ -51,7 +59,7 @@ class AdapterStore:
                 if version in self._kept:
                     staging = self._keeper.submit(self._restore, version, self._kept[version])
                 else:
-                    staging = self._stager.submit(self._read, command)
+                    staging = self._stager.submit(self._read, command, self._context.files)
                 staging.add_done_callback(lambda done: reply(Staged(version, _failure(done))))
             case Commit(version, slot):
                 self._commit(self._on_device[version], slot)
@@ -75,8 +83,8 @@ class AdapterStore:
         layout = Layout(Contents.decode(contents), self._shard.sites, dtype_of(self._shard.dtype))
         return Schedule(layout, self._context.device)
 
-    def _read(self, command: Stage) -> None:
-        packed = self._reader.read(self._schedule(command.contents), command.path)
+    def _read(self, command: Stage, files: Files) -> None:
+        packed = self._reader.read(self._schedule(command.contents), files, command.path)
         self._base.turn_biases_into_shifts(packed)
         squares = self._base.squares(packed)
         self._arrive(command.version, _OnDevice(packed, squares if len(squares) else None))

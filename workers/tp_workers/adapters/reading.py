@@ -98,16 +98,16 @@ def _gathers(one: _Round, device: torch.device) -> list[tuple[_Block, Tensor, Te
 class Reader:
     """Used by one thread, whose current stream it waits for."""
 
-    def __init__(self, files: Files, device: torch.device) -> None:
-        self._files, self._device = files, device
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._threads = ThreadPoolExecutor(_THREADS, "adapter reader")
         self._transit = torch.empty(ROUND_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda")
 
-    def read(self, schedule: Schedule, path: str) -> Packed:
+    def read(self, schedule: Schedule, files: Files, path: str) -> Packed:
         layout = schedule.layout
         buffer = torch.zeros(layout.size, dtype=torch.uint8, device=self._device)
         for one, gathers in zip(schedule.rounds, schedule.gathers, strict=True):
-            raw = self._fetch(one, path)
+            raw = self._fetch(one, files, path)
             for block, members, offsets in gathers:
                 stack, values = schedule.stacks[block.stack], raw.view(block.dtype)
                 columns = len(stack.columns)
@@ -120,11 +120,11 @@ class Reader:
         _map_tokens(layout, buffer)
         return Packed(layout, buffer)
 
-    def _fetch(self, one: _Round, path: str) -> Tensor:
+    def _fetch(self, one: _Round, files: Files, path: str) -> Tensor:
         memory = bytes_of(self._transit)
         reads = [
             self._threads.submit(
-                self._files.read_into, path, start + done, memory[at + done : at + min(done + _READ_BYTES, length)]
+                files.read_into, path, start + done, memory[at + done : at + min(done + _READ_BYTES, length)]
             )
             for start, at, length in one.runs
             for done in range(0, length, _READ_BYTES)

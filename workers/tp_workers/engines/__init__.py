@@ -26,6 +26,11 @@ def load(engine: str) -> ModuleType:
     return importlib.import_module(_ENGINES[engine])
 
 
+def builds_ahead(engine: str) -> bool:
+    """Whether it can `adopt` what was built earlier. Such an engine runs only the networks that a shard names."""
+    return hasattr(load(engine), "adopt")
+
+
 def build(engine: str, network: Network, stored: Mapping[str, Tensor], context: Context) -> Program:
     """`stored` holds the weights and caches. A program looks them up when it runs, so a cache may be replaced."""
     return load(engine).build(network, stored, context)

@@ -1,0 +1,25 @@
+"""An adapter that no tenant owns, with which a rank rehearses loading as it starts."""
+
+from __future__ import annotations
+
+import math
+
+from tp_workers.adapter_messages import Contents, ModuleSources, Role, Stored
+from tp_workers.network import Shard
+from tp_workers.sources import dtype_of
+
+PATH = "/dev/zero"
+
+
+def sample_contents(shard: Shard, rank: int) -> Contents:
+    """A DoRA on every projection."""
+    modules, offset = {}, 0
+    for number, site in enumerate(shard.sites[:-1]):
+        if site.kind == "linear":
+            (outputs, inputs), tensors = site.shape, dict[Role, Stored]()
+            shapes: dict[Role, tuple[int, ...]] = {"a": (rank, inputs), "b": (outputs, rank), "magnitude": (outputs,)}
+            for role, shape in shapes.items():
+                tensors[role] = Stored(offset, shape, shard.dtype)
+                offset += math.prod(shape) * dtype_of(shard.dtype).itemsize
+            modules[number] = ModuleSources(tensors)
+    return Contents(modules, shard.sites[0].shape[0])
