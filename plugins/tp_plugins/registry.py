@@ -16,15 +16,17 @@ from tp_plugins.lora import Lora
 from tp_plugins.matmul import MatMul
 from tp_plugins.norm import RmsNorm
 from tp_plugins.qserve_gemm import QServeGemm
+from tp_plugins.qserve_gemm.adapted import AdaptedQServeGemm
 from tp_plugins.quantize import Dequantize, Quantize
 from tp_plugins.rope import Rope
 
 AnyPlugin = (
-    Add
+    AdaptedQServeGemm
+    | Add
     | Bias
     | Cast
-    | Dequantize
     | Columns
+    | Dequantize
     | Dora
     | Embedding
     | Epilogue

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import pytest
@@ -32,6 +33,7 @@ def rand(kernel_device):
 def test_gemm(kernel_device, rand, shape, width, depth):
     batch, _ = make_batch(shape, adapter_table(kernel_device))
     check(Gemm(partials=True), batch, x=rand(len(batch.tokens), depth), weight=rand(width, depth))
+    assert not batch.flags.any()
 
 
 @every_mix_of_adapters
@@ -90,6 +92,16 @@ def test_norm(kernel_device, rand, extras):
     inputs = {"residual": rand(len(batch.tokens), 577), "bias": rand(577)}
     x = rand(len(batch.tokens), 577)
     check(RmsNorm(2, 1e-5), batch, x=x, weight=rand(577), **{role: inputs[role] for role in extras})
+
+
+@pytest.mark.parametrize("shape", ["usual-mixed", "prefill"])
+def test_a_block_sweeps_several_chunks_where_there_are_many(kernel_device, rand, shape):
+    widths = (300, 300)
+    batch, _ = make_batch(shape, adapter_table(kernel_device, 90, widths))
+    batch = dataclasses.replace(batch, launcher=dataclasses.replace(batch.launcher, multiprocessors=1))
+    x, y = rand(len(batch.tokens), 90), rand(len(batch.tokens), sum(widths))
+    for tail in (None, SiluMul()):
+        check(Epilogue(0, widths, tail=tail), batch, x=x, y=y)
 
 
 def test_activation(kernel_device, rand):

@@ -4,11 +4,13 @@ import msgspec
 import pytest
 import torch
 
-from tests.support.kernels import adapter_table, assert_close, make_batch, model_dtype, randn
+from tests.support.kernels import adapter_table, assert_close, check, make_batch, model_dtype, randn
+from tp_plugins.epilogue import Epilogue
 from tp_plugins.errors import ModelError
 from tp_plugins.fp8_gemm import Fp8Gemm
 from tp_plugins.norm import RmsNorm
 from tp_plugins.qserve_gemm import QServeGemm
+from tp_plugins.qserve_gemm.adapted import AdaptedQServeGemm
 from tp_plugins.qserve_gemm.packing import pack, pack_groups
 from tp_plugins.quantize import FP8, Dequantize, Quantize, padded_depth, to_fp8
 from tp_plugins.registry import AnyPlugin
@@ -125,16 +127,33 @@ def test_fp8_scales_of_weights_and_activations_combine_freely(batch, rand, name,
     check_product(Fp8Gemm(name_of(dtype), 1100, 30), batch, inputs, dtype)
 
 
-@every_size
-@pytest.mark.parametrize("grouped", [False, True])
-def test_qserve_matches_the_reference(batch, rand, grouped, tokens, width, depth, offset):
+def qserve_operands(batch, rand, grouped, tokens, width, depth, offset):
     rows = round_to_nearest(rand(width, padded_depth(offset, depth), dtype=torch.float32, scale=0.1), grouped)
     inputs = {"weight": pack(rows.codes), "s1_scales": rows.scales}
     inputs |= {"groups": pack_groups(rows.steps, rows.floors)} if grouped else {"s1_szeros": rows.zeros}
     rounding = Quantize("int8", offset=offset)
     inputs.update(zip(rounding.roles, rounding.reference(batch, {"x": rand(tokens, depth) + 0.3}), strict=True))
+    return inputs
+
+
+@every_size
+@pytest.mark.parametrize("grouped", [False, True])
+def test_qserve_matches_the_reference(batch, rand, grouped, tokens, width, depth, offset):
+    inputs = qserve_operands(batch, rand, grouped, tokens, width, depth, offset)
     for dtype, partials in ((rand(1).dtype, True), (torch.float16, False)):
         check_product(QServeGemm(name_of(dtype), depth, offset, partials=partials), batch, inputs, dtype)
+
+
+@pytest.mark.parametrize("shape", ["usual-few", "one", "usual-mixed"])
+@pytest.mark.parametrize("depth", [90, 1100, pytest.param(14336, marks=pytest.mark.gpu)])
+def test_a_w4a8_product_and_its_adapters_as_one_plugin(kernel_device, rand, shape, depth):
+    widths = (40, 13)
+    batch, _ = make_batch(shape, adapter_table(kernel_device, depth, widths))
+    operands = qserve_operands(batch, rand, True, len(batch.tokens), sum(widths), depth, 0)
+    operands["s1_scales"] /= 0.1 * depth**0.5  # so that the adapters matter as much as the product
+    x = rand(len(batch.tokens), depth)
+    op = AdaptedQServeGemm(QServeGemm(name_of(x.dtype), depth, partials=True), Epilogue(0, widths))
+    check(op, batch, **operands | {"codes": operands["x"], "x": x})
 
 
 def test_a_serialised_qserve_plugin_checks_its_version():

@@ -13,7 +13,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tests.support.compile_for_hopper import Hopper
+from tp_plugins.batch import FLAGS
 from tp_plugins.fp8_gemm import Fp8Gemm
+from tp_plugins.gemm import Gemm
 from tp_plugins.launcher import Launcher
 from tp_plugins.qserve_gemm import QServeGemm
 from tp_plugins.quantize import FP8, Quantize
@@ -50,7 +52,7 @@ def main(capability):
     driver.get_current_target = lambda: GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(driver)
     launcher = Printing(pdl=capability >= 90, compile_only=True, shared_kib=CARDS[capability][1])
-    batch = types.SimpleNamespace(launcher=launcher, tokens=torch.empty(0))
+    batch = types.SimpleNamespace(launcher=launcher, tokens=torch.empty(0), flags=torch.zeros(FLAGS, dtype=torch.int32))
     fp8 = {"weight": torch.empty(256, 1024, dtype=FP8), "weight_scales": torch.empty(1, 256)}
     w4a8 = {"weight": torch.empty(256, 512, dtype=torch.uint8), "s1_scales": torch.empty(256)}
     w4a8["groups"] = torch.empty(256, 8, dtype=torch.int16)
@@ -62,6 +64,9 @@ def main(capability):
         for tokens in counts:
             rounded = rounding.run(batch, {"x": torch.empty(tokens, 1024, dtype=torch.bfloat16)})
             product.run(batch, weights | dict(zip(rounding.roles, rounded, strict=True)))
+    for tokens in (1, 64, 128):
+        x, weight = (torch.empty(rows, 4096, dtype=torch.bfloat16) for rows in (tokens, 4096))
+        Gemm(partials=True).run(batch, {"x": x, "weight": weight})
 
 
 if __name__ == "__main__":

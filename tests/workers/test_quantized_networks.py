@@ -19,7 +19,7 @@ from tp_workers.recipes import Context
 from tp_workers.sources import Files, name_of
 
 
-@pytest.mark.parametrize(("quantization", "product"), [("fp8", "Fp8Gemm"), ("w4a8", "QServeGemm")])
+@pytest.mark.parametrize(("quantization", "product"), [("fp8", "Fp8Gemm"), ("w4a8", "AdaptedQServeGemm")])
 def test_each_norm_rounds_the_input_of_the_product_after_it(zoo, quantization, product):
     body = LocalRank(zoo.model("llama"), torch.device("cpu"), quantization=quantization).build.shard.networks["body"]
     names = [type(node.op).__name__ for node in fuse(body).nodes]

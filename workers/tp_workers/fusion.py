@@ -14,6 +14,8 @@ from tp_plugins.dora import Dora
 from tp_plugins.epilogue import Epilogue
 from tp_plugins.lora import Lora
 from tp_plugins.norm import RmsNorm
+from tp_plugins.qserve_gemm import QServeGemm
+from tp_plugins.qserve_gemm.adapted import AdaptedQServeGemm
 from tp_plugins.quantize import Quantize
 from tp_plugins.rope import Rope
 from tp_workers.network import Network, Node
@@ -100,4 +102,17 @@ def fuse(network: Network) -> Network:
             nodes[-2:] = next(filter(None, (rule(*nodes[-2:]) for rule in RULES)), nodes[-2:])
         if len(nodes) > 1:  # this rule keeps the first node's outputs, so they may have other readers
             nodes[-2:] = _quantize_in_norm(nodes[-2], nodes[-1]) or nodes[-2:]
-    return replace(network, nodes=tuple(nodes))
+    return replace(network, nodes=tuple(_join_w4a8_layers(nodes)))
+
+
+def _join_w4a8_layers(nodes: list[Node]) -> list[Node]:
+    """This comes last, since it needs finished epilogues. `partials` says that only the next node reads a product."""
+    joined: list[Node] = []
+    for node in nodes:
+        if joined and isinstance(product := joined[-1].op, QServeGemm) and product.partials:
+            assert isinstance(node.op, Epilogue)
+            operands = {"codes" if role == "x" else role: value for role, value in joined.pop().inputs.items()}
+            others = {role: value for role, value in node.inputs.items() if role != "y"}
+            node = Node(AdaptedQServeGemm(product, node.op), operands | others, node.outputs)
+        joined.append(node)
+    return joined

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tp_plugins.batch import Batch
 from tp_plugins.epilogue.kernels import finish, load_tile
-from tp_plugins.epilogue.stages import COLUMNS, Stages, chunks_each, launch_options
+from tp_plugins.epilogue.stages import COLUMNS, Stages, launch_options
 
 
 @triton.jit
@@ -33,7 +33,7 @@ def _silu_mul(
 
 def silu_mul(batch: Batch, stages: Stages, out: Tensor) -> None:
     total = triton.cdiv(out.shape[1], COLUMNS)
-    chunks = chunks_each(batch, total)
+    chunks = stages.chunks_each(batch, total)
     batch.launcher(
         _silu_mul, (triton.cdiv(total, chunks), len(batch.tiles)), out, *stages.arguments(batch, out, chunks),
         WIDTH=out.shape[1], **launch_options(batch),

@@ -41,13 +41,17 @@ class Epilogue(Plugin, frozen=True):
         return self.tail.reference(batch, {**inputs, "y": y}) if self.tail else (y,)
 
     def launch(self, batch: Batch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
-        from tp_plugins.epilogue.plain import store_plain
-        from tp_plugins.epilogue.stages import Stages
         from tp_plugins.lora.kernels import shrink
 
-        y = inputs["y"]
-        shrunk = shrink(batch, inputs["x"], self.module, len(self.widths), workspace, in_shadow=y.dim() == 3)
-        stages = Stages(y, self.widths, self.module, shrunk, self.dora, inputs.get("bias"))
+        shrunk = shrink(batch, inputs["x"], self.module, len(self.widths), workspace, in_shadow=inputs["y"].dim() == 3)
+        self.finish(batch, shrunk, inputs, outputs)
+
+    def finish(self, batch: Batch, shrunk: Tensor, inputs: Tensors, outputs: Sequence[Tensor]) -> None:
+        """Launch what follows the shrink."""
+        from tp_plugins.epilogue.plain import store_plain
+        from tp_plugins.epilogue.stages import Stages
+
+        stages = Stages(inputs["y"], self.widths, self.module, shrunk, self.dora, inputs.get("bias"))
         if self.tail:
             self.tail.launch_after(batch, stages, inputs, outputs)
         else:

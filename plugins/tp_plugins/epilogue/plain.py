@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tp_plugins.batch import Batch
 from tp_plugins.epilogue.kernels import finish, load_tile
-from tp_plugins.epilogue.stages import COLUMNS, Stages, chunks_each, launch_options
+from tp_plugins.epilogue.stages import COLUMNS, Stages, launch_options
 
 
 @triton.jit
@@ -37,7 +37,7 @@ def store_plain(batch: Batch, stages: Stages, out: Tensor) -> None:
     offset = 0
     for section, width in enumerate(stages.widths):
         total = triton.cdiv(width, 2 * COLUMNS)
-        chunks = chunks_each(batch, total)
+        chunks = stages.chunks_each(batch, total)
         batch.launcher(
             _store_plain, (triton.cdiv(total, chunks), len(batch.tiles)), out, *stages.arguments(batch, out, chunks),
             SECTION=section, OFFSET=offset, WIDTH=width, **launch_options(batch),

@@ -11,7 +11,7 @@ from tp_plugins.batch import Batch
 
 COLUMNS = 64  # in a chunk, unless the tail decides
 _MOST_CHUNKS = 16
-_BLOCKS = 32  # to aim at for each multiprocessor, in a long step
+_BLOCKS = 16  # to aim at, for each multiprocessor
 
 
 class How(NamedTuple):
@@ -33,14 +33,7 @@ class How(NamedTuple):
 
 
 def launch_options(batch: Batch) -> dict[str, int]:
-    return {"num_warps": 2 if batch.decoding and not batch.general else 4, "num_stages": 1}
-
-
-def chunks_each(batch: Batch, chunks: int) -> int:
-    """Of the chunks in a row, how many one block sweeps."""
-    if batch.decoding:
-        return 1
-    return max(1, min(_MOST_CHUNKS, chunks * len(batch.tiles) // (_BLOCKS * batch.launcher.multiprocessors)))
+    return {"num_warps": 2 if batch.decoding else 4, "num_stages": 1}
 
 
 @dataclass(frozen=True)
@@ -54,11 +47,21 @@ class Stages:
     dora: bool = False
     bias: Tensor | None = None
 
+    @property
+    def splits(self) -> int:
+        return self.y.shape[1] if self.y.dim() == 3 else 1
+
+    def chunks_each(self, batch: Batch, chunks: int) -> int:
+        """Of the chunks in a row, how many one block sweeps. Partials and large ranks go badly through a pipeline."""
+        if batch.decoding and (self.splits > 1 or batch.general):
+            return 1
+        return min(_MOST_CHUNKS, -(-chunks * len(batch.tiles) // (_BLOCKS * batch.launcher.multiprocessors)))
+
     def arguments(self, batch: Batch, out: Tensor, chunks: int, columns: int = COLUMNS) -> tuple[Any, ...]:
         """chunks, y, shrunk, bias, tiles, table, module and HOW. Without a bias, `out` stands in to give the type."""
         how = How(
             width=self.y.shape[-1],
-            splits=self.y.shape[1] if self.y.dim() == 3 else 1,
+            splits=self.splits,
             sections=len(self.widths),
             shrink_splits=0 if self.shrunk is None else self.shrunk.shape[2],
             general=batch.general,
@@ -69,7 +72,7 @@ class Stages:
             bias=self.bias is not None,
             tile=batch.tile,
             columns=columns,
-            one_chunk=batch.decoding,
+            one_chunk=batch.decoding and chunks == 1,
         )
         bias = out if self.bias is None else self.bias
         shrunk = self.y if self.shrunk is None else self.shrunk

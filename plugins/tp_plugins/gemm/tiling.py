@@ -5,8 +5,14 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
-_MAX_TOKENS = 64
+_MAX_TOKENS = 128
 _TARGET_BLOCKS = 132  # one for each multiprocessor of an H100
+_PIPELINES = {
+    16: (512, 3),
+    32: (256, 4),
+    64: (256, 4),
+    128: (128, 5),
+}  # by tokens: a row's bytes in a stage, and stages
 
 
 @dataclass(frozen=True)
@@ -36,9 +42,9 @@ def skinny_tiling(tokens: int, width: int, depth: int, itemsize: int) -> Tiling 
         return None
     block_tokens = max(16, 1 << (tokens - 1).bit_length())
     # One block a multiprocessor, with about 100 KB of weights in flight, and room for the shrink beside it.
-    block_width, (row_bytes, stages) = 64, (512, 3) if block_tokens == 16 else (256, 4)
+    block_width, (row_bytes, stages) = 64, _PIPELINES[block_tokens]
     if -(-width // block_width) > 2 * _TARGET_BLOCKS:  # several waves go faster with two blocks at a time
-        stages = 3
+        stages = max(3, stages - 1)
     block_depth = row_bytes // itemsize
     splits = max(1, min(8, _TARGET_BLOCKS // -(-width // block_width), depth // (2 * block_depth)))
     return Tiling(block_tokens, block_width, block_depth, splits, stages, warps=4)

@@ -53,7 +53,7 @@ class Lora(Plugin, frozen=True):
 
 def shrink_splits(batch: Batch, depth: int) -> int:
     """Small batches split K, so that the shrink has enough blocks to end before the base product does."""
-    return max(1, min(16, depth // 512)) if batch.decoding else 1
+    return max(1, min(8 if batch.general else 16, depth // 512)) if batch.decoding else 1
 
 
 def shrunk_bytes(batch: Batch, x_shape: tuple[int, ...], modules: int) -> int:

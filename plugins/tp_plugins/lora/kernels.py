@@ -1,15 +1,25 @@
 """The shrink, x A^T. The epilogue does the expand."""
 
+from typing import Any, NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from tp_plugins.batch import Batch
-from tp_plugins.lora import shrink_splits
+from tp_plugins.lora import shrunk_bytes
 from tp_plugins.primitives import RANK, SCALE, A, as_pointer, release, table_entry, wait
 
 _FEW_TILES = 8  # up to here, latency decides the time, and bandwidth beyond
+_PIECE_BYTES = 8 << 10  # of A, in the registers of one block
+
+
+@triton.jit
+def _look_up(entry: tl.tensor, x: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The rank, A and the scale."""
+    scale = tl.load(entry + SCALE).to(tl.int32).to(tl.float32, bitcast=True)
+    return tl.load(entry + RANK).to(tl.int32), as_pointer(tl.load(entry + A), x.dtype.element_ty), scale
 
 
 @triton.jit(do_not_specialize=["module"])
@@ -31,10 +41,7 @@ def _shrink(
     for item in range(1 + tl.program_id(2), 1 + tl.load(items), tl.num_programs(2)):
         first, count = tl.load(items + item * 4), tl.load(items + item * 4 + 1)
         slot, first_rank = tl.load(items + item * 4 + 2), tl.load(items + item * 4 + 3)
-        entry = table_entry(table, slot, module + section, MODULES)
-        rank = tl.load(entry + RANK).to(tl.int32)
-        a = as_pointer(tl.load(entry + A), x.dtype.element_ty)
-        scale = tl.load(entry + SCALE).to(tl.int32).to(tl.float32, bitcast=True)
+        rank, a, scale = _look_up(table_entry(table, slot, module + section, MODULES), x)
         if first_rank < rank:
             t, r = tl.arange(0, TILE), first_rank + tl.arange(0, BR)
             rows = (first + t).to(tl.int64)[None, :]
@@ -59,15 +66,18 @@ def pipeline(batch: Batch) -> tuple[int, int]:
     return (512, 5) if len(batch.tiles) <= _FEW_TILES and batch.decoding else (256, 4)
 
 
+def _shrunk(batch: Batch, x: Tensor, sections: int, workspace: Tensor) -> Tensor:
+    floats = workspace[: shrunk_bytes(batch, x.shape, sections)].view(torch.float32)
+    return floats.view(len(x), sections, -1, batch.max_rank)
+
+
 def shrink(batch: Batch, x: Tensor, module: int, sections: int, workspace: Tensor, in_shadow: bool) -> Tensor:
-    tokens, depth = x.shape
-    splits, max_rank = shrink_splits(batch, depth), batch.max_rank
-    shrunk = workspace.view(torch.float32)[: tokens * sections * splits * max_rank]
-    shrunk = shrunk.view(tokens, sections, splits, max_rank)
+    shrunk = _shrunk(batch, x, sections, workspace)
+    depth, (splits, max_rank) = x.shape[1], shrunk.shape[2:]
     row_bytes, stages = pipeline(batch)
     block = min(row_bytes // x.element_size(), max(16, triton.next_power_of_2(depth)))
     span = triton.cdiv(depth, block * splits) * block
-    lanes = min(len(batch.shrinks), max(len(batch.tiles), 8))
+    lanes = min(len(batch.shrinks), max(len(batch.tiles), max_rank // batch.rank_block))
     batch.launcher(
         _shrink, (sections, splits, lanes), x, shrunk, batch.shrinks, batch.adapters.entries, module,
         MODULES=batch.adapters.modules, SECTIONS=sections, MAX_RANK=max_rank, K=depth, SPLITS=splits,
@@ -75,3 +85,51 @@ def shrink(batch: Batch, x: Tensor, module: int, sections: int, workspace: Tenso
         num_warps=4 if batch.general else 2, num_stages=stages,
     )  # fmt: skip
     return shrunk
+
+
+class Pieces(NamedTuple):
+    """The compile-time shape of a shrink that runs in a product's kernel. A block takes `ranks` by `span` of A."""
+
+    modules: int
+    sections: int
+    depth: int
+    splits: int
+    span: int
+    ranks: int
+    max_rank: int
+
+
+class ShrinkInProduct(NamedTuple):
+    shrunk: Tensor
+    blocks: int
+    arguments: tuple[Any, ...]  # for `shrink_piece`
+
+
+def shrink_in_product(batch: Batch, x: Tensor, module: int, sections: int, workspace: Tensor) -> ShrinkInProduct:
+    """For a few tokens of a batch that is not `general`."""
+    shrunk = _shrunk(batch, x, sections, workspace)
+    depth, (splits, max_rank) = x.shape[1], shrunk.shape[2:]
+    span = triton.next_power_of_2(triton.cdiv(depth, splits))
+    ranks = max(1, min(max_rank, _PIECE_BYTES // (span * x.element_size())))
+    how = Pieces(batch.adapters.modules, sections, depth, splits, span, ranks, max_rank)
+    return ShrinkInProduct(
+        shrunk, shrunk.numel() // ranks, (x, shrunk, batch.slots, batch.adapters.entries, module, how)
+    )
+
+
+@triton.jit
+def shrink_piece(
+    index: tl.tensor, x: tl.tensor, shrunk: tl.tensor, slots: tl.tensor, table: tl.tensor, module: tl.tensor,
+    HOW: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """The values of `shrunk` from `index * HOW.ranks` on. They belong to one token, so no tensor core is needed."""
+    first, each = index * HOW.ranks, tl.arange(0, tl.constexpr(HOW.ranks))
+    vector = first // HOW.max_rank
+    row, section = vector // (HOW.splits * HOW.sections), vector // HOW.splits % HOW.sections
+    r, k = first % HOW.max_rank + each, vector % HOW.splits * HOW.span + tl.arange(0, tl.constexpr(HOW.span))
+    rank, a, scale = _look_up(table_entry(table, tl.load(slots + row), module + section, HOW.modules), x)
+    w = tl.load(a + r[:, None] * HOW.depth + k[None, :], (r[:, None] < rank) & (k[None, :] < HOW.depth), 0.0)
+    wait(PDL)
+    release(PDL)
+    v = tl.load(x + row * HOW.depth + k[None, :], k[None, :] < HOW.depth, 0.0)
+    tl.store(shrunk + first + each, tl.sum(w.to(tl.float32) * v.to(tl.float32), 1) * scale)

@@ -15,7 +15,7 @@ from tp_plugins.quantize import GROUP
 from tp_plugins.quantize.tiling import FEW_TOKENS, qserve_tiling
 
 VERSION = 1  # of the operands' layout
-_VECTOR_TOKENS = 4
+VECTOR_TOKENS = 4
 
 
 class QServeGemm(MatrixProduct, frozen=True):
@@ -39,7 +39,7 @@ class QServeGemm(MatrixProduct, frozen=True):
         (tokens, depth), width, dtype = inputs["x"].shape, inputs["weight"].shape[0], getattr(torch, self.dtype)
         if not self.partials or tokens > FEW_TOKENS:
             return (TensorSpec((tokens, width), dtype),)
-        splits = 1 if tokens <= _VECTOR_TOKENS else qserve_tiling(tokens, width, depth, True).splits
+        splits = 1 if tokens <= VECTOR_TOKENS else qserve_tiling(tokens, width, depth, True).splits
         return (TensorSpec((tokens, splits, width), torch.float32 if splits > 1 else dtype),)
 
     def reference(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
@@ -49,10 +49,11 @@ class QServeGemm(MatrixProduct, frozen=True):
         return (y.to(getattr(torch, self.dtype)),)
 
     def launch(self, batch: Batch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
-        from tp_plugins.qserve_gemm.kernels import qserve_gemm, qserve_gemv
+        from tp_plugins.qserve_gemm.kernels import qserve_gemm
+        from tp_plugins.qserve_gemm.vector import qserve_gemv
 
         tokens, depth = inputs["x"].shape
-        if tokens <= _VECTOR_TOKENS:
+        if tokens <= VECTOR_TOKENS:
             qserve_gemv(batch, inputs, outputs[0])
         else:
             qserve_gemm(batch, inputs, outputs[0], qserve_tiling(tokens, len(inputs["weight"]), depth, self.partials))

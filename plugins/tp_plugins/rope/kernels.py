@@ -7,7 +7,7 @@ from torch import Tensor
 from tp_plugins.batch import PAGE, Batch
 from tp_plugins.contract import Tensors
 from tp_plugins.epilogue.kernels import finish, load_tile
-from tp_plugins.epilogue.stages import Stages, chunks_each, launch_options
+from tp_plugins.epilogue.stages import Stages, launch_options
 from tp_plugins.primitives import only_if, table_entry, weight_or_replacement
 from tp_plugins.rope import Rope
 
@@ -80,7 +80,7 @@ def _rotate_and_cache(
 
 def rotate_and_cache(batch: Batch, stages: Stages, rope: Rope, inputs: Tensors, out: Tensor) -> None:
     heads = rope.heads + 2 * rope.kv_heads
-    chunks = next(count for count in range(chunks_each(batch, heads), 0, -1) if rope.kv_heads % count == 0)
+    chunks = next(count for count in range(stages.chunks_each(batch, heads), 0, -1) if rope.kv_heads % count == 0)
     batch.launcher(
         _rotate_and_cache, (heads // chunks, len(batch.tiles)),
         out, inputs["angles"], inputs["keys"], inputs["values"], inputs.get("q_norm"), inputs.get("k_norm"),

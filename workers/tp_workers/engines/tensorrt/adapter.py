@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import typing
 from collections.abc import Iterator, Mapping, Sequence
@@ -231,4 +232,5 @@ def _borrow(address: int, spec: TensorSpec, device: torch.device) -> Tensor:
 def _usual_batch(tokens: int) -> Batch:
     table = AdapterTable(1, 1, _USUAL_RANK, torch.device("cpu"))
     planner = Planner(Limits(tokens, min(tokens, _USUAL_SEQUENCES), 1), table)
-    return planner.plan(Sequences([0], [1], [0], [0], [[0]]), planner.capacity(tokens, prefill=True))
+    batch = planner.plan(Sequences([0], [1], [0], [0], [[0]]), planner.capacity(tokens, prefill=True))
+    return dataclasses.replace(batch, general=True)
