@@ -96,7 +96,7 @@ def test_norm(kernel_device, rand, extras):
 
 @pytest.mark.parametrize("shape", ["usual-mixed", "prefill"])
 def test_a_block_sweeps_several_chunks_where_there_are_many(kernel_device, rand, shape):
-    widths = (300, 300)
+    widths = (1100, 1100)
     batch, _ = make_batch(shape, adapter_table(kernel_device, 90, widths))
     batch = dataclasses.replace(batch, launcher=dataclasses.replace(batch.launcher, multiprocessors=1))
     x, y = rand(len(batch.tokens), 90), rand(len(batch.tokens), sum(widths))

@@ -11,7 +11,7 @@ from tp_plugins.batch import Batch
 
 COLUMNS = 64  # in a chunk, unless the tail decides
 _MOST_CHUNKS = 16
-_BLOCKS = 16  # to aim at, for each multiprocessor
+_WARPS = 64  # to aim at, for each multiprocessor
 
 
 class How(NamedTuple):
@@ -55,7 +55,8 @@ class Stages:
         """Of the chunks in a row, how many one block sweeps. Partials and large ranks go badly through a pipeline."""
         if batch.decoding and (self.splits > 1 or batch.general):
             return 1
-        return min(_MOST_CHUNKS, -(-chunks * len(batch.tiles) // (_BLOCKS * batch.launcher.multiprocessors)))
+        blocks = _WARPS * batch.launcher.multiprocessors // launch_options(batch)["num_warps"]
+        return min(_MOST_CHUNKS, -(-chunks * len(batch.tiles) // blocks))
 
     def arguments(self, batch: Batch, out: Tensor, chunks: int, columns: int = COLUMNS) -> tuple[Any, ...]:
         """chunks, y, shrunk, bias, tiles, table, module and HOW. Without a bias, `out` stands in to give the type."""
