@@ -9,21 +9,22 @@ import sys
 from pathlib import Path
 
 from tp_runtime import LLM
-from tp_runtime.workloads import WORKLOADS, load_random_adapters, measure
+from tp_runtime.benchmarking.workloads import WORKLOADS, load_random_adapters, measure
 
 COUNTS, RANKS, ADAPTERS_AT_EACH_RANK = (0, 1, 4, 8, 16, 32), (8, 16, 32, 64), 8
+REPEATS = 2
 VLLM = {0: 7511, 32: 2750}  # docs/performance.md says where these come from
 
 
 def curves(llm: LLM) -> dict[str, dict[int, float]]:
     names = load_random_adapters(llm, max(COUNTS), 16, dora=True)
-    by_count = {count: round(measure(llm, WORKLOADS["chat"], names[:count], repeats=1)) for count in COUNTS}
+    by_count = {count: round(measure(llm, WORKLOADS["chat"], names[:count], repeats=REPEATS)) for count in COUNTS}
     by_rank = {}
     for rank in RANKS:
         for name in names:
             llm.unload_adapter(name)
         names = load_random_adapters(llm, ADAPTERS_AT_EACH_RANK, rank, dora=True)
-        by_rank[rank] = round(measure(llm, WORKLOADS["chat"], names, repeats=1))
+        by_rank[rank] = round(measure(llm, WORKLOADS["chat"], names, repeats=REPEATS))
     return {"by_count": by_count, "by_rank": by_rank}
 
 

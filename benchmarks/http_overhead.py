@@ -26,10 +26,10 @@ import psutil
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tp_runtime import LLM, AsyncLLM
+from tp_runtime.benchmarking.traffic import Client
+from tp_runtime.benchmarking.workloads import WORKLOADS, load_random_adapters, measure
 from tp_runtime.server import listening
 from tp_runtime.server.settings import Settings
-from tp_runtime.traffic import Client
-from tp_runtime.workloads import WORKLOADS, load_random_adapters, measure
 
 
 def with_tokenizer(model, folder):

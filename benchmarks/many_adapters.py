@@ -20,10 +20,10 @@ import numpy as np
 import typer
 
 from tp_runtime import LLM, SamplingParams
+from tp_runtime.benchmarking.workloads import PROJECTIONS, WORKLOADS, write_random_adapter
 from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.options import Options
 from tp_runtime.plan import describe_shards
-from tp_runtime.workloads import PROJECTIONS, WORKLOADS, write_random_adapter
 
 CHAT = WORKLOADS["chat"]
 ONE_TOKEN = SamplingParams(max_tokens=1, temperature=0)

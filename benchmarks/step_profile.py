@@ -20,6 +20,7 @@ from msgspec.structs import replace
 
 from tp_plugins.adapter_table import AdapterTable, ModuleWeights
 from tp_plugins.batch import PAGE, Batch, Sequences
+from tp_plugins.launcher import compiling
 from tp_plugins.planning import Planner
 from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.options import Options
@@ -74,6 +75,11 @@ class Rig:
         )
         planner = Planner(self.build.limits, self.table)
         return planner.plan(sequences, planner.capacity(count, prefill=False) if tokens == 1 else None)
+
+    def compile(self, batches: list[Batch]) -> None:
+        with compiling(batches[0].launcher) as compiler:
+            for batch in batches:
+                self.body(dataclasses.replace(batch, launcher=compiler), batch.tokens)
 
     def capture(self, batch: Batch) -> torch.cuda.CUDAGraph:
         self.body(batch, batch.tokens)
@@ -136,6 +142,7 @@ def main() -> None:
     for step in given.steps:
         for adapters in given.adapters:
             batch = rig.batch(step, adapters)
+            rig.compile([batch])
             graph = rig.capture(batch)
             print(f"{step}, {adapters} adapters: {microseconds(graph.replay) / rig.layers:.1f} us a layer")
             print("   ", ", ".join(f"{name} {gain:.1f}" for name, gain in timeline(graph.replay, rig.layers)))

@@ -12,12 +12,11 @@ from pathlib import Path
 from tp_plugins.errors import RankError, TpRuntimeError
 from tp_runtime.group import RankGroup
 from tp_runtime.launchers import Launcher
-from tp_runtime.listeners import Guarded, Silent
+from tp_runtime.listeners import Guarded, Probe
 from tp_runtime.options import Options
 from tp_runtime.plan import Plan
 from tp_runtime.progress import log
 from tp_runtime.quarantine import Quarantine
-from tp_runtime.sampling_params import SamplingParams
 from tp_runtime.scheduling.request import Request
 from tp_runtime.scheduling.scheduler import Scheduler
 from tp_runtime.switchboard import Bell
@@ -218,7 +217,7 @@ class Coordinator:
         return self._quarantine.ranks_lost(unfinished)
 
     def _probe(self) -> None:
-        probe = Request([0], SamplingParams(max_tokens=1, temperature=0), None, Silent(), 2, frozenset())
+        probe = Probe().request
         self.scheduler.add(probe)
         self._serve(probe)
 

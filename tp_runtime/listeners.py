@@ -1,17 +1,24 @@
-"""The coordinator's own listeners."""
+"""The runtime's own listeners."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from concurrent.futures import Future
 
 from tp_plugins.errors import TpRuntimeError
+from tp_runtime.adapters.version import Version
 from tp_runtime.progress import log
 from tp_runtime.results import FinishReason
+from tp_runtime.sampling_params import SamplingParams
 from tp_runtime.scheduling.request import Listener, Request
 
 
-class Silent:
-    """Wants one token, and keeps nothing."""
+class Probe:
+    """A request for one token, which shows that the ranks can run, and brings them the adapter if there is one."""
+
+    def __init__(self, adapter: Version | None = None) -> None:
+        self.request = Request([0], SamplingParams(max_tokens=1, temperature=0), adapter, self, 2, frozenset())
+        self.outcome: Future[None] = Future()
 
     def scored(self, logprob: float, alternatives: dict[int, float] | None) -> None:
         pass
@@ -22,10 +29,10 @@ class Silent:
         return True
 
     def finished(self) -> None:
-        pass
+        self.outcome.set_result(None)
 
     def failed(self, error: Exception) -> None:
-        pass
+        self.outcome.set_exception(error)
 
 
 class Guarded:

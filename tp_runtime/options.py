@@ -14,6 +14,7 @@ from tp_workers.sources import name_of
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
+Fp8Route = Literal["auto", "overlapped", "low-latency", "general", "dequantize"]
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
@@ -24,7 +25,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     launcher: Literal["ray", "mpi"] = "ray"
     quantization: Literal["fp8", "w4a8", "w4a8-g128"] | None = None
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
-    fp8_route: Literal["auto", "overlapped", "low-latency", "general", "dequantize"] = "auto"
+    fp8_route: Fp8Route = "auto"
     w4a8_layout: Literal["omniserve", "deepcompressor"] | None = None
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     engine: Literal["auto", "cuda", "tensorrt", "cpu"] = "auto"

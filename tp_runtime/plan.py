@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from tp_plugins.adapter_table import RANK_ALIGNMENT
+from tp_plugins.adapter_table import RANK_ALIGNMENT, USUAL_RANK
 from tp_plugins.batch import PAGE
 from tp_plugins.errors import ConfigError
 from tp_plugins.planning import Limits
@@ -22,7 +22,6 @@ from tp_workers.network import Shard, Site
 from tp_workers.sources import dtype_of
 
 _STEP_TOKENS = {"cpu": 512, "cuda": 8192}
-_USUAL_RANK = 16
 
 
 @dataclass(frozen=True)
@@ -92,5 +91,5 @@ def _usual_pool(shard: Shard, options: Options) -> int:
     projections = [site for site in shard.sites[:-1] if site.kind == "linear"]
     largest = size([embedding, *projections, shard.sites[-1]], options.max_lora_rank, vectors=2)
     whole_copies = 2 * len(embedding.rows) * embedding.shape[1] * itemsize
-    usual = size(projections, min(_USUAL_RANK, options.max_lora_rank), vectors=1)
+    usual = size(projections, min(USUAL_RANK, options.max_lora_rank), vectors=1)
     return max(options.max_loras * usual, largest + whole_copies * 5 // 4)  # those may have added rows

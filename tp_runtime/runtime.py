@@ -6,9 +6,7 @@ import atexit
 import contextlib
 import operator
 import os
-import tempfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from tp_plugins.batch import PAGE
@@ -26,6 +24,7 @@ from tp_runtime.replicas import Replicas
 from tp_runtime.sampling_params import SamplingParams
 from tp_runtime.scheduling.request import Request
 from tp_runtime.text import Conversation, Tokenizer
+from tp_workers.processes import Janitor
 
 Prompt = str | Sequence[int]
 _MAX_TOKEN_CHARACTERS = 256  # longer than any vocabulary's longest token, so that a huge text is refused unread
@@ -40,7 +39,7 @@ class Runtime:
         self.tokenizer = Tokenizer(self.checkpoint.folder)
         self._eos_ids = frozenset(self.checkpoint.config.eos_token_id) or frozenset(self.tokenizer.eos_ids)
         with contextlib.ExitStack() as stack:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tp-runtime-")))
+            folder = stack.enter_context(contextlib.closing(Janitor())).folder
             self.replicas = Replicas(
                 options, lambda device: with_plans(make_plan(self.checkpoint, options, device), prebuilt), folder
             )

@@ -19,9 +19,8 @@ ADDRESSES = {
     "a": A, "b": B, "gain": GAIN, "shift": SHIFT, "weight": WEIGHT, "token_rows": TOKEN_ROWS, "token_map": TOKEN_MAP,
 }  # fmt: skip
 RANK_ALIGNMENT = 8
-USUAL_RANK = 16
-GENERAL_BLOCK = 64
-BASE_SLOT = 0
+USUAL_RANK = 16  # up to here, a batch takes kernels that need few registers
+GENERAL_BLOCK = 64  # ranks that the other kernels take at a time
 
 
 def scale_field(scale: float, depth: int) -> int:
@@ -97,6 +96,3 @@ class AdapterTable:
 
     def get(self, slot: int, module: int) -> ModuleWeights:
         return self._weights[slot].get(module, _UNADAPTED)
-
-    def adapts(self, slot: int, module: int) -> bool:
-        return module in self._weights[slot]

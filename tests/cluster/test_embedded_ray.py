@@ -48,4 +48,4 @@ def test_no_process_outlives_the_driver(bare, zoo, ending):
     else:
         driver.kill()
     assert eventually(lambda: not bare.processes(), 30), [process.cmdline() for process in bare.processes()]
-    assert ending == "SIGKILL" or not list(bare.temp.glob("tp-runtime-*"))
+    assert not list(bare.temp.glob("tp-runtime-*"))

@@ -64,5 +64,5 @@ def test_an_error_on_one_rank_ends_all_of_them_with_the_cause(sandbox, zoo):
 
 def test_mpi_carries_the_nccl_id_and_collectives_of_every_type(sandbox):
     done = sandbox.run(*MPIRUN, "-n", 3, sys.executable, "tests/cluster/drivers/mpi_collectives.py")
-    sums = {kind: [[4, 4], [3, 3], [[1, 1], [3, 3]]] for kind in ("bfloat16", "float16", "float32", "float64", "int32")}
+    sums = {kind: [[4, 4], [[1, 1], [3, 3]]] for kind in ("bfloat16", "float16", "float32", "float64", "int32")}
     assert json.loads(done.stdout) == sums | {"id": "00" + "ff" * 126 + "00"}

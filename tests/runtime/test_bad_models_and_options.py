@@ -86,6 +86,7 @@ def test_configs_as_editors_and_older_transformers_save_them(model):
         ({"dtype": "int8"}, "one of auto, bfloat16"),
         ({"max_model_len": 513}, "only 512 positions"),
         ({"max_lora": 4}, "did you mean max_loras"),
+        ({"adapter_dir": "absent", "tensor_parallel_size": 2, "engine": "cuda"}, "is not a folder"),
         ({"gpu_memory_utilization": 1e-6, "engine": "cpu"}, "does not fit"),
         ({"num_gpu_blocks_override": 2, "max_model_len": 200, "engine": "cpu"}, "room for 128 tokens"),
     ],

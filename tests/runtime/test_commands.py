@@ -5,7 +5,7 @@ import sys
 from typer.testing import CliRunner
 
 from tests.support.models import EOS, byte_tokenizer
-from tp_runtime import workloads
+from tp_runtime.benchmarking import workloads
 from tp_runtime.cli import app
 
 

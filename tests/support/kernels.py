@@ -77,7 +77,7 @@ def widened(batch):
     narrow = batch.adapters
     table = AdapterTable(len(narrow.ranks) - 1, narrow.modules, narrow.max_rank, narrow.entries.device)
     for slot in range(1, len(narrow.ranks)):
-        table.assign(slot, {m: _widen(narrow.get(slot, m)) for m in range(narrow.modules) if narrow.adapts(slot, m)})
+        table.assign(slot, {m: _widen(narrow.get(slot, m)) for m in range(narrow.modules)})
     return dataclasses.replace(batch, adapters=table)
 
 

@@ -141,6 +141,15 @@ def test_random_batches_reuse_one_layer(session):
         assert_close(session.run(layer, x, params), linear(x, weight, None, adapters, counts))
 
 
+def test_dora_leaves_a_pruned_row_at_zero(sessions):
+    session, weight, b = sessions("cpu-2"), matrix(*SHAPE), torch.randn(37, 4)
+    weight[5], b[5] = 0, 0
+    layer = RowLinear(weight)
+    dora = session.load_lora(layer, torch.randn(4, 50), b, magnitude=torch.ones(37))
+    y = session.run(layer, torch.randn(1, 50), LoraRuntimeParams([[4]], [[dora.pointers]], [1]))
+    assert y[0, 5] == 0 and y.isfinite().all()
+
+
 def test_the_first_example_of_the_documentation(sessions):
     page = (Path(__file__).parents[2] / "docs/toolkit.md").read_text()
     code = page.split("```")[1].removeprefix("python").replace("Session(tensor_parallel_size=2)", "started")

@@ -13,8 +13,7 @@ from tp_plugins.rope import Rope
 from tp_workers import engines
 from tp_workers.communicators import Communicator
 from tp_workers.fusion import fuse
-from tp_workers.long_steps import without_adapters
-from tp_workers.network import AllReduce, Network, Node
+from tp_workers.network import AllReduce, Network, Node, without_adapters
 from tp_workers.recipes import Context
 from tp_workers.sources import Files, name_of
 
@@ -41,7 +40,7 @@ class Doubling(Communicator):
     def __init__(self):
         self.rows = []
 
-    def all_reduce(self, tensor, reduction="sum"):
+    def all_reduce(self, tensor):
         self.rows.append(len(tensor))
         return tensor.mul_(2)
 

@@ -9,7 +9,6 @@ import threading
 import time
 import weakref
 from collections.abc import Mapping
-from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,11 +21,11 @@ from tp_runtime.adapters.reader import Reader
 from tp_runtime.adapters.version import Version
 from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.checkpoints.files import find_folder
+from tp_runtime.listeners import Probe
 from tp_runtime.options import Options
 from tp_runtime.plan import Plan
 from tp_runtime.progress import log
 from tp_runtime.results import AdapterInfo, Tier
-from tp_runtime.sampling_params import SamplingParams
 from tp_runtime.scheduling.request import Request
 
 if TYPE_CHECKING:
@@ -176,10 +175,9 @@ class Library:
         try:
             for coordinator in self._replicas.coordinators:
                 if coordinator.healthy:
-                    arrival = _Arrival()
-                    params = SamplingParams(max_tokens=1, temperature=0)
-                    coordinator.submit([Request([0], params, version, arrival, 2, frozenset())])
-                    arrival.result()
+                    probe = Probe(version)
+                    coordinator.submit([probe.request])
+                    probe.outcome.result()
             self._publish(version, replace)
         except BaseException:
             for one in old:
@@ -216,22 +214,6 @@ class Library:
                 reached = threading.Event()
                 coordinator.call(reached.set)
                 reached.wait()
-
-
-class _Arrival(Future[None]):
-    """Listens to a request whose answer does not matter."""
-
-    def scored(self, *score: object) -> None:
-        pass
-
-    def generated(self, *token: object) -> bool:
-        return True
-
-    def finished(self) -> None:
-        self.set_result(None)
-
-    def failed(self, error: Exception) -> None:
-        self.set_exception(error)
 
 
 def _tell_scheduler(coordinator: Coordinator, version: Version) -> None:

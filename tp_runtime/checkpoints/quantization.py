@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
 
 from tp_plugins.errors import ConfigError
 from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.checkpoints.formats.base import Matrix, Shape, Stored
-from tp_runtime.options import Options
+from tp_runtime.options import Fp8Route, Options
 from tp_workers.matrices.fp8 import Fp8Matrix
 from tp_workers.matrices.reading import Named
 from tp_workers.matrices.w4a8 import Unrounded
@@ -26,7 +25,7 @@ class Quantization:
     """`matrix` describes a linear layer's weight, given the layer's name and shape. None means unquantised."""
 
     matrix: Callable[[str, Shape], Matrix | None] = lambda name, shape: None
-    fp8_route: Literal["auto", "overlapped", "low-latency", "general", "dequantize"] = "auto"
+    fp8_route: Fp8Route = "auto"
     fp8_cache: bool = False
 
     @classmethod

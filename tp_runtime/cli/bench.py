@@ -14,11 +14,11 @@ from typing import Annotated
 import typer
 
 from tp_plugins.errors import ConfigError
+from tp_runtime.benchmarking.traffic import Client
+from tp_runtime.benchmarking.workloads import WORKLOADS, Workload, load_random_adapters, measure
 from tp_runtime.cli.serve import ApiKey, api_key_from
 from tp_runtime.cli.shared import ModelArguments, with_model_arguments
 from tp_runtime.progress import log
-from tp_runtime.traffic import Client
-from tp_runtime.workloads import WORKLOADS, Workload, load_random_adapters, measure
 
 _KINDS = ("lora", "dora", "none")
 

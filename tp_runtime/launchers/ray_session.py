@@ -6,7 +6,6 @@ import contextlib
 import logging
 import os
 import secrets
-import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
@@ -113,13 +112,12 @@ class RaySession:
         That temporary home also holds the cluster's token, which Ray would otherwise make and announce on stdout.
         """
         log.info("Starting an embedded Ray")
-        home = cls._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tp-runtime-", ignore_cleanup_errors=True))
+        cls._janitor = cls._cleanup.enter_context(contextlib.closing(Janitor()))
+        home = str(cls._janitor.folder)
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
         Path(home, ".ray").mkdir(0o700)
         Path(home, ".ray", "auth_token").touch(0o600)
         Path(home, ".ray", "auth_token").write_text(secrets.token_hex(32))
-        cls._janitor = Janitor(home)
-        cls._cleanup.callback(cls._janitor.close)
         forget_token = AuthenticationTokenLoader.instance().reset_cache
         forget_token()
         cls._cleanup.callback(forget_token)

@@ -11,14 +11,12 @@ from torch import Tensor
 from tp_plugins.adapter_table import AdapterTable
 from tp_plugins.batch import PAGE, Batch, Sequences
 from tp_plugins.contract import MatrixProduct, Plugin
-from tp_plugins.dora import Dora
-from tp_plugins.lora import Lora
 from tp_plugins.planning import Limits, Planner
 from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.options import Options
 from tp_runtime.plan import describe_shards
 from tp_runtime.progress import progress_bar
-from tp_workers.network import Network, Site
+from tp_workers.network import Network, Site, without_adapters
 from tp_workers.recipes import Context
 from tp_workers.sources import Files, dtype_of
 
@@ -38,7 +36,7 @@ class Reader:
 
     def hidden_states(self, description: str, visit: Visitor | None = None) -> list[Tensor]:
         """The last layer's output for each window."""
-        body = self._shard.networks["body"]
+        body = without_adapters(self._shard.networks["body"])
         with progress_bar(description, len(body.nodes), self._progress) as advance:
             return self._run(body, [batch.tokens for batch in self._batches], advance, visit)
 
@@ -65,14 +63,11 @@ class Reader:
                 name = node.inputs["weight"]
                 sites = [site for site in self._shard.sites if site.weights.get("weight") == name]
                 values[name] = [visit(sites, values[name][0], values[node.inputs["x"]])] * len(batches)
-            if isinstance(node.op, Lora | Dora):
-                values[node.outputs[0]] = values[node.inputs["y"]]
-            else:
-                results = [
-                    node.op.reference(batch, {role: values[value][number] for role, value in node.inputs.items()})
-                    for number, batch in enumerate(batches)
-                ]
-                values.update(zip(node.outputs, map(list, zip(*results, strict=True)), strict=True))
+            results = [
+                node.op.reference(batch, {role: values[value][number] for role, value in node.inputs.items()})
+                for number, batch in enumerate(batches)
+            ]
+            values.update(zip(node.outputs, map(list, zip(*results, strict=True)), strict=True))
             values = {v: x for v, x in values.items() if last_use.get(v, -1) > index or v in network.outputs}
             advance(1)
         return values[network.outputs[0]]

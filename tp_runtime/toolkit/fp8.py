@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import torch
 
@@ -13,13 +13,12 @@ from tp_plugins.errors import ConfigError
 from tp_plugins.quantize import FP8, Dequantize
 from tp_runtime.checkpoints.quantization import Quantization
 from tp_runtime.layers.builder import Builder
+from tp_runtime.options import Fp8Route
 from tp_runtime.toolkit.weights import Weight
 from tp_workers.matrices.fp8 import Fp8Matrix
 from tp_workers.matrices.reading import Named
 from tp_workers.recipes import InputScale
 from tp_workers.sources import InlineTensor
-
-Route = Literal["auto", "overlapped", "low-latency", "general", "dequantize"]
 
 
 @dataclass(frozen=True)
@@ -28,15 +27,15 @@ class Fp8Params:
 
     weights_scaling_factor: float | Sequence[float] | None = None  # one for all modules, or one for each
     activation_scaling_factor: float | None = None
-    route: Route = "auto"
+    route: Fp8Route = "auto"
 
 
 class Rounding:
     """Checked `Fp8Params`. `name` differs between any two that give different weights or scales on the ranks."""
 
     def __init__(self, params: Fp8Params, weights: Sequence[Weight]) -> None:
-        if params.route not in get_args(Route):
-            raise ConfigError(f"route is one of {', '.join(get_args(Route))}, not {params.route!r:.40}")
+        if params.route not in get_args(Fp8Route):
+            raise ConfigError(f"route is one of {', '.join(get_args(Fp8Route))}, not {params.route!r:.40}")
         given = params.weights_scaling_factor
         each = given if isinstance(given, list | tuple) else [given] * len(weights)
         if len(each) != len(weights):

@@ -6,7 +6,6 @@ import atexit
 import contextlib
 import functools
 import math
-import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from numbers import Real
@@ -30,6 +29,7 @@ from tp_runtime.toolkit.linear import ColumnLinear, RowLinear
 from tp_runtime.toolkit.pool import Allocation, LoraWeights, Module, Pool
 from tp_runtime.toolkit.tracing import Trace, assemble
 from tp_runtime.toolkit.weights import WeightFiles
+from tp_workers.processes import Janitor
 from tp_workers.sources import InlineTensor, dtype_of
 from tp_workers.toolkit_messages import Done, Free, Gain, Put, ToolkitCommand
 
@@ -51,7 +51,7 @@ class Session:
         options = Options.parse({"tensor_parallel_size": tensor_parallel_size, **given})
         self._size, self._pool, self._lock = options.tensor_parallel_size, Pool(), threading.RLock()
         with contextlib.ExitStack() as stack:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tp-runtime-")))
+            folder = stack.enter_context(contextlib.closing(Janitor())).folder
             self._files = WeightFiles(folder)
             device, self._ranks = self._launch(options, folder, stack)
             self._cleanup: contextlib.ExitStack | None = stack.pop_all()

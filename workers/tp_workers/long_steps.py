@@ -7,16 +7,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
-from msgspec.structs import replace
 from torch import Tensor
 
 from tp_plugins.attention import PagedAttention
 from tp_plugins.batch import Batch, Sequences
-from tp_plugins.dora import Dora
-from tp_plugins.lora import Lora
 from tp_plugins.planning import Capacity, Planner
 from tp_workers.engines import Program
-from tp_workers.network import Network
+from tp_workers.network import Network, without_adapters
 from tp_workers.sampling import to_device
 
 
@@ -27,17 +24,6 @@ def cut_after_last_attention(network: Network) -> tuple[Network, Network]:
     read = {value for node in back for value in node.inputs.values()}
     crossing = tuple(value for node in front for value in node.outputs if value in read)
     return Network(network.inputs, front, crossing), Network(crossing, back, network.outputs)
-
-
-def without_adapters(network: Network) -> Network:
-    nodes, same_as = [], dict[str, str]()
-    for node in network.nodes:
-        inputs = {role: same_as.get(value, value) for role, value in node.inputs.items()}
-        if isinstance(node.op, Lora | Dora):
-            same_as[node.outputs[0]] = inputs["y"]
-        else:
-            nodes.append(replace(node, inputs=inputs))
-    return Network(network.inputs, tuple(nodes), tuple(same_as.get(value, value) for value in network.outputs))
 
 
 class LongSteps:

@@ -6,6 +6,8 @@ from typing import Literal
 
 import msgspec
 
+from tp_plugins.dora import Dora
+from tp_plugins.lora import Lora
 from tp_plugins.registry import AnyPlugin
 from tp_workers.communicators import Group
 from tp_workers.recipes import AnyRecipe
@@ -38,6 +40,17 @@ class Network(msgspec.Struct, frozen=True):
     inputs: tuple[str, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[str, ...]
+
+
+def without_adapters(network: Network) -> Network:
+    nodes, same_as = [], dict[str, str]()
+    for node in network.nodes:
+        inputs = {role: same_as.get(value, value) for role, value in node.inputs.items()}
+        if isinstance(node.op, Lora | Dora):
+            same_as[node.outputs[0]] = inputs["y"]
+        else:
+            nodes.append(msgspec.structs.replace(node, inputs=inputs))
+    return Network(network.inputs, tuple(nodes), tuple(same_as.get(value, value) for value in network.outputs))
 
 
 class Site(msgspec.Struct, frozen=True):

@@ -10,6 +10,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterable
 from dataclasses import astuple, dataclass
@@ -59,10 +60,14 @@ def kill_local(processes: Iterable[Process]) -> None:
 
 
 class Janitor:
-    """A small process that outlives this one just long enough to kill what it was told of, and to remove a folder."""
+    """A temporary `folder`, and a small process that removes it and kills what it was told of.
 
-    def __init__(self, folder: str) -> None:
-        command = [sys.executable, "-P", __file__, folder]
+    That happens at `close`, or when this process ends, even by SIGKILL.
+    """
+
+    def __init__(self) -> None:
+        self.folder = Path(tempfile.mkdtemp(prefix="tp-runtime-"))
+        command = [sys.executable, "-P", __file__, str(self.folder)]
         self._child = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
 
     def watch(self, process: Process) -> None:
@@ -71,6 +76,7 @@ class Janitor:
     def close(self) -> None:
         self._tell("")  # the end of the pipe would not do, since a forked child may hold it open
         self._child.communicate()
+        shutil.rmtree(self.folder, ignore_errors=True)  # in case it was killed
 
     def _tell(self, line: str) -> None:
         assert self._child.stdin is not None

@@ -13,7 +13,7 @@ from tp_plugins.adapter_table import AdapterTable, ModuleWeights
 from tp_plugins.batch import Batch, Sequences
 from tp_plugins.planning import Limits, Planner
 from tp_workers import engines
-from tp_workers.adapters.base import dense_parts
+from tp_workers.adapters.base import dense_parts, inverse_norms
 from tp_workers.communicators import Communicator, Group
 from tp_workers.recipes import Context
 from tp_workers.sources import Files, InlineTensor
@@ -68,7 +68,7 @@ class Workbench:
         squares = torch.cat([torch.addmm(rows.float(), b[part], a).square().sum(1) for part, rows in parts])
         if site.summed_over:
             squares = self._communicators[site.summed_over].all_reduce(squares)
-        return self._tensor(gain.magnitude) * squares.rsqrt()
+        return self._tensor(gain.magnitude) * inverse_norms(squares)
 
     def _run(self, run: Run) -> Done:
         self._provide(run.needs)

@@ -16,7 +16,7 @@ if world.rank != 1:
     group = connect(world, (0, 2), world.rank, torch.device("cpu"), board)
     for kind in ("bfloat16", "float16", "float32", "float64", "int32"):
         mine = torch.full([2], world.rank + 1, dtype=getattr(torch, kind))
-        outputs = group.all_reduce(mine.clone()), group.all_reduce(mine.clone(), "max"), group.all_gather(mine)
+        outputs = group.all_reduce(mine.clone()), group.all_gather(mine)
         results[kind] = [output.tolist() for output in outputs]
 if world.rank == 2:
     print(json.dumps(results))

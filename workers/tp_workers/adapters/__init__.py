@@ -14,7 +14,7 @@ from tp_plugins.adapter_table import USUAL_RANK, AdapterTable
 from tp_plugins.errors import TpRuntimeError
 from tp_workers.adapter_messages import AdapterCommand, AdapterReply, Commit, Contents, Drop, Forget, Stage, Staged
 from tp_workers.adapters import sample
-from tp_workers.adapters.base import Base
+from tp_workers.adapters.base import Base, inverse_norms
 from tp_workers.adapters.host import HostTier
 from tp_workers.adapters.layout import Layout, Packed
 from tp_workers.adapters.reading import Reader, Schedule
@@ -109,8 +109,7 @@ class AdapterStore:
             if layout.summed_magnitudes:
                 (group,) = {family.site.summed_over for family in layout.families} - {()}
                 self._context.communicators[group].all_reduce(squares[: layout.summed_magnitudes])
-            # A row of zeros gives zero whatever its gain, so it must not give NaN.
-            layout.magnitudes(buffer).mul_(squares.rsqrt().nan_to_num_(nan=0, posinf=0))
+            layout.magnitudes(buffer).mul_(inverse_norms(squares))
         self.table.install(slot, adapter.packed, layout.entries(buffer.data_ptr()))
         adapter.slot, adapter.squares = slot, None
         if self._stream:

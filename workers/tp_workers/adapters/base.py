@@ -26,6 +26,11 @@ def dense_parts(site: Site, stored: Mapping[str, Tensor], step: int) -> Iterator
         yield slice(start, stop), site.product.dense_rows(inputs, site.first_row + start, site.first_row + stop)
 
 
+def inverse_norms(squares: Tensor) -> Tensor:
+    """A row of zeros gives zero whatever its gain, so it must not give NaN."""
+    return squares.rsqrt().nan_to_num_(nan=0, posinf=0)
+
+
 def bias_places(shard: Shard) -> dict[int, tuple[str, slice]]:
     """For each module that has a bias, the stored value that holds it and its part of that."""
     places = {}

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 Group = tuple[int, ...]
-Reduction = Literal["sum", "max"]
 
 
 class Board(Protocol):
@@ -26,8 +25,8 @@ class Communicator:
 
     size = 1
 
-    def all_reduce(self, tensor: Tensor, reduction: Reduction = "sum") -> Tensor:
-        """Reduce in place, and return the tensor."""
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Sum in place, and return the tensor."""
         return tensor
 
     def all_gather(self, tensor: Tensor) -> Tensor:

@@ -7,10 +7,9 @@ from datetime import timedelta
 import torch
 from torch import Tensor, distributed
 
-from tp_workers.communicators import Board, Communicator, Group, Reduction
+from tp_workers.communicators import Board, Communicator, Group
 
 _NEVER = timedelta(days=1)  # the coordinator's watchdog decides when a rank has hung
-_OPERATIONS = {"sum": distributed.ReduceOp.SUM, "max": distributed.ReduceOp.MAX}
 
 
 class _BoardStore(distributed.Store):
@@ -37,8 +36,8 @@ class Gloo(Communicator):
         self._store = _BoardStore(board, f"gloo {group} ")
         self._group = distributed.ProcessGroupGloo(self._store, group.index(rank), self.size, _NEVER)
 
-    def all_reduce(self, tensor: Tensor, reduction: Reduction = "sum") -> Tensor:
-        self._group.allreduce(tensor, _OPERATIONS[reduction]).wait()  # type: ignore[attr-defined]
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        self._group.allreduce(tensor, distributed.ReduceOp.SUM).wait()  # type: ignore[attr-defined]
         return tensor
 
     def all_gather(self, tensor: Tensor) -> Tensor:

@@ -6,19 +6,17 @@ import torch
 from mpi4py import MPI
 from torch import Tensor
 
-from tp_workers.communicators import Board, Communicator, Group, Reduction
+from tp_workers.communicators import Board, Communicator, Group
 from tp_workers.sources import bytes_of
-
-_OPERATIONS = {"sum": MPI.SUM, "max": MPI.MAX}
 
 
 class Mpi(Communicator):
     def __init__(self, members: MPI.Comm) -> None:
         self.size, self._members = members.size, members
 
-    def all_reduce(self, tensor: Tensor, reduction: Reduction = "sum") -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         wide = tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor  # MPI has neither
-        self._members.Allreduce(MPI.IN_PLACE, wide.numpy(), _OPERATIONS[reduction])
+        self._members.Allreduce(MPI.IN_PLACE, wide.numpy(), MPI.SUM)
         return tensor.copy_(wide)
 
     def all_gather(self, tensor: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from cupy.cuda import nccl
 from torch import Tensor
 
-from tp_workers.communicators import Board, Communicator, Group, Reduction
+from tp_workers.communicators import Board, Communicator, Group
 
 _TYPES = {
     torch.bfloat16: nccl.NCCL_BFLOAT16,
@@ -15,7 +15,6 @@ _TYPES = {
     torch.float64: nccl.NCCL_FLOAT64,
     torch.int32: nccl.NCCL_INT32,
 }
-_OPERATIONS = {"sum": nccl.NCCL_SUM, "max": nccl.NCCL_MAX}
 
 
 class Nccl(Communicator):
@@ -27,9 +26,9 @@ class Nccl(Communicator):
         self._nccl = nccl.NcclCommunicator(self.size, board.wait_for(key), group.index(rank))
         self.all_gather(self.all_reduce(torch.zeros(1, device="cuda")))  # NCCL connects at first use
 
-    def all_reduce(self, tensor: Tensor, reduction: Reduction = "sum") -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         address, stream = tensor.data_ptr(), torch.cuda.current_stream().cuda_stream
-        self._nccl.allReduce(address, address, tensor.numel(), _TYPES[tensor.dtype], _OPERATIONS[reduction], stream)
+        self._nccl.allReduce(address, address, tensor.numel(), _TYPES[tensor.dtype], nccl.NCCL_SUM, stream)
         return tensor
 
     def all_gather(self, tensor: Tensor) -> Tensor:

@@ -1,0 +1,77 @@
+"""Times rank 0's shard of a model on one GPU, without its collectives, and projects the speed of several GPUs.
+
+python benchmarks/shards.py measure RESULTS.json     on a GPU
+python benchmarks/shards.py tables RESULTS.json      the measured times, then the projection
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+from step_profile import Rig, blocks_for, microseconds, parse_step
+
+SHAPES = Path(__file__).with_name("shapes")
+RANKS = {"8b": (1, 2, 4, 8), "70b": (2, 4, 8)}
+LAYERS = 4
+# For each workload: its average decode step, the steps of that kind, its prefill step, and the steps of that kind.
+WORKLOADS = {
+    "single": ("1x1@256", 255, "1x128@0", 1),
+    "chat": ("64x1@256", 255, "64x128@0", 1),
+    "bulk": ("256x1@1088", 127, "8x1024@0", 32),
+}
+STEPS = [workload[index] for index in (0, 2) for workload in WORKLOADS.values()]
+# Assumed of NCCL's all-reduce over NVLink. Neither has been measured.
+LATENCY_US, BUS_BYTES_PER_US = 15, 350_000
+
+
+def time_shard(shape: str, ranks: int) -> dict[str, float]:
+    """Microseconds for one layer at each step, and for the head at each decode step."""
+    rig = Rig(str(SHAPES / shape), LAYERS, torch.device("cuda"), tensor_parallel_size=ranks)
+    rig.load(blocks_for(STEPS), 32, 16)
+    batches = [rig.batch(step, 32) for step in STEPS]
+    rig.compile(batches)
+    times = {step: microseconds(rig.capture(batch).replay) / LAYERS for step, batch in zip(STEPS, batches, strict=True)}
+    head = rig.stored["lm_head.weight:weight"]
+    for step, *_ in WORKLOADS.values():
+        hidden = head[: parse_step(step)[0]].clone()
+        times[f"head {step}"] = microseconds(lambda hidden=hidden: hidden @ head.T)
+    return {step: round(time, 1) for step, time in times.items()}
+
+
+def project(shape: str, ranks: int, times: dict[str, float], workload: str) -> float:
+    """Output tokens a second, if each layer adds two all-reduces that nothing hides."""
+    config = json.loads((SHAPES / shape / "config.json").read_text())
+
+    def layers(step: str) -> float:
+        count, tokens, _ = parse_step(step)
+        sent = 2 * (ranks - 1) / ranks * count * tokens * config["hidden_size"] * 2
+        all_reduce = LATENCY_US + sent / BUS_BYTES_PER_US if ranks > 1 else 0
+        return config["num_hidden_layers"] * (times[step] + 2 * all_reduce)
+
+    decode, decodes, prefill, prefills = WORKLOADS[workload]
+    total = decodes * (layers(decode) + times[f"head {decode}"]) + prefills * layers(prefill)
+    return 1e6 * parse_step(decode)[0] * (decodes + 1) / total
+
+
+def print_tables(results: dict[str, dict[str, dict[str, float]]]) -> None:
+    shards = [(shape, int(ranks), times) for shape in results for ranks, times in results[shape].items()]
+    for columns, cell in ((STEPS, lambda shape, ranks, times, step: times[step]), (WORKLOADS, project)):
+        print("| Shape | Ranks |", " | ".join(f"`{column}`" for column in columns), "|")
+        print("|---" * (2 + len(columns)) + "|")
+        for shard in shards:
+            cells = (f"{cell(*shard, column):,.0f}" for column in columns)
+            print(f"| {shard[0].upper()} | {shard[1]} |", " | ".join(cells), "|")
+        print()
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["measure", path]:
+            torch.cuda.set_stream(torch.cuda.Stream())
+            results = {shape: {ranks: time_shard(shape, ranks) for ranks in RANKS[shape]} for shape in RANKS}
+            Path(path).write_text(json.dumps(results, indent=1) + "\n")
+        case ["tables", path]:
+            print_tables(json.loads(Path(path).read_text()))
+        case _:
+            sys.exit(__doc__)

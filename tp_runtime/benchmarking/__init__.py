@@ -1,0 +1,1 @@
+"""What `tp-runtime bench` and the scripts in benchmarks/ share."""
