@@ -7,6 +7,7 @@ from tp_plugins.bias import Bias
 from tp_plugins.cast import Cast
 from tp_plugins.columns import Columns, Zeros
 from tp_plugins.dora import Dora
+from tp_plugins.draw import Draw
 from tp_plugins.embedding import Embedding
 from tp_plugins.epilogue import Epilogue
 from tp_plugins.fp8_gemm import Fp8Gemm
@@ -28,6 +29,7 @@ AnyPlugin = (
     | Columns
     | Dequantize
     | Dora
+    | Draw
     | Embedding
     | Epilogue
     | Fp8Gemm

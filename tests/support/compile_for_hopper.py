@@ -13,6 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 from tests.support.local import LocalRank
 from tp_plugins.batch import Sequences
+from tp_plugins.draw import Draw
 from tp_plugins.greedy import Pick, Summarise
 from tp_plugins.launcher import Launcher
 
@@ -50,6 +51,7 @@ def main(model, options="{}"):
         (hidden,) = rank.program("cuda")(batch, batch.tokens)
     (logits,) = rank.program("cuda", "adapted_head")(batch, hidden)
     Pick().run(batch, {"summaries": Summarise(0, 32).run(batch, {"logits": logits})[0][None]})
+    Draw().run(batch, {"logits": logits.float(), "settings": torch.empty(len(logits), 4, dtype=torch.float64)})
 
 
 if __name__ == "__main__":

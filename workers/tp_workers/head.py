@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from torch.nn import functional
 from tp_plugins.adapter_table import ModuleWeights
 from tp_plugins.batch import Batch, Sequences
 from tp_plugins.contract import Plugin, Tensors
+from tp_plugins.draw import Draw
 from tp_plugins.greedy import Pick, Summarise
 from tp_plugins.launcher import Launcher
 from tp_plugins.planning import Limits, Planner
@@ -83,9 +85,12 @@ class Head:
             else (lambda plugin, *arguments: plugin.reference(*arguments))
         )
         self._unadapted = self._plan([0])
+        self._draw = functools.partial(self._apply, Draw(), self._unadapted)
 
     def compile(self, compiler: Launcher, like: Tensor) -> None:
-        """Ask for the adapted head's kernels, for any number of rows in few tiles or in many."""
+        """Ask for the sampler, and for the adapted head's kernels at any number of rows in few tiles or in many."""
+        operands = {"logits": like.new_empty(1, 1).float(), "settings": like.new_empty(1, 4).double()}
+        Draw().run(dataclasses.replace(self._unadapted, launcher=compiler), operands)
         hidden = like.new_zeros(ROWS, like.shape[1])
         sizes = [ROWS >> halvings for halvings in range(ROWS.bit_length())]
         for rows, slots, general in itertools.product(sizes, (1, 2), (False, True)):
@@ -166,7 +171,7 @@ class Head:
     ) -> list[Alternatives]:
         """Overwrite the greedy picks of `rows`, which have these logits and choices."""
         whole = self._communicator.join_columns(logits, widths).float()
-        ids = choose(whole, list(choices.values()), self._previous)
+        ids = choose(whole, list(choices.values()), self._previous, self._draw)
         logprobs = whole.log_softmax(1)
         picked[0][rows], picked[1][rows] = ids.int(), logprobs.gather(1, ids[:, None])[:, 0]
         counts = {index: choice.alternatives for index, choice in choices.items()}

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tp_plugins.contract import Tensors
 from tp_workers.messages import Choice
-
-_RESOLUTION = 2.0**40  # weights are summed as integers, because a GPU's float scan differs from run to run
 
 
 def to_device(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -20,16 +19,27 @@ def to_device(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
 
 
-def choose(logits: Tensor, choices: Sequence[Choice], previous: Tensor) -> Tensor:
-    """An id for each row of float32 `logits`."""
-    device = logits.device
+def choose(
+    logits: Tensor, choices: Sequence[Choice], previous: Tensor, draw: Callable[[Tensors], tuple[Tensor, ...]]
+) -> Tensor:
+    """An id for each row of float32 `logits`. `draw` runs the plugin `Draw`."""
+    device, width = logits.device, logits.shape[1]
     logits = _penalised(_biased(logits, choices), choices, previous)
-    ids = logits.argmax(1)
     if any(choice.temperature for choice in choices):
-        hot = to_device([choice.temperature > 0 for choice in choices], torch.bool, device)
-        ids = torch.where(hot, _draw(logits, choices), ids)
-    forced = to_device([choice.forced for choice in choices], torch.int64, device)
-    return torch.where(forced >= 0, forced, ids)
+        settings = [_settings(choice, width) for choice in choices]
+        (ids,) = draw({"logits": logits, "settings": to_device(settings, torch.float64, device)})
+    else:
+        ids = logits.argmax(1)
+    if any(choice.forced >= 0 for choice in choices):
+        forced = to_device([choice.forced for choice in choices], torch.int64, device)
+        ids = torch.where(forced >= 0, forced, ids)
+    return ids
+
+
+def _settings(choice: Choice, width: int) -> tuple[float, ...]:
+    if not choice.temperature:
+        return 1, 1, 1, 0
+    return max(choice.temperature, 1e-6), min(choice.top_k or width, width), choice.top_p, choice.noise
 
 
 def _biased(logits: Tensor, choices: Sequence[Choice]) -> Tensor:
@@ -61,21 +71,3 @@ def _penalised(logits: Tensor, choices: Sequence[Choice], previous: Tensor) -> T
         counts.sum(0) > 0, torch.where(changed > 0, changed / repetition, changed * repetition), changed
     )
     return logits.index_put((rows,), changed - presence * (counts[1] > 0) - frequency * counts[1])
-
-
-def _draw(logits: Tensor, choices: Sequence[Choice]) -> Tensor:
-    """Invert the distribution at each row's noise, in the order of the ids, whatever the other rows ask for."""
-    width = logits.shape[1]
-    settings = [(max(one.temperature, 1e-6), min(one.top_k or width, width), one.top_p, one.noise) for one in choices]
-    temperature, top_k, top_p, noise = to_device(settings, torch.float64, logits.device).split(1, dim=1)
-    shifted = (logits - logits.amax(1, keepdim=True)) / temperature.float()
-    weights = (shifted.exp() * _RESOLUTION).long()
-    if any(one.top_k or one.top_p < 1 for one in choices):
-        order = logits.argsort(dim=1, descending=True, stable=True)
-        kept = weights.gather(1, order) * (torch.arange(width, device=logits.device) < top_k)
-        running = kept.cumsum(1)
-        kept *= running - kept < (top_p * running[:, -1:]).ceil().long()
-        weights = weights.scatter(1, order, kept)
-    running = weights.cumsum(1)
-    point = torch.minimum((noise * running[:, -1:]).long(), running[:, -1:] - 1)
-    return torch.searchsorted(running, point, right=True)[:, 0].clamp(max=width - 1)

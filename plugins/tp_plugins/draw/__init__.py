@@ -1,0 +1,41 @@
+"""Sampling a token, with temperature, top-k and top-p."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tp_plugins.batch import Batch
+from tp_plugins.contract import Plugin, Specs, Tensors, TensorSpec
+
+
+class Draw(Plugin, frozen=True):
+    """Float32 `logits` [rows, V] and float64 `settings` [rows, 4] -> int64 ids [rows].
+
+    A row's settings are its temperature (above 0), top_k (1 to V), top_p and noise in [0, 1). Where equal logits
+    straddle a cut, the lower ids stay. What is left is inverted at the noise, in the order of the ids, so a row's
+    token depends on nothing but that row.
+    """
+
+    def outputs(self, inputs: Specs) -> tuple[TensorSpec, ...]:
+        return (TensorSpec(inputs["logits"].shape[:1], torch.int64),)
+
+    def reference(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
+        logits, width = inputs["logits"], inputs["logits"].shape[1]
+        temperature, top_k, top_p, noise = inputs["settings"].split(1, dim=1)
+        weights = ((logits - logits.amax(1, keepdim=True)) / temperature).exp()
+        if (top_k < width).any() or (top_p < 1).any():
+            order = logits.argsort(dim=1, descending=True, stable=True)
+            kept = weights.gather(1, order) * (torch.arange(width, device=logits.device) < top_k)
+            running = kept.cumsum(1)
+            kept *= (running - kept < top_p * running[:, -1:]) | (top_p == 1)
+            weights = weights.scatter(1, order, kept)
+        running = weights.cumsum(1)
+        return (torch.searchsorted(running, noise * running[:, -1:], right=True)[:, 0].clamp(max=width - 1),)
+
+    def launch(self, batch: Batch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
+        from tp_plugins.draw.kernels import draw
+
+        draw(batch, inputs["logits"], inputs["settings"], outputs[0])

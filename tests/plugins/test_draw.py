@@ -1,0 +1,43 @@
+import itertools
+
+import pytest
+import torch
+
+from tests.support.kernels import adapter_table, make_batch
+from tp_plugins.draw import Draw
+
+SETTINGS = [(1.0, 0, 1.0), (0.7, 50, 1.0), (1.3, 0, 0.9), (0.8, 300, 0.5), (1.0, 1, 1.0), (1e-6, 0, 5e-324)]
+
+
+def draw_both(device, logits, settings):
+    batch, _ = make_batch("one", adapter_table(device))
+    inputs = {"logits": logits.repeat(len(settings), 1), "settings": torch.tensor(settings, dtype=torch.float64)}
+    (ours,) = Draw().run(batch, {role: tensor.to(device) for role, tensor in inputs.items()})
+    return ours.tolist(), Draw().reference(batch, inputs)[0].tolist()
+
+
+@pytest.mark.parametrize("width", [301, 17000, pytest.param(128256, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("rounded", [False, True], ids=["distinct", "tied"])
+def test_the_kernel_draws_what_the_reference_does(kernel_device, width, rounded):
+    torch.manual_seed(width)
+    logits = 3 * torch.randn(1, width)
+    logits = logits.bfloat16().float() if rounded else logits
+    rows = itertools.product(SETTINGS, [0.11, 0.5, 0.83])
+    ours, expected = draw_both(kernel_device, logits, [(t, k or width, p, noise) for (t, k, p), noise in rows])
+    assert ours == expected
+    assert len(set(ours)) > 5
+
+
+def test_equal_logits_are_cut_by_id_across_blocks(kernel_device):
+    logits = torch.tensor([[0.0, -0.0] * 8500])
+    rows = [(1, 9000, 1, 0.99999), (1, 17000, 0.75, 0.99999), (1, 12000, 0.5, 0.99999), (1, 17000, 1, 0)]
+    ours, expected = draw_both(kernel_device, logits, rows)
+    assert ours == expected == [8999, 12749, 5999, 0]
+
+
+def test_noise_at_the_very_end_draws_a_token_that_was_kept(kernel_device):
+    torch.manual_seed(0)
+    logits = torch.randn(1, 9000)
+    ours, _ = draw_both(kernel_device, logits, [(1, 5, 1, 1 - 2**-48), (1, 5, 1, 0)])
+    kept = logits[0].topk(5).indices
+    assert ours == [kept.max(), kept.min()]
