@@ -14,7 +14,7 @@ from tp_plugins.primitives import release, wait
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _LOWEST, _HIGHEST = tl.constexpr(-(2**31) + 1), tl.constexpr(2**31 - 1)
-_BLOCK = 8192
+_BLOCK = 4096
 
 
 @triton.jit
@@ -122,4 +122,4 @@ def _draw(
 
 
 def draw(batch: Batch, logits: Tensor, settings: Tensor, out: Tensor) -> None:
-    batch.launcher(_draw, (len(logits),), logits, settings, out, logits.shape[1], BLOCK=_BLOCK, num_warps=32)
+    batch.launcher(_draw, (len(logits),), logits, settings, out, logits.shape[1], BLOCK=_BLOCK, num_warps=16)

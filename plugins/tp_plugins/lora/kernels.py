@@ -1,5 +1,6 @@
 """The shrink, x A^T. The epilogue does the expand."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -8,11 +9,12 @@ import triton.language as tl
 from torch import Tensor
 
 from tp_plugins.batch import Batch
-from tp_plugins.lora import shrunk_bytes
+from tp_plugins.lora import shrink_splits
 from tp_plugins.primitives import RANK, SCALE, A, as_pointer, release, table_entry, wait
 
 _FEW_TILES = 8  # up to here, latency decides the time, and bandwidth beyond
 _PIECE_BYTES = 8 << 10  # of A, in the registers of one block
+_PIECE_SPAN = 2048  # long, so that the epilogue has few splits to sum
 
 
 @triton.jit
@@ -66,14 +68,14 @@ def pipeline(batch: Batch) -> tuple[int, int]:
     return (512, 5) if len(batch.tiles) <= _FEW_TILES and batch.decoding else (256, 4)
 
 
-def _shrunk(batch: Batch, x: Tensor, sections: int, workspace: Tensor) -> Tensor:
-    floats = workspace[: shrunk_bytes(batch, x.shape, sections)].view(torch.float32)
-    return floats.view(len(x), sections, -1, batch.max_rank)
+def _floats(workspace: Tensor, *shape: int) -> Tensor:
+    return workspace[: 4 * math.prod(shape)].view(torch.float32).view(shape)
 
 
 def shrink(batch: Batch, x: Tensor, module: int, sections: int, workspace: Tensor, in_shadow: bool) -> Tensor:
-    shrunk = _shrunk(batch, x, sections, workspace)
-    depth, (splits, max_rank) = x.shape[1], shrunk.shape[2:]
+    (tokens, depth), max_rank = x.shape, batch.max_rank
+    splits = shrink_splits(batch, depth)
+    shrunk = _floats(workspace, tokens, sections, splits, max_rank)
     row_bytes, stages = pipeline(batch)
     block = min(row_bytes // x.element_size(), max(16, triton.next_power_of_2(depth)))
     span = triton.cdiv(depth, block * splits) * block
@@ -107,8 +109,9 @@ class ShrinkInProduct(NamedTuple):
 
 def shrink_in_product(batch: Batch, x: Tensor, module: int, sections: int, workspace: Tensor) -> ShrinkInProduct:
     """For a few tokens of a batch that is not `general`."""
-    shrunk = _shrunk(batch, x, sections, workspace)
-    depth, (splits, max_rank) = x.shape[1], shrunk.shape[2:]
+    (tokens, depth), max_rank = x.shape, batch.max_rank
+    splits = min(shrink_splits(batch, depth), triton.cdiv(depth, _PIECE_SPAN))
+    shrunk = _floats(workspace, tokens, sections, splits, max_rank)
     span = triton.next_power_of_2(triton.cdiv(depth, splits))
     ranks = max(1, min(max_rank, _PIECE_BYTES // (span * x.element_size())))
     how = Pieces(batch.adapters.modules, sections, depth, splits, span, ranks, max_rank)

@@ -11,7 +11,7 @@ from tp_plugins.gemm.waiting import BLOCKS, RUN_BYTES, await_input
 from tp_plugins.lora.kernels import ShrinkInProduct, shrink_piece
 from tp_plugins.qserve_gemm.kernels import INTERPRETED, OPERANDS
 
-_REGISTERS = 48 << 10  # of a multiprocessor's 64K, which leaves room for the shrink
+_REGISTERS = 56 << 10  # of a multiprocessor's 64K, which leaves room for the kernels that follow
 _REACH = tl.constexpr(48 << 20)  # into a weight; what lies further would leave L2 again before its turn
 
 
@@ -67,7 +67,7 @@ def _multiply_rows(
     """x [TOKENS, K] and weight [N, K / 2], both as 32-bit words, -> y [TOKENS, N], with dp4a.
 
     A thread takes a piece of 32 weights from each of BN rows, and loads its first pieces before the input exists.
-    The GRID is one wave of blocks that loop over the rows, so that the LoRA shrink starts beside it.
+    The GRID is one wave of blocks that loop over the rows, so that the next kernels start beside it.
     """
     PIECES: tl.constexpr = K // 32
     r, p, stride = tl.arange(0, BN), tl.arange(0, BP), GRID * BN
