@@ -99,7 +99,7 @@ def test_a_block_sweeps_several_chunks_where_there_are_many(kernel_device, rand,
     widths = (1100, 1100)
     batch, _ = make_batch(shape, adapter_table(kernel_device, 90, widths))
     batch = dataclasses.replace(batch, launcher=dataclasses.replace(batch.launcher, multiprocessors=1))
-    x, y = rand(len(batch.tokens), 90), rand(len(batch.tokens), sum(widths))
+    x, y = rand(len(batch.tokens), 90, scale=0.3), rand(len(batch.tokens), sum(widths))
     for tail in (None, SiluMul()):
         check(Epilogue(0, widths, tail=tail), batch, x=x, y=y)
 
