@@ -13,7 +13,7 @@ from tp_runtime.benchmarking.workloads import WORKLOADS, load_random_adapters, m
 
 COUNTS, RANKS, ADAPTERS_AT_EACH_RANK = (0, 1, 4, 8, 16, 32), (8, 16, 32, 64), 8
 REPEATS = 2
-VLLM = {0: 7511, 32: 2750}  # docs/performance.md says where these come from
+VLLM = {0: 7511, 32: 2774}  # docs/performance.md says where these come from
 
 
 def curves(llm: LLM) -> dict[str, dict[int, float]]:
@@ -33,14 +33,14 @@ def draw(results: dict[str, dict[str, float]], path: str) -> None:
 
     pyplot.rcParams["svg.fonttype"] = "none"
     labels = {"by_count": "distinct adapters of rank 16", "by_rank": f"rank of {ADAPTERS_AT_EACH_RANK} adapters"}
-    size = 6 * len(results), 3.2
+    size = 4.6 * len(results), 3.2
     figure, (row,) = pyplot.subplots(1, len(results), figsize=size, sharey=True, squeeze=False, layout="constrained")
     for axes, (name, curve) in zip(row, results.items(), strict=True):
         axes.plot(list(map(int, curve)), list(curve.values()), "o-", label="tp-runtime, DoRA")
         axes.set(xticks=list(map(int, curve)), xlabel=labels[name])
         axes.grid(alpha=0.3)
-    row[0].plot(list(VLLM), list(VLLM.values()), "s", label="vLLM 0.26.0, LoRA (an earlier run)")
-    row[0].set(ylabel="output tokens a second", ylim=(0, 9000))
+    row[0].plot(list(VLLM), list(VLLM.values()), "s", label="vLLM 0.26.0, LoRA")
+    row[0].set(ylabel="output tokens a second", ylim=(0, 9500))
     row[0].legend(loc="lower left")
     figure.suptitle("64 requests, Llama-3.1-8B's shape in bfloat16, one H100")
     figure.savefig(path, metadata={"Date": None})

@@ -7,12 +7,8 @@ from dataclasses import dataclass
 
 _MAX_TOKENS = 128
 _TARGET_BLOCKS = 132  # one for each multiprocessor of an H100
-_PIPELINES = {
-    16: (512, 3),
-    32: (256, 4),
-    64: (256, 4),
-    128: (128, 5),
-}  # by tokens: a row's bytes in a stage, and stages
+# By tokens: a row's bytes in a stage, and the number of stages.
+_PIPELINES = {16: (512, 3), 32: (256, 4), 64: (256, 4), 128: (128, 5)}
 
 
 @dataclass(frozen=True)
