@@ -1,13 +1,16 @@
 """Every variant in one batch, against PEFT."""
 
+import dataclasses
+
+import msgspec
 import pytest
 import torch
 
 from tests.support.models import all_logprobs, token_logprobs
 from tests.support.variants import VARIANTS, variant_prompt, variant_reference, write_variant
 from tp_runtime import LLM, SamplingParams
+from tp_runtime.plan import make_plan
 
-PARAMS = SamplingParams(max_tokens=5, temperature=0, ignore_eos=True, prompt_logprobs=0)
 ROOMY = dict(max_loras=len(VARIANTS), adapter_gpu_bytes=1 << 26, max_model_len=128, max_num_seqs=64)
 
 
@@ -18,15 +21,16 @@ TIED = [
 ]  # fmt: skip
 
 
-def _run(model, folder, names, ranks, length, **options):
+def _run(model, folder, names, ranks, length, generated=5, **options):
     """The adapters' folders, and the answers to one batch that has them all and the base model."""
     folders = {name: write_variant(model, folder / name, name) for name in names}
+    params = SamplingParams(max_tokens=generated, temperature=0, ignore_eos=True, prompt_logprobs=0)
     with LLM(model, ranks, **ROOMY, **options) as llm:
         for name, path in folders.items():
             llm.load_adapter(name, path, pin=True)  # so that none arrives after the others have finished
         names = [None, *names]
         return folders, dict(
-            zip(names, llm.generate([variant_prompt(name, length) for name in names], PARAMS, names), strict=True)
+            zip(names, llm.generate([variant_prompt(name, length) for name in names], params, names), strict=True)
         )
 
 
@@ -44,8 +48,26 @@ def _run(model, folder, names, ranks, length, **options):
     ids=["untied", "tied", "three-ranks"],
 )
 def test_float32_is_within_a_thousandth_of_peft(ray_session, zoo, tmp_path, family, ranks, names):
+    _check_float32(zoo, family, tmp_path, names, ranks)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels run on the GPU here")
+def test_the_interpreted_kernels_are_within_a_thousandth_of_peft(ray_session, zoo, tmp_path, monkeypatch):
+    """The interpreter takes seconds for each request, so these few have the rare features between them."""
+
+    def with_kernels(*arguments):
+        plan = make_plan(*arguments)
+        builds = tuple(msgspec.structs.replace(build, engine="cuda") for build in plan.builds)
+        return dataclasses.replace(plan, builds=builds)
+
+    monkeypatch.setattr("tp_runtime.runtime.make_plan", with_kernels)  # the public options refuse this without a GPU
+    names = ["patterns-dora", "ends-added-dora", "saved-added", "tokens-and-head", "lora-bias-and-all"]
+    _check_float32(zoo, "llama", tmp_path, names, ranks=2, generated=2)
+
+
+def _check_float32(zoo, family, folder, names, ranks, generated=5):
     model, wrong = zoo.model(family), {}
-    folders, answers = _run(model, tmp_path, names, ranks, 22, engine="cpu")
+    folders, answers = _run(model, folder, names, ranks, 22, generated, engine="cpu")
     for name, answer in answers.items():
         theirs = variant_reference(model, folders[name], name) if name else zoo.reference(family)
         tokens = answer.prompt_token_ids + answer.token_ids
@@ -53,7 +75,7 @@ def test_float32_is_within_a_thousandth_of_peft(ray_session, zoo, tmp_path, fami
         error = (
             torch.tensor(answer.prompt_logprobs + answer.logprobs) - table[range(len(tokens) - 1), tokens[1:]]
         ).abs()
-        if not error.max() < 1e-3 or answer.token_ids != table[-6:-1].argmax(1).tolist():
+        if not error.max() < 1e-3 or answer.token_ids != table[-generated - 1 : -1].argmax(1).tolist():
             wrong[name] = error.max().item()
         if name:
             base = token_logprobs(zoo.reference(family), tokens[:14])
