@@ -83,7 +83,7 @@ def report(phase, **figures):
     )
 
 
-def compare(llm, adapters, pool, repeats, workload=WORKLOADS["chat"]):
+def compare(llm, adapters, pool, repeats, workload):
     gc.freeze()  # as the server does
     report("ready")
     offline = measure(llm, workload, adapters, repeats)

@@ -9,11 +9,11 @@ import msgspec
 from torch import Tensor
 
 from tp_plugins.adapter_table import GENERAL_BLOCK, USUAL_RANK, AdapterTable
-from tp_plugins.launcher import Launcher
+from tp_plugins.launcher import MULTIPROCESSORS, Launcher
 
 PAGE = 64  # tokens in one block of the KV cache
 QUERY_BLOCK = 64  # queries in one item of prefill attention
-FLAGS = 132, 32  # a cache line for each multiprocessor of an H100
+FLAGS = MULTIPROCESSORS, 32  # a cache line for each
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,10 @@ class TensorSpec:
     def empty(self, device: torch.device) -> Tensor:
         return torch.empty(self.shape, dtype=self.dtype, device=device)
 
+    def inside(self, workspace: Tensor, start: int = 0) -> Tensor:
+        """Such a tensor over the bytes from `start` on."""
+        return workspace[start : start + self.nbytes].view(self.dtype).view(self.shape)
+
 
 Specs = Mapping[str, TensorSpec]
 Tensors = Mapping[str, Tensor]

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+MULTIPROCESSORS = 132  # of an H100, for which the kernels are tuned
+
 
 @dataclass(frozen=True)
 class Launcher:
@@ -21,7 +23,7 @@ class Launcher:
     """
 
     pdl: bool = False
-    multiprocessors: int = 132
+    multiprocessors: int = MULTIPROCESSORS
     compile_only: bool = False
 
     @classmethod

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
+from tp_plugins.launcher import MULTIPROCESSORS
+
 _MAX_TOKENS = 128
-_TARGET_BLOCKS = 132  # one for each multiprocessor of an H100
 # By tokens: a row's bytes in a stage, and the number of stages.
 _PIPELINES = {16: (512, 3), 32: (256, 4), 64: (256, 4), 128: (128, 5)}
 
@@ -31,16 +32,20 @@ class Tiling:
         }  # fmt: skip
 
 
+def tokens_in_a_block(tokens: int) -> int:
+    return min(_MAX_TOKENS, max(16, 1 << (tokens - 1).bit_length()))
+
+
 @functools.cache
 def skinny_tiling(tokens: int, width: int, depth: int, itemsize: int) -> Tiling | None:
     """The tiling for [tokens, depth] x [width, depth]^T, or None where there are too many tokens for the kernel."""
     if tokens > _MAX_TOKENS:
         return None
-    block_tokens = max(16, 1 << (tokens - 1).bit_length())
+    block_tokens = tokens_in_a_block(tokens)
     # One block a multiprocessor, with about 100 KB of weights in flight, and room for the shrink beside it.
     block_width, (row_bytes, stages) = 64, _PIPELINES[block_tokens]
-    if -(-width // block_width) > 2 * _TARGET_BLOCKS:  # several waves go faster with two blocks at a time
+    if -(-width // block_width) > 2 * MULTIPROCESSORS:  # several waves go faster with two blocks at a time
         stages = max(3, stages - 1)
     block_depth = row_bytes // itemsize
-    splits = max(1, min(8, _TARGET_BLOCKS // -(-width // block_width), depth // (2 * block_depth)))
+    splits = max(1, min(8, MULTIPROCESSORS // -(-width // block_width), depth // (2 * block_depth)))
     return Tiling(block_tokens, block_width, block_depth, splits, stages, warps=4)

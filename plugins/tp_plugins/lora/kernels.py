@@ -1,6 +1,5 @@
 """The shrink, x A^T. The epilogue does the expand."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tp_plugins.batch import Batch
+from tp_plugins.contract import TensorSpec
 from tp_plugins.lora import shrink_splits
 from tp_plugins.primitives import RANK, SCALE, A, as_pointer, release, table_entry, wait
 
@@ -68,14 +68,10 @@ def pipeline(batch: Batch) -> tuple[int, int]:
     return (512, 5) if len(batch.tiles) <= _FEW_TILES and batch.decoding else (256, 4)
 
 
-def _floats(workspace: Tensor, *shape: int) -> Tensor:
-    return workspace[: 4 * math.prod(shape)].view(torch.float32).view(shape)
-
-
 def shrink(batch: Batch, x: Tensor, module: int, sections: int, workspace: Tensor, in_shadow: bool) -> Tensor:
     (tokens, depth), max_rank = x.shape, batch.max_rank
     splits = shrink_splits(batch, depth)
-    shrunk = _floats(workspace, tokens, sections, splits, max_rank)
+    shrunk = TensorSpec((tokens, sections, splits, max_rank), torch.float32).inside(workspace)
     row_bytes, stages = pipeline(batch)
     block = min(row_bytes // x.element_size(), max(16, triton.next_power_of_2(depth)))
     span = triton.cdiv(depth, block * splits) * block
@@ -111,7 +107,7 @@ def shrink_in_product(batch: Batch, x: Tensor, module: int, sections: int, works
     """For a few tokens of a batch that is not `general`."""
     (tokens, depth), max_rank = x.shape, batch.max_rank
     splits = min(shrink_splits(batch, depth), triton.cdiv(depth, _PIECE_SPAN))
-    shrunk = _floats(workspace, tokens, sections, splits, max_rank)
+    shrunk = TensorSpec((tokens, sections, splits, max_rank), torch.float32).inside(workspace)
     span = triton.next_power_of_2(triton.cdiv(depth, splits))
     ranks = max(1, min(max_rank, _PIECE_BYTES // (span * x.element_size())))
     how = Pieces(batch.adapters.modules, sections, depth, splits, span, ranks, max_rank)

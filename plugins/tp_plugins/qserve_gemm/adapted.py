@@ -42,7 +42,7 @@ class AdaptedQServeGemm(Plugin, frozen=True):
 
         specs = {role: TensorSpec.of(tensor) for role, tensor in inputs.items()}
         (spec,), start = self.product.outputs(_operands(specs)), self.epilogue.workspace(batch, specs)
-        y = workspace[start : start + spec.nbytes].view(spec.dtype).view(spec.shape)
+        y = spec.inside(workspace, start)
         if len(y) > VECTOR_TOKENS or batch.general:
             self.product.launch(batch, _operands(inputs), [y], workspace[:0])
             self.epilogue.launch(batch, {**inputs, "y": y}, outputs, workspace)

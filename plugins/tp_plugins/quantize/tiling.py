@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 import functools
 
-from tp_plugins.gemm.tiling import Tiling
+from tp_plugins.gemm.tiling import Tiling, tokens_in_a_block
+from tp_plugins.launcher import MULTIPROCESSORS
 from tp_plugins.quantize import GROUP
 
 FEW_TOKENS = 256
-_MULTIPROCESSORS = 132  # of an H100
 
 
 @functools.cache
@@ -20,12 +20,17 @@ def fp8_tiling(tokens: int, width: int, depth: int, grouped: bool, narrow: bool,
     """
     if not narrow:
         return Tiling(128 if grouped else 256, 128, GROUP, splits=1, stages=3, warps=8)
-    block_tokens, block_width = _block_tokens(tokens), 64 if tokens <= 128 else 128
-    block_depth, stages = (GROUP, 4) if grouped or tokens > 64 else (256, 4) if tokens > 16 else (512, 3)
-    if 16 < tokens <= 64 and width > 2 * _MULTIPROCESSORS * block_width:  # several waves, so more blocks at a time
+    block_tokens, block_width = tokens_in_a_block(tokens), 64 if tokens <= 128 else 128
+    if grouped or tokens > 64:
+        block_depth, stages = GROUP, 4
+    elif tokens > 16:
+        block_depth, stages = 256, 4
+    else:
+        block_depth, stages = 512, 3
+    if 16 < tokens <= 64 and width > 2 * MULTIPROCESSORS * block_width:  # several waves, so more blocks at a time
         stages = 3
     tiling = Tiling(block_tokens, block_width, block_depth, 1, stages, warps=block_width // 16)
-    return _split(tiling, tokens, width, depth, _MULTIPROCESSORS) if partials else tiling
+    return _split(tiling, tokens, width, depth, MULTIPROCESSORS) if partials else tiling
 
 
 @functools.cache
@@ -33,12 +38,8 @@ def qserve_tiling(tokens: int, width: int, depth: int, partials: bool) -> Tiling
     """Two blocks share a multiprocessor, so that one widens weights while the other multiplies."""
     if tokens > FEW_TOKENS:
         return Tiling(128, 128, GROUP, splits=1, stages=3, warps=4)
-    tiling = Tiling(_block_tokens(tokens), 64, GROUP, 1, stages=6 if tokens <= 64 else 4, warps=4)
-    return _split(tiling, tokens, width, depth, 2 * _MULTIPROCESSORS) if partials else tiling
-
-
-def _block_tokens(tokens: int) -> int:
-    return min(128, max(16, 1 << (tokens - 1).bit_length()))
+    tiling = Tiling(tokens_in_a_block(tokens), 64, GROUP, 1, stages=6 if tokens <= 64 else 4, warps=4)
+    return _split(tiling, tokens, width, depth, 2 * MULTIPROCESSORS) if partials else tiling
 
 
 def _split(tiling: Tiling, tokens: int, width: int, depth: int, blocks: int) -> Tiling:

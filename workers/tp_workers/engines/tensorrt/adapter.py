@@ -28,7 +28,7 @@ from tp_workers.sources import dtype_of
 NAMESPACE = "tp_runtime"
 VERSION = "1"
 _NUMBERS = {int: (np.int64, "INT64"), bool: (np.int8, "INT8"), float: (np.float64, "FLOAT64")}
-_USUAL_SEQUENCES = _USUAL_RANK = 256
+_USUAL_SEQUENCES = _MAX_RANK = 256
 _call: contextvars.ContextVar[tuple[Batch, Tensors]] = contextvars.ContextVar("call")
 
 
@@ -230,7 +230,7 @@ def _borrow(address: int, spec: TensorSpec, device: torch.device) -> Tensor:
 
 @functools.cache
 def _usual_batch(tokens: int) -> Batch:
-    table = AdapterTable(1, 1, _USUAL_RANK, torch.device("cpu"))
+    table = AdapterTable(1, 1, _MAX_RANK, torch.device("cpu"))
     planner = Planner(Limits(tokens, min(tokens, _USUAL_SEQUENCES), 1), table)
     batch = planner.plan(Sequences([0], [1], [0], [0], [[0]]), planner.capacity(tokens, prefill=True))
     return dataclasses.replace(batch, general=True)
