@@ -41,3 +41,29 @@ def test_noise_at_the_very_end_draws_a_token_that_was_kept(kernel_device):
     ours, _ = draw_both(kernel_device, logits, [(1, 5, 1, 1 - 2**-48), (1, 5, 1, 0)])
     kept = logits[0].topk(5).indices
     assert ours == [kept.max(), kept.min()]
+
+
+@pytest.mark.parametrize("shape", ["flat", "crowded", "banned", "tiny"])
+def test_cuts_below_what_the_lanes_hold(kernel_device, shape):
+    """In `crowded`, the likeliest ids share a few lanes. In `tiny`, the logits around the cut are denormal or zero."""
+    torch.manual_seed(1)
+    logits = torch.randn(1, 20001)
+    if shape == "crowded":
+        logits[0, ::4096] += 9
+    elif shape == "banned":
+        logits[0, torch.rand(20001) < 0.6] = -torch.inf
+    elif shape == "tiny":
+        logits = logits.round() * 1e-45
+    settings = [(1, 7, 1), (1, 15000, 1), (1, 20001, 0.95), (0.5, 3000, 0.7), (1000, 20001, 0.6)]
+    ours, expected = draw_both(kernel_device, logits, [(*one, noise) for one in settings for noise in (0.31, 0.93)])
+    assert ours == expected
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_logits_that_are_not_finite_still_give_an_id(kernel_device):
+    for value in (torch.nan, torch.inf, -torch.inf):
+        for count in (1, 5000):
+            logits = torch.randn(1, 5000)
+            logits[0, :count] = value
+            ours, _ = draw_both(kernel_device, logits, [(1, 5000, 1, 0.5), (1, 40, 0.9, 0.5)])
+            assert all(0 <= token < 5000 for token in ours)
