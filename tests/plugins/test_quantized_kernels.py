@@ -144,6 +144,15 @@ def test_qserve_matches_the_reference(batch, rand, grouped, tokens, width, depth
         check_product(QServeGemm(name_of(dtype), depth, offset, partials=partials), batch, inputs, dtype)
 
 
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize(
+    ("tokens", "width", "depth"), [(9, 70, 2100), (40, 70, 600), pytest.param(130, 17000, 1100, marks=pytest.mark.gpu)]
+)
+def test_qserve_with_a_last_step_or_split_that_is_partly_empty(batch, rand, grouped, tokens, width, depth):
+    inputs, dtype = qserve_operands(batch, rand, grouped, tokens, width, depth, 0), rand(1).dtype
+    check_product(QServeGemm(name_of(dtype), depth, partials=True), batch, inputs, dtype)
+
+
 @pytest.mark.parametrize("shape", ["usual-few", "one", "usual-mixed"])
 @pytest.mark.parametrize("depth", [90, 1100, pytest.param(14336, marks=pytest.mark.gpu)])
 def test_a_w4a8_product_and_its_adapters_as_one_plugin(kernel_device, rand, shape, depth):

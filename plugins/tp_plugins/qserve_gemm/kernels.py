@@ -28,7 +28,7 @@ def _shifted(assembly: str, shift: int) -> str:
 
 @triton.jit
 def _widen(packed: tl.tensor, entry: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
-    """Bytes [rows, 64] and each row's group entry, or None -> the int8 weights of one half of the group."""
+    """Bytes and their group entries, or None -> the int8 weights of one half of each group."""
     if INTERPRETED:
         codes = (packed.to(tl.int32) >> SHIFT) & 15
         weights = (codes if entry is None else codes * (entry & 255) + (entry >> 8)).to(tl.int8)
@@ -40,6 +40,13 @@ def _widen(packed: tl.tensor, entry: tl.tensor, SHIFT: tl.constexpr) -> tl.tenso
     return weights
 
 
+@triton.jit
+def _entries(groups: tl.tensor, n: tl.tensor, step: tl.tensor, GROUPS: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    """[channels, COUNT], the entries of a step's groups."""
+    group = step * COUNT + tl.arange(0, COUNT)[None, :]
+    return tl.load(groups + n[:, None] * GROUPS + group, group < GROUPS, 0)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _qserve_gemm(
     x: tl.tensor, act_scales: tl.tensor, act_sums: tl.tensor, weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
@@ -47,22 +54,32 @@ def _qserve_gemm(
     N: tl.constexpr, K: tl.constexpr, SPLITS: tl.constexpr, SPAN: tl.constexpr,
     BT: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """x [tokens, K] and weight [N, K / 2] -> y [tokens, SPLITS, N], a group at a time on int8 tensor cores.
+    """x [tokens, K] and weight [N, K / 2] -> y [tokens, SPLITS, N], on int8 tensor cores. BK is whole groups.
 
-    The weight is the operand that the tensor core takes from registers, so it never returns to shared memory.
+    The weight is the operand that the tensor core takes from registers, so it never returns to shared memory. For
+    that, the groups need an axis of their own while they are widened. Joining the halves then only renames registers.
+    Triton's pipeline leaves out the entries, which are too small, so they are loaded a step ahead.
     """
-    tl.static_assert(BK == GROUP)
+    COUNT: tl.constexpr = BK // GROUP
     n, t = start(weight, flags, tokens, N, K // 2, SPAN // 2, BT, BN, PDL)
-    first, live, j = tl.program_id(1) * SPAN, t < tokens, tl.arange(0, GROUP // 2)
-    rows, x_rows = weight + (n % N).to(tl.int64)[:, None] * (K // 2), x + t.to(tl.int64)[None, :] * K + j[:, None]
+    first, live, j, k = tl.program_id(1) * SPAN, t < tokens, tl.arange(0, BK // 2)[None, :], tl.arange(0, BK)[:, None]
+    rows, x_rows = weight + (n % N).to(tl.int64)[:, None] * (K // 2), x + t.to(tl.int64)[None, :] * K
     scale = tl.load(scales + n % N)
     total = tl.zeros((BN, BT), tl.int32)
-    for group in range(first // GROUP, tl.minimum(first + SPAN, K) // GROUP):
-        packed = tl.load(rows + group * (GROUP // 2) + j[None, :])
-        entry = None if groups is None else tl.load(groups + (n % N)[:, None] * (K // GROUP) + group).to(tl.int32)
-        low, high = _widen(packed, entry, 0), _widen(packed, entry, 4)
-        total = tl.dot(low, tl.load(x_rows + group * GROUP, live[None, :], 0), total, out_dtype=tl.int32)
-        total = tl.dot(high, tl.load(x_rows + group * GROUP + GROUP // 2, live[None, :], 0), total, out_dtype=tl.int32)
+    if groups is not None:
+        coming = _entries(groups, n % N, first // BK, K // GROUP, COUNT)
+    for step in range(first // BK, tl.cdiv(tl.minimum(first + SPAN, K), BK)):
+        if K % BK == 0:
+            packed, v = tl.load(rows + step * (BK // 2) + j), tl.load(x_rows + step * BK + k, live[None, :], 0)
+        else:
+            packed = tl.load(rows + step * (BK // 2) + j, j < (K - step * BK) // 2, 0)
+            v = tl.load(x_rows + step * BK + k, live[None, :] & (k < K - step * BK), 0)
+        entries = None
+        if groups is not None:
+            entries, coming = coming.to(tl.int32)[:, :, None], _entries(groups, n % N, step + 1, K // GROUP, COUNT)
+        packed = packed.reshape(BN, COUNT, GROUP // 2)
+        w = tl.join(_widen(packed, entries, 0), _widen(packed, entries, 4)).permute(0, 1, 3, 2).reshape(BN, BK)
+        total = tl.dot(w, v, total, out_dtype=tl.int32)
     result = total.to(tl.float32) * scale[:, None] * tl.load(act_scales + t, live, 0.0)[None, :]
     if zeros is not None:
         zero = tl.where(first == 0, tl.load(zeros + n % N), 0.0)

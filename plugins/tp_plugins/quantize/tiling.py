@@ -35,10 +35,15 @@ def fp8_tiling(tokens: int, width: int, depth: int, grouped: bool, narrow: bool,
 
 @functools.cache
 def qserve_tiling(tokens: int, width: int, depth: int, partials: bool) -> Tiling:
-    """Two blocks share a multiprocessor, so that one widens weights while the other multiplies."""
+    """Two blocks share a multiprocessor, so that one widens weights while the other multiplies.
+
+    Memory is faster in long runs, so a step is as deep as shared memory then allows.
+    """
     if tokens > FEW_TOKENS:
         return Tiling(128, 128, GROUP, splits=1, stages=3, warps=4)
-    tiling = Tiling(tokens_in_a_block(tokens), 64, GROUP, 1, stages=6 if tokens <= 64 else 4, warps=4)
+    block_depth, stages = (512, 3) if tokens <= 32 else (256, 4) if tokens <= 64 else (GROUP, 4)
+    block_width = 128 if tokens > 64 and width > 2 * MULTIPROCESSORS * 64 else 64
+    tiling = Tiling(tokens_in_a_block(tokens), block_width, block_depth, 1, stages, warps=4)
     return _split(tiling, tokens, width, depth, 2 * MULTIPROCESSORS) if partials else tiling
 
 
