@@ -59,7 +59,7 @@ def main(capability):
     route = "auto" if capability >= 89 else "dequantize"
     for rounding, product, weights, counts in (
         (Quantize("fp8"), Fp8Gemm("bfloat16", 1024, route=route), fp8, (64, 1024)),
-        (Quantize("int8"), QServeGemm("bfloat16", 1024), w4a8, (1, 64)),
+        (Quantize("int8"), QServeGemm("bfloat16", 1024), w4a8, (1, 32, 64, 256)),
     ):
         for tokens in counts:
             rounded = rounding.run(batch, {"x": torch.empty(tokens, 1024, dtype=torch.bfloat16)})
