@@ -36,6 +36,11 @@ def tokens_in_a_block(tokens: int) -> int:
     return min(_MAX_TOKENS, max(16, 1 << (tokens - 1).bit_length()))
 
 
+def takes_several_waves(width: int, block_width: int) -> bool:
+    """Whether there are more blocks than run at once, at two on each multiprocessor."""
+    return width > 2 * MULTIPROCESSORS * block_width
+
+
 @functools.cache
 def skinny_tiling(tokens: int, width: int, depth: int, itemsize: int) -> Tiling | None:
     """The tiling for [tokens, depth] x [width, depth]^T, or None where there are too many tokens for the kernel."""
@@ -44,7 +49,7 @@ def skinny_tiling(tokens: int, width: int, depth: int, itemsize: int) -> Tiling 
     block_tokens = tokens_in_a_block(tokens)
     # One block a multiprocessor, with about 100 KB of weights in flight, and room for the shrink beside it.
     block_width, (row_bytes, stages) = 64, _PIPELINES[block_tokens]
-    if -(-width // block_width) > 2 * MULTIPROCESSORS:  # several waves go faster with two blocks at a time
+    if takes_several_waves(width, block_width):  # they go faster with two blocks at a time
         stages = max(3, stages - 1)
     block_depth = row_bytes // itemsize
     splits = max(1, min(8, MULTIPROCESSORS // -(-width // block_width), depth // (2 * block_depth)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 
-from tp_plugins.gemm.tiling import Tiling, tokens_in_a_block
+from tp_plugins.gemm.tiling import Tiling, takes_several_waves, tokens_in_a_block
 from tp_plugins.launcher import MULTIPROCESSORS
 from tp_plugins.quantize import GROUP
 
@@ -27,7 +27,7 @@ def fp8_tiling(tokens: int, width: int, depth: int, grouped: bool, narrow: bool,
         block_depth, stages = 256, 4
     else:
         block_depth, stages = 512, 3
-    if 16 < tokens <= 64 and width > 2 * MULTIPROCESSORS * block_width:  # several waves, so more blocks at a time
+    if 16 < tokens <= 64 and takes_several_waves(width, block_width):  # so more blocks at a time
         stages = 3
     tiling = Tiling(block_tokens, block_width, block_depth, 1, stages, warps=block_width // 16)
     return _split(tiling, tokens, width, depth, MULTIPROCESSORS) if partials else tiling
@@ -41,8 +41,12 @@ def qserve_tiling(tokens: int, width: int, depth: int, partials: bool) -> Tiling
     """
     if tokens > FEW_TOKENS:
         return Tiling(128, 128, GROUP, splits=1, stages=3, warps=4)
-    block_depth, stages = (512, 3) if tokens <= 32 else (256, 4) if tokens <= 64 else (GROUP, 4)
-    block_width = 128 if tokens > 64 and width > 2 * MULTIPROCESSORS * 64 else 64
+    if tokens <= 32:
+        block_width, block_depth, stages = 64, 512, 3
+    elif tokens <= 64:
+        block_width, block_depth, stages = 64, 256, 4
+    else:
+        block_width, block_depth, stages = 128 if takes_several_waves(width, 64) else 64, GROUP, 4
     tiling = Tiling(tokens_in_a_block(tokens), block_width, block_depth, 1, stages, warps=4)
     return _split(tiling, tokens, width, depth, 2 * MULTIPROCESSORS) if partials else tiling
 
