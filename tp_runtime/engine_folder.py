@@ -130,8 +130,7 @@ def with_plans(plan: Plan, prebuilt: list[Prebuilt]) -> Plan:
 def write_folder(model: Model, given: dict[str, Any], output: Path) -> Manifest:
     """Plans are named by their content and the manifest comes last, so a build that stops spoils no earlier one."""
     from tp_workers.engines.tensorrt.ahead import needed_plans
-    from tp_workers.engines.tensorrt.library import toolchain
-    from tp_workers.engines.tensorrt.lowering import build_plan
+    from tp_workers.engines.tensorrt.lowering import build_plan, toolchain
 
     if (engine := Options.parse(given).engine) not in ("auto", "tensorrt"):
         raise ConfigError(f"only the tensorrt engine has plans to build; the {engine} engine needs no such step")

@@ -44,6 +44,10 @@ class Launcher:
         else:
             kernel[grid](*arguments, **constants)
 
+    def beside_gemm(self) -> Launcher:
+        """For a kernel that does not read the output of the GEMM before it, and so may run at the same time."""
+        return self
+
 
 @dataclass(frozen=True)
 class Compiler(Launcher):

@@ -76,7 +76,7 @@ def shrink(batch: Batch, x: Tensor, module: int, sections: int, workspace: Tenso
     block = min(row_bytes // x.element_size(), max(16, triton.next_power_of_2(depth)))
     span = triton.cdiv(depth, block * splits) * block
     lanes = min(len(batch.shrinks), max(len(batch.tiles), max_rank // batch.rank_block))
-    batch.launcher(
+    batch.launcher.beside_gemm()(
         _shrink, (sections, splits, lanes), x, shrunk, batch.shrinks, batch.adapters.entries, module,
         MODULES=batch.adapters.modules, SECTIONS=sections, MAX_RANK=max_rank, K=depth, SPLITS=splits,
         SPAN=span, TILE=batch.tile, BR=batch.rank_block, BK=block, SHADOW=in_shadow,

@@ -14,13 +14,12 @@ from tp_plugins.batch import Batch
 from tp_plugins.contract import Plugin, Tensors, TensorSpec
 from tp_plugins.epilogue import Epilogue
 from tp_plugins.launcher import Launcher
-from tp_plugins.lora import Lora
 from tp_workers.engines import Program
 from tp_workers.engines.tensorrt.cutting import cut
 from tp_workers.engines.tensorrt.device import Branch
 from tp_workers.engines.tensorrt.execution import Plans, Runner, allocate
-from tp_workers.engines.tensorrt.library import PLUGIN_LAYERS, toolchain
-from tp_workers.engines.tensorrt.lowering import Segment
+from tp_workers.engines.tensorrt.library import PLUGIN_LAYERS
+from tp_workers.engines.tensorrt.lowering import Segment, toolchain
 from tp_workers.engines.tensorrt.ports import Port
 from tp_workers.engines.walk import Walk
 from tp_workers.fusion import fuse
@@ -43,11 +42,11 @@ class _AfterPlan(Launcher):
     inner: Launcher = field(default_factory=Launcher)
 
     def __call__(self, kernel: Any, *arguments: Any, **constants: Any) -> None:
-        if kernel.fn.__module__.startswith(Lora.__module__):
-            replace(self.inner, pdl=False)(kernel, *arguments, **constants)
-        else:
-            _branch().join()
-            self.inner(kernel, *arguments, **constants)
+        _branch().join()
+        self.inner(kernel, *arguments, **constants)
+
+    def beside_gemm(self) -> Launcher:
+        return replace(self.inner, pdl=False)
 
 
 class _Program:

@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-import hashlib
 import importlib.util
 from collections import deque
-from pathlib import Path
 
 import torch
 
 from tp_plugins.errors import ConfigError, RankError
-from tp_workers.engines.tensorrt import device
-from tp_workers.messages import Toolchain
 
 _FOUND = map(importlib.util.find_spec, ("tensorrt", "tensorrt_rtx"))
 _NAME = next((spec.name for spec in _FOUND if spec and spec.origin), None)  # a bare folder of the name has no origin
@@ -59,16 +54,3 @@ class _Log(trt.ILogger):  # type: ignore[name-defined]
 
 
 LOG = _Log()
-
-
-@functools.cache
-def toolchain() -> Toolchain:
-    """Everything besides the network that decides whether a plan can be used."""
-    sources = b"".join(
-        Path(__file__).with_name(name).read_bytes() for name in ("adapter.py", "lowering.py", "native.py")
-    )
-    return Toolchain(
-        library=f"{_NAME} {trt.__version__}",
-        card="any" if JUST_IN_TIME else device.card(),
-        lowering=hashlib.sha256(sources).hexdigest()[:12],
-    )

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -11,10 +13,11 @@ from msgspec.structs import replace
 
 from tp_plugins.contract import Plugin
 from tp_plugins.gemm import Gemm
-from tp_workers.engines.tensorrt import adapter
-from tp_workers.engines.tensorrt.library import JUST_IN_TIME, LOG, TYPES, toolchain, trt
+from tp_workers.engines.tensorrt import adapter, device, native
+from tp_workers.engines.tensorrt.library import JUST_IN_TIME, LOG, TYPES, trt
 from tp_workers.engines.tensorrt.native import NATIVE, Definition, SplitGemm, is_native
 from tp_workers.engines.tensorrt.ports import Port, infer_ports
+from tp_workers.messages import Toolchain
 from tp_workers.network import Network, Node
 from tp_workers.sources import dtype_of
 
@@ -31,6 +34,17 @@ PROFILES = (Profile(1, 64, 256), Profile(257, 2048, 8192), Profile(8193, 16384, 
 # TensorRT-RTX finds faster kernels for a shape that is fixed. Deep products get such a plan at these token counts.
 _FIXED_COUNTS = (64, 256, 8192)
 _DEEP = 2048
+
+
+@functools.cache
+def toolchain() -> Toolchain:
+    """Everything besides the network that decides whether a plan can be used."""
+    sources = b"".join(Path(file).read_bytes() for file in (adapter.__file__, __file__, native.__file__))
+    return Toolchain(
+        library=f"{trt.__name__} {trt.__version__}",
+        card="any" if JUST_IN_TIME else device.card(),
+        lowering=hashlib.sha256(sources).hexdigest()[:12],
+    )
 
 
 class Segment(Plugin, frozen=True):
