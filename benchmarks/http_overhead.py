@@ -28,8 +28,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tp_runtime import LLM, AsyncLLM
 from tp_runtime.benchmarking.traffic import Client
 from tp_runtime.benchmarking.workloads import WORKLOADS, load_random_adapters, measure
-from tp_runtime.server import listening
-from tp_runtime.server.settings import Settings
+from tp_runtime.openai.server import listening
+from tp_runtime.openai.server.settings import Settings
 
 
 def with_tokenizer(model, folder):

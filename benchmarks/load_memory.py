@@ -16,8 +16,8 @@ from safetensors.torch import save_file
 
 from tp_runtime import LLM
 from tp_runtime.checkpoints import Checkpoint
+from tp_runtime.loader.executor_config import describe_shards
 from tp_runtime.options import Options
-from tp_runtime.plan import describe_shards
 
 
 def write_model(folder: Path, **changes: int) -> Path:

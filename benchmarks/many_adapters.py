@@ -22,8 +22,8 @@ import typer
 from tp_runtime import LLM, SamplingParams
 from tp_runtime.benchmarking.workloads import PROJECTIONS, WORKLOADS, write_random_adapter
 from tp_runtime.checkpoints import Checkpoint
+from tp_runtime.loader.executor_config import describe_shards
 from tp_runtime.options import Options
-from tp_runtime.plan import describe_shards
 
 CHAT = WORKLOADS["chat"]
 ONE_TOKEN = SamplingParams(max_tokens=1, temperature=0)

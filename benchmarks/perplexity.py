@@ -17,7 +17,7 @@ from pydoc_data.topics import topics
 from tp_runtime import LLM
 from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.quantizer import Job, quantize, texts
-from tp_runtime.text import Tokenizer
+from tp_runtime.tokenizer import Tokenizer
 
 SCHEMES = ("fp8", "w4a8-g128", "w4a8")
 ROWS = ("none", "kv", *SCHEMES, "fp8+kv", *(f"quantize:{scheme}" for scheme in SCHEMES))

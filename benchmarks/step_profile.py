@@ -21,15 +21,16 @@ from msgspec.structs import replace
 from tp_plugins.adapter_table import AdapterTable, ModuleWeights
 from tp_plugins.batch import PAGE, Batch, Sequences
 from tp_plugins.launcher import compiling
-from tp_plugins.planning import Planner
+from tp_plugins.metadata import Planner
+from tp_plugins.tensors import dtype_of
 from tp_runtime.checkpoints import Checkpoint
+from tp_runtime.loader.executor_config import make_plan
 from tp_runtime.options import Options
-from tp_runtime.plan import make_plan
-from tp_workers import engines
-from tp_workers.communicators import Communicator
-from tp_workers.model import load_weights
-from tp_workers.recipes import Context
-from tp_workers.sources import Files, dtype_of
+from tp_workers import backends
+from tp_workers.distributed import Communicator
+from tp_workers.runner.model_runner import load_weights
+from tp_workers.weights.loaders import Context
+from tp_workers.weights.sources import Files
 
 
 class Rig:
@@ -44,7 +45,7 @@ class Rig:
         self.context = Context(device, Files(), defaultdict(Communicator))
         self.table = AdapterTable(self.build.slots, len(self.build.shard.sites), self.build.max_lora_rank, device)
         self.stored: dict[str, torch.Tensor] = {}
-        self.body = engines.build(self.build.engine, self.build.shard.networks["body"], self.stored, self.context)
+        self.body = backends.build(self.build.engine, self.build.shard.networks["body"], self.stored, self.context)
 
     def load(self, blocks: int, adapters: int, rank: int) -> None:
         shard, cache = self.build.shard, self.build.shard.cache

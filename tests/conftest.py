@@ -25,7 +25,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def ray_session():
     """Keeps one embedded Ray up, so that each LLM pays only for its ranks."""
-    from tp_runtime.launchers.ray_session import RaySession
+    from tp_runtime.executor.launchers.ray_session import RaySession
 
     RaySession.enter()
     yield

@@ -12,9 +12,9 @@ from tp_plugins.errors import (
     TpRuntimeError,
     UnknownAdapterError,
 )
-from tp_runtime.async_llm import AsyncLLM
-from tp_runtime.llm import LLM
-from tp_runtime.results import AdapterInfo, Completion, RankInfo
+from tp_runtime.frontend.async_llm import AsyncLLM
+from tp_runtime.frontend.llm import LLM
+from tp_runtime.outputs import AdapterInfo, Completion, RankInfo
 from tp_runtime.sampling_params import SamplingParams
 
 __all__ = [

@@ -10,7 +10,7 @@ import msgspec
 import torch
 
 from tp_plugins.errors import ConfigError
-from tp_workers.sources import name_of
+from tp_plugins.tensors import name_of
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Seconds = Annotated[float, msgspec.Meta(gt=0)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from tp_workers.messages import Memory
+from tp_workers.protocol.messages import Memory
 
 FinishReason = Literal["stop", "length"]
 Tier = Literal["gpu", "host", "disk"]

@@ -7,7 +7,6 @@ from tp_plugins.bias import Bias
 from tp_plugins.cast import Cast
 from tp_plugins.columns import Columns, Zeros
 from tp_plugins.dora import Dora
-from tp_plugins.draw import Draw
 from tp_plugins.embedding import Embedding
 from tp_plugins.epilogue import Epilogue
 from tp_plugins.fp8_gemm import Fp8Gemm
@@ -20,6 +19,7 @@ from tp_plugins.qserve_gemm import QServeGemm
 from tp_plugins.qserve_gemm.adapted import AdaptedQServeGemm
 from tp_plugins.quantize import Dequantize, Quantize
 from tp_plugins.rope import Rope
+from tp_plugins.sampling import Draw
 
 AnyPlugin = (
     AdaptedQServeGemm

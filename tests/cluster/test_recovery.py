@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from tests.support.faults import PHASES, running, sabotage, strike, workload
 from tp_runtime import LLM, RankError, SamplingParams, TpRuntimeError
-from tp_runtime.answers import Answer
-from tp_workers.messages import Step
+from tp_runtime.frontend.output_processor import Answer
+from tp_workers.protocol.messages import Step
 
 pytestmark = pytest.mark.timeout(600)
 ADAPTERS = ["lora", "dora"]

@@ -8,7 +8,7 @@ import torch
 from tests.support.faults import running, sabotage, strike
 from tests.support.models import SMOL
 from tp_runtime import LLM, SamplingParams
-from tp_workers.messages import Step
+from tp_workers.protocol.messages import Step
 
 
 def recover(**options):

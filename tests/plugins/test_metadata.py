@@ -4,8 +4,8 @@ import torch
 
 from tp_plugins.adapter_table import AdapterTable
 from tp_plugins.batch import PAGE, Sequences
-from tp_plugins.planning import Limits, Planner
-from tp_workers.graphs import decode_capacities
+from tp_plugins.metadata import Limits, Planner
+from tp_workers.runner.cuda_graphs import decode_capacities
 
 
 def random_sequences(generator, counts, limits, slots):

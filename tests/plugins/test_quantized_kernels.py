@@ -14,8 +14,8 @@ from tp_plugins.qserve_gemm.adapted import AdaptedQServeGemm
 from tp_plugins.qserve_gemm.packing import pack, pack_groups
 from tp_plugins.quantize import FP8, Dequantize, Quantize, padded_depth, to_fp8
 from tp_plugins.registry import AnyPlugin
-from tp_workers.matrices.w4a8 import round_to_nearest
-from tp_workers.sources import name_of
+from tp_plugins.tensors import name_of
+from tp_workers.weights.matrices.w4a8 import round_to_nearest
 
 ROUNDINGS = {
     "token": Quantize("fp8"),

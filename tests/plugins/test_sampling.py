@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.kernels import adapter_table, make_batch
-from tp_plugins.draw import Draw
+from tp_plugins.sampling import Draw
 
 SETTINGS = [(1.0, 0, 1.0), (0.7, 50, 1.0), (1.3, 0, 0.9), (0.8, 300, 0.5), (1.0, 1, 1.0), (1e-6, 0, 5e-324)]
 

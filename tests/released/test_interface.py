@@ -10,9 +10,9 @@ import tp_runtime
 from tests.support.serving import as_async
 from tp_runtime import toolkit
 from tp_runtime.cli import app
+from tp_runtime.openai.server.app import make_app
+from tp_runtime.openai.server.settings import Settings
 from tp_runtime.options import Options
-from tp_runtime.server.app import make_app
-from tp_runtime.server.settings import Settings
 
 
 def parameters(name, function):

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 from tests.support.batch_files import read_rows
 from tp_runtime import LLM
 from tp_runtime.cli import app
-from tp_runtime.engine_folder import MANIFEST, open_model, options_for
+from tp_runtime.loader.engine_folder import MANIFEST, open_model, options_for
 
 STORED = Path(__file__).resolve().with_name("v1")
 

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from tests.support.models import SMOL, byte_tokenizer
 from tp_plugins.errors import ModelError
 from tp_runtime.checkpoints.files import find_folder
-from tp_runtime.text import TextStream, Tokenizer
+from tp_runtime.frontend.detokenizer import TextStream
+from tp_runtime.tokenizer import Tokenizer
 
 TEXT = st.lists(st.sampled_from([*"ab \n.'é☃𝄞語\ufffd", " the", "the", "  "]), max_size=20).map("".join)
 seeded = settings(max_examples=60, derandomize=True, database=None, deadline=None)

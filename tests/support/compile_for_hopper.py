@@ -13,9 +13,9 @@ from triton.backends.compiler import GPUTarget
 
 from tests.support.local import LocalRank
 from tp_plugins.batch import Sequences
-from tp_plugins.draw import Draw
 from tp_plugins.greedy import Pick, Summarise
 from tp_plugins.launcher import Launcher
+from tp_plugins.sampling import Draw
 
 
 class Hopper:

@@ -10,9 +10,9 @@ import msgspec
 import psutil
 
 from tp_runtime import SamplingParams
-from tp_runtime.switchboard import Switchboard
-from tp_workers.adapter_messages import Stage
-from tp_workers.messages import Command, Step
+from tp_runtime.executor.transport import Switchboard
+from tp_workers.protocol.adapter_messages import Stage
+from tp_workers.protocol.messages import Command, Step
 
 _DECODER = msgspec.msgpack.Decoder(Command)
 PHASES = {

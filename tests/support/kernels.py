@@ -6,7 +6,7 @@ import torch
 
 from tp_plugins.adapter_table import RANK_ALIGNMENT, AdapterTable, ModuleWeights
 from tp_plugins.batch import PAGE, Sequences
-from tp_plugins.planning import Limits, Planner
+from tp_plugins.metadata import Limits, Planner
 
 # The rank of each slot's adapter, and whether it has DoRA's gain. The third skips a layer's first module.
 SLOTS = {1: (4, False), 2: (72, True), 3: (16, True), 4: (24, False)}

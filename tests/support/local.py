@@ -4,15 +4,16 @@ import torch
 
 from tp_plugins.adapter_table import AdapterTable
 from tp_plugins.batch import PAGE
-from tp_plugins.planning import Planner
+from tp_plugins.metadata import Planner
+from tp_plugins.tensors import dtype_of
 from tp_runtime.checkpoints import Checkpoint
+from tp_runtime.loader.executor_config import make_plan
 from tp_runtime.options import Options
-from tp_runtime.plan import make_plan
-from tp_workers import engines
-from tp_workers.communicators import Communicator
-from tp_workers.model import load_weights
-from tp_workers.recipes import Context
-from tp_workers.sources import Files, dtype_of
+from tp_workers import backends
+from tp_workers.distributed import Communicator
+from tp_workers.runner.model_runner import load_weights
+from tp_workers.weights.loaders import Context
+from tp_workers.weights.sources import Files
 
 
 class LocalRank:
@@ -28,4 +29,4 @@ class LocalRank:
         self.planner = Planner(self.build.limits, self.table)
 
     def program(self, engine, network="body"):
-        return engines.build(engine, self.build.shard.networks[network], self.stored, self.context)
+        return backends.build(engine, self.build.shard.networks[network], self.stored, self.context)

@@ -26,7 +26,7 @@ class Context:
         pass
 
     def execute_async_v3(self, stream):
-        from tp_workers.engines.tensorrt.adapter import _borrow
+        from tp_workers.backends.tensorrt.adapter import _borrow
 
         network, ports = self._segment.network, self._segment.ports
         bound = {x: _borrow(at, ports[x].at(self._rows), torch.device("cpu")) for x, at in self._addresses.items()}
@@ -41,8 +41,8 @@ class Context:
 
 def run_plans_on_the_cpu(monkeypatch):
     """Every plan is still built by TensorRT, or taken from the cache. Plugins run their references."""
-    from tp_workers.engines import tensorrt
-    from tp_workers.engines.tensorrt import device, execution
+    from tp_workers.backends import tensorrt
+    from tp_workers.backends.tensorrt import device, execution
 
     load = execution.Plans._engine
 

@@ -12,11 +12,11 @@ from tests.support.local import LocalRank
 from tests.support.models import ALL, VOCABULARY, load
 from tp_plugins.batch import Sequences
 from tp_runtime.checkpoints import Checkpoint
+from tp_runtime.loader.executor_config import describe_shards
 from tp_runtime.options import Options
-from tp_runtime.plan import describe_shards
-from tp_workers.model import load_weights
-from tp_workers.recipes import Context
-from tp_workers.sources import Files
+from tp_workers.runner.model_runner import load_weights
+from tp_workers.weights.loaders import Context
+from tp_workers.weights.sources import Files
 
 FP8 = torch.float8_e4m3fn
 CPU = torch.device("cpu")

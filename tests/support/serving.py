@@ -10,8 +10,8 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from tp_runtime import AsyncLLM
-from tp_runtime.server import listening
-from tp_runtime.server.settings import Settings
+from tp_runtime.openai.server import listening
+from tp_runtime.openai.server.settings import Settings
 
 KEY = "sk-test-3f9a7c"
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from tp_plugins.errors import AdapterError
 from tp_runtime.adapters.version import File, Version, fingerprint
-from tp_runtime.progress import log
+from tp_runtime.logger import log
 
 
 class Disk:

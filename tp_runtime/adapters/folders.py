@@ -12,7 +12,7 @@ from pathlib import Path
 from tp_plugins.errors import AdapterError, ConfigError, ModelError
 from tp_runtime.adapters import npy
 from tp_runtime.checkpoints.files import read_json
-from tp_runtime.text import Tokenizer
+from tp_runtime.tokenizer import Tokenizer
 
 CONFIG = "adapter_config.json"
 _MAX_TEMPLATE_BYTES = 1 << 20

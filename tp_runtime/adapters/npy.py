@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tp_plugins.errors import AdapterError
 from tp_runtime.adapters.peft import Target
-from tp_workers.adapter_messages import Role
+from tp_workers.protocol.adapter_messages import Role
 
 CONFIG, WEIGHTS = "model.lora_config.npy", "model.lora_weights.npy"
 

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from tp_plugins.errors import AdapterError
 from tp_runtime.adapters.settings import Settings, Targets
-from tp_runtime.progress import log
-from tp_workers.adapter_messages import Contents, ModuleSources, Role, Stored
-from tp_workers.network import Site
+from tp_runtime.logger import log
+from tp_workers.ir.graph import Site
+from tp_workers.protocol.adapter_messages import Contents, ModuleSources, Role, Stored
 
 # A state dict taken straight from a model has the adapter's name ("default") in its keys, and a saved one has not.
 _KEY = re.compile(

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from tp_plugins.errors import AdapterError, ModelError
+from tp_plugins.tensors import dtype_of
 from tp_runtime.adapters import folders, npy, values
 from tp_runtime.adapters.disk import Disk
 from tp_runtime.adapters.peft import Target, match_tensors
@@ -23,12 +24,11 @@ from tp_runtime.adapters.settings import Settings
 from tp_runtime.adapters.version import Description, File, Version, fingerprint
 from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.checkpoints.files import read_header, read_json
-from tp_runtime.plan import Plan
-from tp_runtime.progress import log
-from tp_workers.adapter_messages import Contents, ModuleSources, Stored
+from tp_runtime.loader.executor_config import Plan
+from tp_runtime.logger import log
 from tp_workers.adapters.base import bias_places
 from tp_workers.adapters.layout import Layout
-from tp_workers.sources import dtype_of
+from tp_workers.protocol.adapter_messages import Contents, ModuleSources, Stored
 
 _SAFETENSORS, _PICKLE = "adapter_model.safetensors", "adapter_model.bin"
 _MAX_HEADER_BYTES = 16 << 20

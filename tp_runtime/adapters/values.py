@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from tp_plugins.errors import AdapterError, ModelError
-from tp_workers.adapter_messages import Stored
-from tp_workers.sources import Files, FileTensor, Range, Slice, Source, bytes_of, dtype_of, name_of
+from tp_plugins.tensors import bytes_of, dtype_of, name_of
+from tp_workers.protocol.adapter_messages import Stored
+from tp_workers.weights.sources import Files, FileTensor, Range, Slice, Source
 
 _CPU = torch.device("cpu")
 _COMPARED_VALUES = 1 << 23  # at a time

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from tp_runtime.text import Tokenizer
+from tp_runtime.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,7 +21,7 @@ import numpy as np
 
 from tp_plugins.errors import ConfigError, TpRuntimeError
 from tp_runtime.benchmarking.workloads import Workload
-from tp_runtime.progress import log
+from tp_runtime.logger import log
 
 _IDS = 256  # prompts use the ids below this, since a server does not tell the size of its vocabulary
 _TIMEOUT = 3600.0  # seconds for one request

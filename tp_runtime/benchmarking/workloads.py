@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from tp_runtime.llm import LLM
+from tp_runtime.frontend.llm import LLM
 from tp_runtime.sampling_params import SamplingParams
-from tp_workers.network import Site
+from tp_workers.ir.graph import Site
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 

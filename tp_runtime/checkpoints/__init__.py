@@ -11,7 +11,7 @@ from tp_runtime.checkpoints.files import find_folder, read_header, read_json
 from tp_runtime.checkpoints.formats import declared_format, undeclared_format
 from tp_runtime.checkpoints.formats.base import FLOATS, Format, Stored
 from tp_runtime.checkpoints.pickles import read_pickle
-from tp_workers.sources import RandomTensor, Source
+from tp_workers.weights.sources import RandomTensor, Source
 
 METADATA = ("*.json", "*.jinja", "tokenizer*", "merges.txt", "recipe.yaml")
 _PICKLES = ("pytorch_model*.bin", "quant_model.pt", "model.pt", "scale.pt")

@@ -13,7 +13,8 @@ from typing import Any
 import msgspec
 
 from tp_plugins.errors import TpRuntimeError
-from tp_workers.sources import FileTensor, dtype_of
+from tp_plugins.tensors import dtype_of
+from tp_workers.weights.sources import FileTensor
 
 _MAX_JSON_BYTES = 100 << 20  # the limit that safetensors sets on its header
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")

@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 
 from tp_plugins.errors import ModelError
-from tp_workers.sources import FileTensor, InlineTensor, name_of
+from tp_plugins.tensors import name_of
+from tp_workers.weights.sources import FileTensor, InlineTensor
 
 
 def read_pickle(path: Path) -> dict[str, FileTensor | InlineTensor]:

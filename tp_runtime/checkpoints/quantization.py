@@ -9,9 +9,9 @@ from tp_plugins.errors import ConfigError
 from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.checkpoints.formats.base import Matrix, Shape, Stored
 from tp_runtime.options import Fp8Route, Options
-from tp_workers.matrices.fp8 import Fp8Matrix
-from tp_workers.matrices.reading import Named
-from tp_workers.matrices.w4a8 import Unrounded
+from tp_workers.weights.matrices.fp8 import Fp8Matrix
+from tp_workers.weights.matrices.reading import Named
+from tp_workers.weights.matrices.w4a8 import Unrounded
 
 _AT_LOAD: dict[str, Callable[[Named, Shape], Matrix]] = {
     "fp8": lambda weight, shape: Fp8Matrix(weight),

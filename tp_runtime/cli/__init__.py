@@ -9,7 +9,7 @@ import typer
 
 from tp_plugins.errors import TpRuntimeError
 from tp_runtime.cli import batch, bench, build, doctor, generate, quantize, serve
-from tp_runtime.progress import log
+from tp_runtime.logger import log
 
 _COMMANDS = (
     generate.generate,

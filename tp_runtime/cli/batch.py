@@ -8,13 +8,13 @@ from typing import Annotated
 import typer
 
 from tp_runtime.cli.shared import ModelArguments, with_model_arguments
-from tp_runtime.engine_folder import options_for
-from tp_runtime.jobs.identity import Identity
-from tp_runtime.jobs.job import Job
-from tp_runtime.jobs.output import Output
-from tp_runtime.jobs.source import Source
-from tp_runtime.progress import log
-from tp_runtime.protocol.models import base_names
+from tp_runtime.loader.engine_folder import options_for
+from tp_runtime.logger import log
+from tp_runtime.openai.batch.identity import Identity
+from tp_runtime.openai.batch.job import Job
+from tp_runtime.openai.batch.output import Output
+from tp_runtime.openai.batch.source import Source
+from tp_runtime.openai.protocol.models import base_names
 
 ServedNames = Annotated[
     list[str] | None, typer.Option(help="What requests call the base model; by default MODEL. May be repeated.")

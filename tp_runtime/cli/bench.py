@@ -18,7 +18,7 @@ from tp_runtime.benchmarking.traffic import Client
 from tp_runtime.benchmarking.workloads import WORKLOADS, Workload, load_random_adapters, measure
 from tp_runtime.cli.serve import ApiKey, api_key_from
 from tp_runtime.cli.shared import ModelArguments, with_model_arguments
-from tp_runtime.progress import log
+from tp_runtime.logger import log
 
 _KINDS = ("lora", "dora", "none")
 

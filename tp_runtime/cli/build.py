@@ -9,8 +9,8 @@ import typer
 
 from tp_plugins.errors import ConfigError
 from tp_runtime.cli.shared import ModelArguments, with_model_arguments
-from tp_runtime.engine_folder import write_folder
-from tp_runtime.progress import log
+from tp_runtime.loader.engine_folder import write_folder
+from tp_runtime.logger import log
 
 
 @with_model_arguments

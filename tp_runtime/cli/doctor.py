@@ -48,7 +48,7 @@ def doctor() -> None:
             if not extra or (gpus and extra == "cuda"):
                 problems.append(f"{module} does not import ({error}); {advice}")
     try:
-        from tp_workers.engines.tensorrt.library import PLUGIN_LAYERS, trt
+        from tp_workers.backends.tensorrt.library import PLUGIN_LAYERS, trt
 
         print(f"{trt.__name__:<13} {trt.__version__}, {'with' if PLUGIN_LAYERS else 'without'} plugin layers")
     except ConfigError as error:

@@ -8,7 +8,7 @@ import typer
 
 from tp_plugins.errors import ConfigError
 from tp_runtime.cli.shared import ModelArguments, with_model_arguments
-from tp_runtime.progress import log
+from tp_runtime.logger import log
 from tp_runtime.sampling_params import SamplingParams
 
 

@@ -11,11 +11,11 @@ from typing import Annotated
 import typer
 
 from tp_plugins.errors import ConfigError
-from tp_runtime.async_llm import AsyncLLM
 from tp_runtime.cli.batch import ServedNames
 from tp_runtime.cli.shared import ModelArguments, with_model_arguments
-from tp_runtime.protocol.models import base_names
-from tp_runtime.server.settings import DRAIN_TIMEOUT, MAX_QUEUE, Settings
+from tp_runtime.frontend.async_llm import AsyncLLM
+from tp_runtime.openai.protocol.models import base_names
+from tp_runtime.openai.server.settings import DRAIN_TIMEOUT, MAX_QUEUE, Settings
 
 _KEY_VARIABLE = "TP_RUNTIME_API_KEY"
 ApiKey = Annotated[str | None, typer.Option(help=f"The server's key; by default ${_KEY_VARIABLE}.", show_default=False)]
@@ -48,7 +48,7 @@ def serve(
 ) -> None:
     """Serve OpenAI's API, in which the name of the model picks the adapter."""
     try:
-        from tp_runtime.server import listening
+        from tp_runtime.openai.server import listening
     except ModuleNotFoundError as error:
         raise ConfigError(f"the server needs {error.name}: pip install 'tp-runtime[serve]'") from None
     if arguments.launcher == "mpi":

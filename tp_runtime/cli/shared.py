@@ -13,8 +13,8 @@ from typing import Annotated, Any
 import typer
 
 from tp_plugins.errors import ConfigError
-from tp_runtime.launchers import take_seat
-from tp_runtime.llm import LLM
+from tp_runtime.executor.launchers import take_seat
+from tp_runtime.frontend.llm import LLM
 
 
 def flag(text: str, *names: str) -> Any:

@@ -1,1 +1,1 @@
-"""Which tokens run in each step. Nothing here touches a tensor."""
+"""The engine core: the scheduler, KV blocks, the adapters on the ranks, and recovery. It holds no tensor."""

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 from tp_plugins.errors import AdapterError
 from tp_runtime.adapters.version import File, Version
-from tp_runtime.progress import log
-from tp_runtime.results import Tier
-from tp_runtime.scheduling.request import Request
-from tp_workers.adapter_messages import Commit, Drop, Forget, Stage, Staged
-from tp_workers.messages import Command
+from tp_runtime.core.request import Request
+from tp_runtime.logger import log
+from tp_runtime.outputs import Tier
+from tp_workers.protocol.adapter_messages import Commit, Drop, Forget, Stage, Staged
+from tp_workers.protocol.messages import Command
 
 
 @dataclass(frozen=True)

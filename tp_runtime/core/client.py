@@ -10,13 +10,13 @@ from concurrent.futures import as_completed
 from pathlib import Path
 
 from tp_plugins.errors import TpRuntimeError
-from tp_runtime.coordinator import Coordinator
-from tp_runtime.launchers import make_launcher
+from tp_runtime.core.engine_core import Coordinator
+from tp_runtime.core.request import Request
+from tp_runtime.core.routing import Router
+from tp_runtime.executor.launchers import make_launcher
+from tp_runtime.loader.executor_config import Plan
 from tp_runtime.options import Options
-from tp_runtime.plan import Plan
-from tp_runtime.results import RankInfo
-from tp_runtime.routing import Router
-from tp_runtime.scheduling.request import Request
+from tp_runtime.outputs import RankInfo
 
 
 class Replicas:

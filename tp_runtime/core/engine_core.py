@@ -10,17 +10,17 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from tp_plugins.errors import RankError, TpRuntimeError
-from tp_runtime.group import RankGroup
-from tp_runtime.launchers import Launcher
-from tp_runtime.listeners import Guarded, Probe
+from tp_runtime.core.listeners import Guarded, Probe
+from tp_runtime.core.quarantine import Quarantine
+from tp_runtime.core.request import Request
+from tp_runtime.core.scheduler import Scheduler
+from tp_runtime.executor import RankGroup
+from tp_runtime.executor.launchers import Launcher
+from tp_runtime.executor.transport import Bell
+from tp_runtime.loader.executor_config import Plan
+from tp_runtime.logger import log
 from tp_runtime.options import Options
-from tp_runtime.plan import Plan
-from tp_runtime.progress import log
-from tp_runtime.quarantine import Quarantine
-from tp_runtime.scheduling.request import Request
-from tp_runtime.scheduling.scheduler import Scheduler
-from tp_runtime.switchboard import Bell
-from tp_workers.messages import Sampled
+from tp_workers.protocol.messages import Sampled
 
 _POLL = 0.5  # seconds
 _SETTLED = 60.0  # seconds after which idle ranks count as having recovered

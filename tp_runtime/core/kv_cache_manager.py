@@ -7,7 +7,7 @@ from array import array
 from collections import OrderedDict
 
 from tp_plugins.batch import PAGE
-from tp_runtime.scheduling.request import Request
+from tp_runtime.core.request import Request
 
 
 class Blocks:

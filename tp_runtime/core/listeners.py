@@ -7,10 +7,10 @@ from concurrent.futures import Future
 
 from tp_plugins.errors import TpRuntimeError
 from tp_runtime.adapters.version import Version
-from tp_runtime.progress import log
-from tp_runtime.results import FinishReason
+from tp_runtime.core.request import Listener, Request
+from tp_runtime.logger import log
+from tp_runtime.outputs import FinishReason
 from tp_runtime.sampling_params import SamplingParams
-from tp_runtime.scheduling.request import Listener, Request
 
 
 class Probe:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tp_runtime.scheduling.request import Request
+from tp_runtime.core.request import Request
 
 _CLEARANCE = 2  # tokens past the last one reported, since the fatal step may have been the second in flight
 

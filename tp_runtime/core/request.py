@@ -7,9 +7,9 @@ import secrets
 from typing import Protocol
 
 from tp_runtime.adapters.version import Version
-from tp_runtime.results import FinishReason
+from tp_runtime.outputs import FinishReason
 from tp_runtime.sampling_params import SamplingParams
-from tp_workers.messages import Choice, Penalties
+from tp_workers.protocol.messages import Choice, Penalties
 
 
 class Listener(Protocol):

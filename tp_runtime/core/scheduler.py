@@ -10,15 +10,15 @@ from operator import attrgetter
 
 from tp_plugins.batch import PAGE, Sequences
 from tp_plugins.errors import AdapterError
-from tp_runtime.adapters.residency import Budget, Residency
 from tp_runtime.adapters.version import Version
+from tp_runtime.core.adapter_manager import Budget, Residency
+from tp_runtime.core.kv_cache_manager import Blocks
+from tp_runtime.core.request import Request
+from tp_runtime.loader.executor_config import Plan
 from tp_runtime.options import Options
-from tp_runtime.plan import Plan
-from tp_runtime.results import FinishReason
-from tp_runtime.scheduling.blocks import Blocks
-from tp_runtime.scheduling.request import Request
-from tp_workers.adapter_messages import Staged
-from tp_workers.messages import Choice, Command, Reply, Sampled, Step
+from tp_runtime.outputs import FinishReason
+from tp_workers.protocol.adapter_messages import Staged
+from tp_workers.protocol.messages import Choice, Command, Reply, Sampled, Step
 
 STEPS_IN_FLIGHT = 2  # a placeholder can name only the previous step's tokens
 PATIENCE = 32  # steps for which the first request that waits for a slot lets others take up the resident adapters

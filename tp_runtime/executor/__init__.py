@@ -12,14 +12,26 @@ import msgspec
 from tp_plugins import errors
 from tp_plugins.batch import PAGE
 from tp_plugins.errors import ConfigError, RankError, TpRuntimeError
-from tp_runtime.launchers import Launcher
+from tp_runtime.executor.launchers import Launcher
+from tp_runtime.executor.transport import Bell, Switchboard
+from tp_runtime.loader.executor_config import Plan
+from tp_runtime.logger import log, progress_bar
 from tp_runtime.options import Options
-from tp_runtime.plan import Plan
-from tp_runtime.progress import log, progress_bar
-from tp_runtime.results import RankInfo
-from tp_runtime.switchboard import Bell, Switchboard
-from tp_workers.link import HEARTBEAT
-from tp_workers.messages import Allocate, Built, Command, Failed, Hello, Note, Notice, Progress, Ready, Reply, Stop
+from tp_runtime.outputs import RankInfo
+from tp_workers.protocol.channel import HEARTBEAT
+from tp_workers.protocol.messages import (
+    Allocate,
+    Built,
+    Command,
+    Failed,
+    Hello,
+    Note,
+    Notice,
+    Progress,
+    Ready,
+    Reply,
+    Stop,
+)
 
 _START_TIMEOUT = 900.0  # seconds without a reply from any rank
 _INQUEST = 2.0  # seconds to wait, after a rank's error, for news that a peer's death caused it

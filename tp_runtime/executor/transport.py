@@ -14,8 +14,8 @@ import zmq
 from zmq.auth.thread import ThreadAuthenticator
 
 from tp_plugins.errors import ConfigError
-from tp_workers.link import Door, Endpoint
 from tp_workers.processes import machine
+from tp_workers.protocol.channel import Door, Endpoint
 
 
 class Bell:

@@ -21,16 +21,16 @@ from tp_runtime.adapters.reader import Reader
 from tp_runtime.adapters.version import Version
 from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.checkpoints.files import find_folder
-from tp_runtime.listeners import Probe
+from tp_runtime.core.listeners import Probe
+from tp_runtime.core.request import Request
+from tp_runtime.loader.executor_config import Plan
+from tp_runtime.logger import log
 from tp_runtime.options import Options
-from tp_runtime.plan import Plan
-from tp_runtime.progress import log
-from tp_runtime.results import AdapterInfo, Tier
-from tp_runtime.scheduling.request import Request
+from tp_runtime.outputs import AdapterInfo, Tier
 
 if TYPE_CHECKING:
-    from tp_runtime.coordinator import Coordinator
-    from tp_runtime.replicas import Replicas
+    from tp_runtime.core.client import Replicas
+    from tp_runtime.core.engine_core import Coordinator
 
 AdapterSource = str | os.PathLike[str] | Mapping[str, Tensor]
 

@@ -8,11 +8,11 @@ from numbers import Integral
 from typing import Any
 
 from tp_plugins.errors import RequestError
-from tp_runtime.results import Completion
-from tp_runtime.runtime import Prompt, Runtime
+from tp_runtime.core.request import Request
+from tp_runtime.frontend.llm_engine import Prompt, Runtime
+from tp_runtime.outputs import Completion
 from tp_runtime.sampling_params import SamplingParams
-from tp_runtime.scheduling.request import Request
-from tp_runtime.text import Conversation
+from tp_runtime.tokenizer import Conversation
 
 Prompts = Prompt | Sequence[Prompt]
 Conversations = Conversation | Sequence[Conversation]

@@ -7,14 +7,14 @@ import queue
 from collections.abc import Iterator
 from typing import Any, Self
 
-from tp_runtime.adapters.library import AdapterSource
-from tp_runtime.batches import SCORING, Adapters, Conversations, Params, Prompts, chat_prompts, make_requests
-from tp_runtime.engine_folder import options_for
-from tp_runtime.progress import progress_bar
-from tp_runtime.results import AdapterInfo, Completion, RankInfo
-from tp_runtime.runtime import Prompt, Runtime
+from tp_runtime.core.request import Request
+from tp_runtime.frontend.adapter_registry import AdapterSource
+from tp_runtime.frontend.inputs import SCORING, Adapters, Conversations, Params, Prompts, chat_prompts, make_requests
+from tp_runtime.frontend.llm_engine import Prompt, Runtime
+from tp_runtime.loader.engine_folder import options_for
+from tp_runtime.logger import progress_bar
+from tp_runtime.outputs import AdapterInfo, Completion, RankInfo
 from tp_runtime.sampling_params import SamplingParams
-from tp_runtime.scheduling.request import Request
 
 
 class LLM:

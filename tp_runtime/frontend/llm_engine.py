@@ -12,18 +12,18 @@ from typing import Any
 from tp_plugins.batch import PAGE
 from tp_plugins.errors import RequestError
 from tp_runtime.adapters.folders import AdapterDir
-from tp_runtime.adapters.library import Library
 from tp_runtime.adapters.version import Version
-from tp_runtime.answers import Answer, Deliver
-from tp_runtime.engine_folder import open_model, with_plans
-from tp_runtime.launchers import seated
+from tp_runtime.core.client import Replicas
+from tp_runtime.core.request import Request
+from tp_runtime.executor.launchers import seated
+from tp_runtime.frontend.adapter_registry import Library
+from tp_runtime.frontend.output_processor import Answer, Deliver
+from tp_runtime.loader.engine_folder import open_model, with_plans
+from tp_runtime.loader.executor_config import describe_shards, make_plan
+from tp_runtime.logger import log
 from tp_runtime.options import Options
-from tp_runtime.plan import describe_shards, make_plan
-from tp_runtime.progress import log
-from tp_runtime.replicas import Replicas
 from tp_runtime.sampling_params import SamplingParams
-from tp_runtime.scheduling.request import Request
-from tp_runtime.text import Conversation, Tokenizer
+from tp_runtime.tokenizer import Conversation, Tokenizer
 from tp_workers.processes import Janitor
 
 Prompt = str | Sequence[int]

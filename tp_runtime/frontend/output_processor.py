@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tp_runtime.results import Completion, FinishReason
+from tp_runtime.frontend.detokenizer import TextStream
+from tp_runtime.outputs import Completion, FinishReason
 from tp_runtime.sampling_params import SamplingParams
-from tp_runtime.text import TextStream, Tokenizer
+from tp_runtime.tokenizer import Tokenizer
 
 Deliver = Callable[[Completion | Exception], None]
 

@@ -14,10 +14,10 @@ import msgspec
 from tp_plugins.errors import ConfigError, ModelError
 from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.checkpoints.files import read_json
+from tp_runtime.loader.executor_config import Plan, make_plan
+from tp_runtime.logger import progress_bar
 from tp_runtime.options import Options
-from tp_runtime.plan import Plan, make_plan
-from tp_runtime.progress import progress_bar
-from tp_workers.messages import Prebuilt, Toolchain
+from tp_workers.protocol.messages import Prebuilt, Toolchain
 
 MANIFEST = "engine_manifest.json"
 FORMAT_VERSION = 1
@@ -129,8 +129,8 @@ def with_plans(plan: Plan, prebuilt: list[Prebuilt]) -> Plan:
 
 def write_folder(model: Model, given: dict[str, Any], output: Path) -> Manifest:
     """Plans are named by their content and the manifest comes last, so a build that stops spoils no earlier one."""
-    from tp_workers.engines.tensorrt.ahead import needed_plans
-    from tp_workers.engines.tensorrt.lowering import build_plan, toolchain
+    from tp_workers.backends.tensorrt.ahead import needed_plans
+    from tp_workers.backends.tensorrt.lowering import build_plan, toolchain
 
     if (engine := Options.parse(given).engine) not in ("auto", "tensorrt"):
         raise ConfigError(f"only the tensorrt engine has plans to build; the {engine} engine needs no such step")

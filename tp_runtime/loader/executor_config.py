@@ -10,16 +10,16 @@ from msgspec.structs import replace
 from tp_plugins.adapter_table import RANK_ALIGNMENT, USUAL_RANK
 from tp_plugins.batch import PAGE
 from tp_plugins.errors import ConfigError
-from tp_plugins.planning import Limits
+from tp_plugins.metadata import Limits
+from tp_plugins.tensors import dtype_of
 from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.checkpoints.quantization import Quantization
-from tp_runtime.layers.builder import Builder
 from tp_runtime.models import FAMILIES
+from tp_runtime.models.layers.builder import Builder
+from tp_runtime.models.layers.sharding import split
 from tp_runtime.options import Options
-from tp_runtime.sharding import split
-from tp_workers.messages import Build
-from tp_workers.network import Shard, Site
-from tp_workers.sources import dtype_of
+from tp_workers.ir.graph import Shard, Site
+from tp_workers.protocol.messages import Build
 
 _STEP_TOKENS = {"cpu": 512, "cuda": 8192}
 

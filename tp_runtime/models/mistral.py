@@ -1,9 +1,9 @@
 """Mistral: no biases, and a sliding window in every layer."""
 
 from tp_runtime.checkpoints.config import ModelConfig
-from tp_runtime.layers.attention import Attention
-from tp_runtime.layers.builder import Builder
-from tp_runtime.layers.decoder import GatedMlp, decoder
+from tp_runtime.models.layers.attention import Attention
+from tp_runtime.models.layers.builder import Builder
+from tp_runtime.models.layers.decoder import GatedMlp, decoder
 
 
 def describe(net: Builder, config: ModelConfig) -> None:

@@ -1,9 +1,9 @@
 """Qwen3: a norm on each head of q and k."""
 
 from tp_runtime.checkpoints.config import ModelConfig
-from tp_runtime.layers.attention import Attention
-from tp_runtime.layers.builder import Builder
-from tp_runtime.layers.decoder import GatedMlp, decoder
+from tp_runtime.models.layers.attention import Attention
+from tp_runtime.models.layers.builder import Builder
+from tp_runtime.models.layers.decoder import GatedMlp, decoder
 from tp_runtime.models.qwen2 import windows
 
 

@@ -13,16 +13,16 @@ from torch import Tensor
 
 from tp_plugins.errors import ConfigError, ModelError
 from tp_runtime.checkpoints import Checkpoint
+from tp_runtime.logger import log
 from tp_runtime.options import Options
-from tp_runtime.progress import log
 from tp_runtime.quantizer import texts
 from tp_runtime.quantizer.reading import Reader, Windows
 from tp_runtime.quantizer.schemes import SCHEMES
 from tp_runtime.quantizer.writing import Writer, new_folder
-from tp_runtime.text import Tokenizer
-from tp_workers.matrices.reading import Named
-from tp_workers.network import Site
-from tp_workers.sources import Files
+from tp_runtime.tokenizer import Tokenizer
+from tp_workers.ir.graph import Site
+from tp_workers.weights.matrices.reading import Named
+from tp_workers.weights.sources import Files
 
 
 @dataclass(frozen=True)

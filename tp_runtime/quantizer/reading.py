@@ -11,14 +11,15 @@ from torch import Tensor
 from tp_plugins.adapter_table import AdapterTable
 from tp_plugins.batch import PAGE, Batch, Sequences
 from tp_plugins.contract import MatrixProduct, Plugin
-from tp_plugins.planning import Limits, Planner
+from tp_plugins.metadata import Limits, Planner
+from tp_plugins.tensors import dtype_of
 from tp_runtime.checkpoints import Checkpoint
+from tp_runtime.loader.executor_config import describe_shards
+from tp_runtime.logger import progress_bar
 from tp_runtime.options import Options
-from tp_runtime.plan import describe_shards
-from tp_runtime.progress import progress_bar
-from tp_workers.network import Network, Site, without_adapters
-from tp_workers.recipes import Context
-from tp_workers.sources import Files, dtype_of
+from tp_workers.ir.graph import Network, Site, without_adapters
+from tp_workers.weights.loaders import Context
+from tp_workers.weights.sources import Files
 
 Windows = Sequence[Sequence[int]]
 # Gets a product's modules, their stacked weight and its input in each window. Returns the weight to go on with.

@@ -12,7 +12,7 @@ from torch import Tensor
 from tp_plugins.qserve_gemm.packing import pack
 from tp_plugins.quantize import FP8_MAX, GROUP, SMALLEST_MAXIMUM, to_fp8
 from tp_runtime.checkpoints.formats import w4a8
-from tp_workers.matrices.compensation import round_with_inputs
+from tp_workers.weights.matrices.compensation import round_with_inputs
 
 # Each module's tensors by their last name, and the stacked weight that they stand for.
 Rounded = tuple[list[dict[str, Tensor]], Tensor]

@@ -6,7 +6,7 @@ import codecs
 from pathlib import Path
 
 from tp_plugins.errors import ConfigError
-from tp_runtime.text import Tokenizer
+from tp_runtime.tokenizer import Tokenizer
 
 WINDOW = 1024
 _MAX_BYTES = 256 << 20

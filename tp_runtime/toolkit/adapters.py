@@ -8,12 +8,12 @@ from typing import Literal
 from tp_plugins import dora, lora
 from tp_plugins.columns import Zeros
 from tp_plugins.errors import ConfigError
-from tp_runtime.layers.builder import Builder
+from tp_runtime.models.layers.builder import Builder
 from tp_runtime.toolkit import checks
 from tp_runtime.toolkit.layer import DType, Layer, Split
 from tp_runtime.toolkit.params import LoraRuntimeParams
 from tp_runtime.toolkit.tracing import Form, Value, trace_of
-from tp_workers.network import Site
+from tp_workers.ir.graph import Site
 
 
 class Lora(Layer):

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from tp_plugins.errors import ConfigError, TpRuntimeError
-from tp_workers.communicators import Group
-from tp_workers.sources import name_of
+from tp_plugins.tensors import name_of
+from tp_workers.distributed import Group
 
 DTYPES = ("float32", "float16", "bfloat16")
 MAX_TOKENS = 65536

@@ -12,13 +12,13 @@ import torch
 from tp_plugins.errors import ConfigError
 from tp_plugins.quantize import FP8, Dequantize
 from tp_runtime.checkpoints.quantization import Quantization
-from tp_runtime.layers.builder import Builder
+from tp_runtime.models.layers.builder import Builder
 from tp_runtime.options import Fp8Route
 from tp_runtime.toolkit.weights import Weight
-from tp_workers.matrices.fp8 import Fp8Matrix
-from tp_workers.matrices.reading import Named
-from tp_workers.recipes import InputScale
-from tp_workers.sources import InlineTensor
+from tp_workers.weights.loaders import InputScale
+from tp_workers.weights.matrices.fp8 import Fp8Matrix
+from tp_workers.weights.matrices.reading import Named
+from tp_workers.weights.sources import InlineTensor
 
 
 @dataclass(frozen=True)

@@ -14,17 +14,17 @@ from tp_plugins.columns import Columns
 from tp_plugins.errors import ConfigError, RequestError
 from tp_plugins.norm import RmsNorm
 from tp_plugins.quantize import FP8
-from tp_runtime.layers.builder import Builder
-from tp_runtime.layers.linear import adapt, add_bias
-from tp_runtime.layers.products import Projection, multiply
+from tp_runtime.models.layers.builder import Builder
+from tp_runtime.models.layers.gemm import Projection, multiply
+from tp_runtime.models.layers.linear import adapt, add_bias
 from tp_runtime.toolkit import checks
 from tp_runtime.toolkit.fp8 import Fp8Params, Rounding
 from tp_runtime.toolkit.layer import DType, Layer, Split
 from tp_runtime.toolkit.params import LoraRuntimeParams
 from tp_runtime.toolkit.tracing import Form, Trace, Value, trace_of
 from tp_runtime.toolkit.weights import Weight
-from tp_workers.network import AllGather, Site
-from tp_workers.sources import Range, Slice
+from tp_workers.ir.graph import AllGather, Site
+from tp_workers.weights.sources import Range, Slice
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 from tp_plugins.errors import RequestError
 from tp_runtime.toolkit import checks
 from tp_runtime.toolkit.pool import Module, Pool
-from tp_workers.toolkit_messages import Entry
+from tp_workers.protocol.toolkit_messages import Entry
 
 Integers = Any  # a tensor, an array or nested lists
 CONTEXT, GENERATION = 0, 1

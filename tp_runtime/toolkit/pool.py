@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tp_plugins.errors import AdapterError
-from tp_workers.communicators import Group
-from tp_workers.sources import Range
-from tp_workers.toolkit_messages import Entry
+from tp_workers.distributed import Group
+from tp_workers.protocol.toolkit_messages import Entry
+from tp_workers.weights.sources import Range
 
 Kind = Literal["A", "B", "DoRA scale"]
 

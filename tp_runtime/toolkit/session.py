@@ -18,11 +18,12 @@ from torch.nn import functional
 
 from tp_plugins.adapter_table import RANK_ALIGNMENT
 from tp_plugins.errors import AdapterError, RankError
-from tp_runtime.group import RankGroup
-from tp_runtime.launchers import make_launcher
+from tp_plugins.tensors import dtype_of
+from tp_runtime.executor import RankGroup
+from tp_runtime.executor.launchers import make_launcher
+from tp_runtime.executor.transport import Bell
+from tp_runtime.logger import log
 from tp_runtime.options import Options
-from tp_runtime.progress import log
-from tp_runtime.switchboard import Bell
 from tp_runtime.toolkit import checks
 from tp_runtime.toolkit.layer import Layer
 from tp_runtime.toolkit.linear import ColumnLinear, RowLinear
@@ -30,8 +31,8 @@ from tp_runtime.toolkit.pool import Allocation, LoraWeights, Module, Pool
 from tp_runtime.toolkit.tracing import Trace, assemble
 from tp_runtime.toolkit.weights import WeightFiles
 from tp_workers.processes import Janitor
-from tp_workers.sources import InlineTensor, dtype_of
-from tp_workers.toolkit_messages import Done, Free, Gain, Put, ToolkitCommand
+from tp_workers.protocol.toolkit_messages import Done, Free, Gain, Put, ToolkitCommand
+from tp_workers.weights.sources import InlineTensor
 
 Ask = Callable[[Sequence[ToolkitCommand]], list[Done]]
 

@@ -14,17 +14,18 @@ from tp_plugins.add import Add
 from tp_plugins.columns import Columns
 from tp_plugins.errors import ConfigError, RequestError
 from tp_plugins.quantize import FP8
-from tp_runtime.layers.builder import Builder
-from tp_runtime.sharding import split
+from tp_plugins.tensors import dtype_of, name_of
+from tp_runtime.models.layers.builder import Builder
+from tp_runtime.models.layers.sharding import split
 from tp_runtime.toolkit import checks
 from tp_runtime.toolkit.params import Assignment
 from tp_runtime.toolkit.pool import Pool
 from tp_runtime.toolkit.weights import Weight, WeightFiles
-from tp_workers.communicators import Group
-from tp_workers.network import Network, Node, Site
-from tp_workers.recipes import AnyRecipe
-from tp_workers.sources import InlineTensor, Range, Source, dtype_of, name_of
-from tp_workers.toolkit_messages import Entry, Needs, Run, Stage
+from tp_workers.distributed import Group
+from tp_workers.ir.graph import Network, Node, Site
+from tp_workers.protocol.toolkit_messages import Entry, Needs, Run, Stage
+from tp_workers.weights.loaders import AnyRecipe
+from tp_workers.weights.sources import InlineTensor, Range, Source
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from tp_plugins.errors import ConfigError
-from tp_workers.sources import FileTensor, bytes_of, name_of
+from tp_plugins.tensors import bytes_of, name_of
+from tp_workers.weights.sources import FileTensor
 
 
 class Weight:

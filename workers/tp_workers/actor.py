@@ -14,11 +14,11 @@ import psutil
 import ray
 import torch
 
-from tp_workers.driver_files import DriverFiles, Question, Reply
-from tp_workers.link import Endpoint
 from tp_workers.processes import Process, kill_local, machine
-from tp_workers.rank import Rank, Seat
-from tp_workers.sources import Files
+from tp_workers.protocol.channel import Endpoint
+from tp_workers.weights.driver_files import DriverFiles, Question, Reply
+from tp_workers.weights.sources import Files
+from tp_workers.worker import Rank, Seat
 
 
 @dataclass(frozen=True)

@@ -13,16 +13,17 @@ import torch
 
 from tp_plugins.errors import TpRuntimeError
 from tp_plugins.launcher import report_compilations
-from tp_workers import communicators, engines, messages
-from tp_workers.adapter_messages import AdapterCommand
-from tp_workers.communicators import Board, Communicator, Group
-from tp_workers.head import Picks
-from tp_workers.link import Endpoint, Link
-from tp_workers.model import Model
-from tp_workers.recipes import Context
-from tp_workers.sources import Files
-from tp_workers.toolkit_messages import ToolkitCommand
-from tp_workers.workbench import Workbench
+from tp_workers import backends, distributed
+from tp_workers.distributed import Board, Communicator, Group
+from tp_workers.protocol import messages
+from tp_workers.protocol.adapter_messages import AdapterCommand
+from tp_workers.protocol.channel import Endpoint, Link
+from tp_workers.protocol.toolkit_messages import ToolkitCommand
+from tp_workers.runner.lm_head import Picks
+from tp_workers.runner.model_runner import Model
+from tp_workers.runner.toolkit_runner import Workbench
+from tp_workers.weights.loaders import Context
+from tp_workers.weights.sources import Files
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Seat:
     node: str
     device: torch.device
     files: Files = field(default_factory=Files)
-    connect: Callable[[Group, int, torch.device, Board], Communicator] = communicators.connect
+    connect: Callable[[Group, int, torch.device, Board], Communicator] = distributed.connect
 
 
 class Rank:
@@ -71,7 +72,7 @@ class Rank:
             case _ if isinstance(command, ToolkitCommand):
                 self._link.send(self._workbench.obey(command))
             case messages.Build():
-                engine = engines.load(command.engine)
+                engine = backends.load(command.engine)
                 if command.prebuilt and (notice := engine.adopt(command.prebuilt)):
                     self._notify(notice)
                 connected = {group: self._connect(group) for group in command.shard.groups}

@@ -36,6 +36,6 @@ class Draw(Plugin, frozen=True):
         return (torch.searchsorted(running, noise * running[:, -1:], right=True)[:, 0].clamp(max=width - 1),)
 
     def launch(self, batch: Batch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
-        from tp_plugins.draw.kernels import draw
+        from tp_plugins.sampling.kernels import draw
 
         draw(batch, inputs["logits"], inputs["settings"], outputs[0])

@@ -5,7 +5,7 @@ import json
 import torch
 from mpi4py import MPI
 
-from tp_workers.communicators.mpi import Broadcast, connect
+from tp_workers.distributed.mpi import Broadcast, connect
 
 world, results = MPI.COMM_WORLD, {}
 board = Broadcast(world)

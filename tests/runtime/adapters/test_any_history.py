@@ -13,7 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_s
 
 from tests.support.models import ADAPTERS, random_prompts
 from tp_runtime import SamplingParams, UnknownAdapterError
-from tp_workers.adapter_messages import Commit, Stage
+from tp_workers.protocol.adapter_messages import Commit, Stage
 
 STEM, TAIL = random_prompts([120, 6])
 PROMPTS = [STEM, STEM[:70] + TAIL, TAIL]  # two share a block, and one outgrows its blocks

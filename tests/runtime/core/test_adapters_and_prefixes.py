@@ -9,12 +9,12 @@ from tp_plugins.batch import PAGE
 from tp_runtime import SamplingParams
 from tp_runtime.adapters.version import Description, File, Version
 from tp_runtime.checkpoints import Checkpoint
+from tp_runtime.core.request import Request
+from tp_runtime.core.scheduler import PATIENCE, Scheduler
+from tp_runtime.loader.executor_config import make_plan
 from tp_runtime.options import Options
-from tp_runtime.plan import make_plan
-from tp_runtime.scheduling.request import Request
-from tp_runtime.scheduling.scheduler import PATIENCE, Scheduler
-from tp_workers.adapter_messages import Commit, Drop, Forget, Stage, Staged
-from tp_workers.messages import Sampled
+from tp_workers.protocol.adapter_messages import Commit, Drop, Forget, Stage, Staged
+from tp_workers.protocol.messages import Sampled
 
 NUMBERS = itertools.count(1)
 PROMPT = list(range(2 * PAGE + 5))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from tp_runtime.quarantine import Quarantine
+from tp_runtime.core.quarantine import Quarantine
 
 
 @dataclass(eq=False)

@@ -1,6 +1,6 @@
 from collections import Counter
 
-from tp_runtime.routing import Router
+from tp_runtime.core.routing import Router
 
 
 def route(router, adapters, loads):

@@ -8,9 +8,9 @@ import zmq
 from msgspec.structs import replace
 from zmq.utils.monitor import recv_monitor_message
 
-from tp_runtime.switchboard import Bell, Switchboard
-from tp_workers.link import Link
-from tp_workers.messages import Allocate, Hello
+from tp_runtime.executor.transport import Bell, Switchboard
+from tp_workers.protocol.channel import Link
+from tp_workers.protocol.messages import Allocate, Hello
 
 HELLO = Hello("node", 1, "cpu")
 REFUSALS = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL

@@ -13,11 +13,11 @@ from tests.support.plans import run_plans_on_the_cpu
 from tp_plugins.batch import Sequences
 from tp_runtime import LLM, ConfigError, ModelError
 from tp_runtime.cli import app
-from tp_runtime.engine_folder import MANIFEST, open_model, options_for, write_folder
-from tp_workers.engines import tensorrt
-from tp_workers.engines.tensorrt import execution, lowering
-from tp_workers.engines.tensorrt.library import PLUGIN_LAYERS
-from tp_workers.engines.tensorrt.store import Store
+from tp_runtime.loader.engine_folder import MANIFEST, open_model, options_for, write_folder
+from tp_workers.backends import tensorrt
+from tp_workers.backends.tensorrt import execution, lowering
+from tp_workers.backends.tensorrt.library import PLUGIN_LAYERS
+from tp_workers.backends.tensorrt.store import Store
 
 SMALL = {"max_num_batched_tokens": 64, "dtype": "bfloat16"}
 
@@ -54,7 +54,7 @@ def test_each_rank_has_a_plan_for_each_shape_of_product(built, zoo):
 
 @pytest.mark.skipif(PLUGIN_LAYERS, reason="building needs a GPU")
 def test_plans_hold_no_weights_and_layers_share_them(tmp_path):
-    shape = Path(__file__).parents[2] / "benchmarks/shapes/8b"
+    shape = Path(__file__).parents[3] / "benchmarks/shapes/8b"
     write_folder(shape, {"load_format": "dummy"}, tmp_path)
     assert len(plans_in(tmp_path)) == 4 * 5 + 3  # a layer's four products and the head, by range of tokens
     assert sum(path.stat().st_size for path in plans_in(tmp_path)) < 4 << 20

@@ -1,6 +1,6 @@
 import pytest
 
-from tp_runtime.sharding import split, split_heads
+from tp_runtime.models.layers.sharding import split, split_heads
 
 
 @pytest.mark.parametrize("size", [7, 170, 576, 1536, 14336, 49152, 128256, 151936])

@@ -13,7 +13,7 @@ from tp_plugins.errors import ConfigError, ModelError
 from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.quantizer import Job, quantize, texts, writing
 from tp_runtime.quantizer.schemes import CompensatedW4A8
-from tp_runtime.text import Tokenizer
+from tp_runtime.tokenizer import Tokenizer
 
 TEXT = topics["specialnames"][:3000].strip()
 

@@ -4,10 +4,10 @@ import torch
 
 from tests.support.plans import run_plans_on_the_cpu
 from tp_runtime.toolkit import Session
-from tp_workers.communicators import Communicator
-from tp_workers.sources import Files
-from tp_workers.toolkit_messages import ToolkitCommand
-from tp_workers.workbench import Workbench
+from tp_workers.distributed import Communicator
+from tp_workers.protocol.toolkit_messages import ToolkitCommand
+from tp_workers.runner.toolkit_runner import Workbench
+from tp_workers.weights.sources import Files
 
 
 class LocalSession(Session):
@@ -64,8 +64,8 @@ def sessions(request):
 @pytest.fixture
 def session(request, sessions, monkeypatch, tmp_path_factory):
     if request.param == "tensorrt-local":
-        from tp_workers.engines.tensorrt import plans
-        from tp_workers.engines.tensorrt.store import Store
+        from tp_workers.backends.tensorrt import plans
+        from tp_workers.backends.tensorrt.store import Store
 
         monkeypatch.setattr(plans(), "store", Store(tmp_path_factory.getbasetemp() / "plans"))
         if not torch.cuda.is_available():

@@ -151,14 +151,14 @@ def test_dora_leaves_a_pruned_row_at_zero(sessions):
 
 
 def test_the_first_example_of_the_documentation(sessions):
-    page = (Path(__file__).parents[2] / "docs/toolkit.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/toolkit.md").read_text()
     code = page.split("```")[1].removeprefix("python").replace("Session(tensor_parallel_size=2)", "started")
     exec(code, names := {"started": contextlib.nullcontext(sessions("cpu-2"))})
     assert names["y"].shape == (6, 64) and names["y"].isfinite().all()
 
 
 def test_the_example_is_short_and_agrees_with_its_own_reference(ray_session, capsys):
-    example = Path(__file__).parents[2] / "examples/sharded_mlp.py"
+    example = Path(__file__).parents[3] / "examples/sharded_mlp.py"
     assert len(example.read_text().splitlines()) <= 60
     runpy.run_path(str(example), run_name="__main__")
     errors = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]

@@ -12,12 +12,12 @@ from tp_runtime import AdapterError
 from tp_runtime.adapters.disk import Disk
 from tp_runtime.adapters.reader import Reader
 from tp_runtime.checkpoints import Checkpoint
+from tp_runtime.loader.executor_config import make_plan
 from tp_runtime.options import Options
-from tp_runtime.plan import make_plan
-from tp_workers.adapter_messages import Contents
 from tp_workers.adapters import host, reading
 from tp_workers.adapters.layout import Layout
-from tp_workers.sources import Files
+from tp_workers.protocol.adapter_messages import Contents
+from tp_workers.weights.sources import Files
 
 CPU = torch.device("cpu")
 

@@ -10,12 +10,13 @@ from tp_plugins.fp8_gemm import Fp8Gemm
 from tp_plugins.lora import Lora
 from tp_plugins.quantize import FP8, Quantize, to_fp8
 from tp_plugins.rope import Rope
-from tp_workers import engines
-from tp_workers.communicators import Communicator
-from tp_workers.fusion import fuse
-from tp_workers.network import AllReduce, Network, Node, without_adapters
-from tp_workers.recipes import Context
-from tp_workers.sources import Files, name_of
+from tp_plugins.tensors import name_of
+from tp_workers import backends
+from tp_workers.distributed import Communicator
+from tp_workers.ir.fusion import fuse
+from tp_workers.ir.graph import AllReduce, Network, Node, without_adapters
+from tp_workers.weights.loaders import Context
+from tp_workers.weights.sources import Files
 
 
 @pytest.mark.parametrize(("quantization", "product"), [("fp8", "Fp8Gemm"), ("w4a8", "AdaptedQServeGemm")])
@@ -30,7 +31,7 @@ def test_without_adapters_the_activation_rounds_its_output_too(kernel_device, zo
     body = without_adapters(rank.build.shard.networks["body"])
     assert [node.op.gated for node in fuse(body).nodes if isinstance(node.op, Quantize)] == [False, True] * 2
     batch = rank.planner.plan(Sequences(list(range(9)), [9], [0], [0], [[0]]))
-    fused, unfused = (engines.build(engine, body, rank.stored, rank.context) for engine in ("cuda", "cpu"))
+    fused, unfused = (backends.build(engine, body, rank.stored, rank.context) for engine in ("cuda", "cpu"))
     assert (fused(batch, batch.tokens)[0] - unfused(batch, batch.tokens)[0]).abs().median() < 1e-4
 
 
@@ -62,7 +63,7 @@ def test_the_overlapped_route_gives_the_plain_routes_answer(kernel_device, engin
     for overlapped, chunks in ((False, [534]), (True, [144, 144, 144, 102])):
         network = Network(("x",), (*layer, Node(AllReduce((0, 1), overlapped), {"x": "part"}, ("y",))), ("y",))
         context = Context(kernel_device, Files(), {(0, 1): Doubling()})
-        results += engines.build(engine, network, stored, context)(batch, x)
+        results += backends.build(engine, network, stored, context)(batch, x)
         assert context.communicators[0, 1].rows == chunks
     assert_close(results[1][:used], results[0][:used], x.dtype)
 

@@ -4,7 +4,7 @@ import torch
 from tests.support.local import LocalRank
 from tp_plugins.adapter_table import ModuleWeights
 from tp_plugins.batch import Sequences
-from tp_workers.fusion import fuse
+from tp_workers.ir.fusion import fuse
 
 
 def test_a_layer_becomes_four_products_each_with_one_epilogue(zoo):

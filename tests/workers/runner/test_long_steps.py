@@ -4,9 +4,9 @@ import torch
 from tests.support.local import LocalRank
 from tp_plugins.adapter_table import ModuleWeights
 from tp_plugins.batch import Sequences
-from tp_workers import engines
-from tp_workers.graphs import decode_capacities
-from tp_workers.long_steps import LongSteps
+from tp_workers import backends
+from tp_workers.runner.cuda_graphs import decode_capacities
+from tp_workers.runner.long_steps import LongSteps
 
 
 @pytest.mark.parametrize(("slots", "rows"), [([0, 0], [4, 13]), ([0, 1], [13, 2, 3]), ([0, 1], list(range(14)))])
@@ -28,7 +28,7 @@ def test_the_wanted_rows_are_those_of_the_whole_network(kernel_device, zoo, slot
     (expected,) = rank.program("cpu")(batch, batch.tokens)
     long = LongSteps(
         shard.networks["body"],
-        lambda network: engines.build("cuda", network, rank.stored, rank.context),
+        lambda network: backends.build("cuda", network, rank.stored, rank.context),
         rank.planner,
         decode_capacities(rank.planner, rank.build.limits),
     )

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from tp_plugins.errors import ModelError
-from tp_workers.driver_files import DriverFiles, answer
+from tp_workers.weights.driver_files import DriverFiles, answer
 
 DATA = random.Random(0).randbytes(9 << 20)
 

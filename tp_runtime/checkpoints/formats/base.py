@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tp_plugins.errors import ModelError
-from tp_workers.matrices.fp8 import Fp8Matrix
-from tp_workers.matrices.reading import Named
-from tp_workers.matrices.w4a8_files import AnyW4A8Matrix
-from tp_workers.sources import Source
+from tp_workers.weights.matrices.fp8 import Fp8Matrix
+from tp_workers.weights.matrices.reading import Named
+from tp_workers.weights.matrices.w4a8_files import AnyW4A8Matrix
+from tp_workers.weights.sources import Source
 
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 Matrix = Fp8Matrix | AnyW4A8Matrix

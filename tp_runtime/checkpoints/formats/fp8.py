@@ -14,8 +14,8 @@ from msgspec.structs import replace
 from tp_plugins.errors import ModelError
 from tp_plugins.quantize import GROUP
 from tp_runtime.checkpoints.formats.base import FLOATS, Format, Shape, Stored, squeezed
-from tp_workers.matrices.fp8 import Activations, Fp8Matrix
-from tp_workers.matrices.reading import Named
+from tp_workers.weights.matrices.fp8 import Activations, Fp8Matrix
+from tp_workers.weights.matrices.reading import Named
 
 Block = tuple[int, int]
 _TENSOR, _CHANNEL = (0, 0), (1, 0)

@@ -11,7 +11,7 @@ from tp_plugins.errors import ConfigError, ModelError
 from tp_plugins.qserve_gemm.packing import TILE
 from tp_plugins.quantize import GROUP, padded_depth
 from tp_runtime.checkpoints.formats.base import FLOATS, Format, Shape, Stored
-from tp_workers.matrices.w4a8_files import OnGrid, Packed, likely_run
+from tp_workers.weights.matrices.w4a8_files import OnGrid, Packed, likely_run
 
 METHOD = "tp-runtime-w4a8"
 VERSION = 1

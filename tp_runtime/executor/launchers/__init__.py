@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from tp_plugins.errors import ConfigError
 from tp_runtime.options import Options
-from tp_workers.link import Endpoint
+from tp_workers.protocol.channel import Endpoint
 
 
 class Launcher(Protocol):
@@ -34,7 +34,7 @@ def take_seat(launcher: str | None) -> int | None:
     if launcher != "mpi":
         return None
     try:
-        from tp_runtime.launchers import mpi
+        from tp_runtime.executor.launchers import mpi
     except (ImportError, RuntimeError) as error:  # mpi4py raises the second where it finds no MPI library
         raise ConfigError(f"the mpi launcher needs an MPI library and tp-runtime's `mpi` extra: {error}") from error
     return mpi.take_seat().size
@@ -54,9 +54,9 @@ def seated(options: Options) -> Options:
 
 def make_launcher(options: Options) -> Launcher:
     if options.launcher == "mpi":
-        from tp_runtime.launchers.mpi import MpiLauncher
+        from tp_runtime.executor.launchers.mpi import MpiLauncher
 
         return MpiLauncher(options)
-    from tp_runtime.launchers.ray_actors import RayLauncher
+    from tp_runtime.executor.launchers.ray_actors import RayLauncher
 
     return RayLauncher(options)

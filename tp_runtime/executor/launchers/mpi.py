@@ -19,12 +19,12 @@ from mpi4py import MPI
 
 from tp_plugins.errors import ConfigError, RankError
 from tp_runtime.options import Options
-from tp_workers.communicators.mpi import connect
-from tp_workers.driver_files import DriverFiles, Question, answer
-from tp_workers.link import Endpoint
+from tp_workers.distributed.mpi import connect
 from tp_workers.processes import machine
-from tp_workers.rank import Rank, Seat
-from tp_workers.sources import Files
+from tp_workers.protocol.channel import Endpoint
+from tp_workers.weights.driver_files import DriverFiles, Question, answer
+from tp_workers.weights.sources import Files
+from tp_workers.worker import Rank, Seat
 
 _STOP_TIMEOUT = 20.0  # seconds for the ranks to finish the steps that they were sent
 _LAST_RESORT = 30.0  # seconds that a failed rank leaves the driver to report the cause and end the job

@@ -18,13 +18,13 @@ from ray.util.placement_group import PlacementGroup, placement_group, remove_pla
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from tp_plugins.errors import ConfigError, RankError
-from tp_runtime.launchers.ray_session import ALL_GPUS_VISIBLE, LOOPBACK, RaySession
+from tp_runtime.executor.launchers.ray_session import ALL_GPUS_VISIBLE, LOOPBACK, RaySession
+from tp_runtime.logger import log
 from tp_runtime.options import Options
-from tp_runtime.progress import log
 from tp_workers.actor import Assignment, RankActor
-from tp_workers.driver_files import Question, answer
-from tp_workers.link import Endpoint
 from tp_workers.processes import Process, kill_local
+from tp_workers.protocol.channel import Endpoint
+from tp_workers.weights.driver_files import Question, answer
 
 _SHARE = 0.01  # what a rank claims of a device that ranks divide among themselves
 _Actor = ray.remote(RankActor)

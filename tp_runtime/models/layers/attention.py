@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from tp_plugins.attention import PagedAttention
 from tp_plugins.rope import Rope
 from tp_runtime.checkpoints.config import ModelConfig
-from tp_runtime.layers.builder import Builder
-from tp_runtime.layers.linear import FusedColumns, RowLinear
-from tp_runtime.layers.norm import Norm
-from tp_runtime.layers.products import Projection
-from tp_runtime.sharding import split_heads
-from tp_workers.network import Cache
-from tp_workers.recipes import Angles
+from tp_runtime.models.layers.builder import Builder
+from tp_runtime.models.layers.gemm import Projection
+from tp_runtime.models.layers.linear import FusedColumns, RowLinear
+from tp_runtime.models.layers.norm import Norm
+from tp_runtime.models.layers.sharding import split_heads
+from tp_workers.ir.graph import Cache
+from tp_workers.weights.loaders import Angles
 
 
 @dataclass(frozen=True)

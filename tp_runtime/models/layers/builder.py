@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 from tp_plugins.registry import AnyPlugin
 from tp_runtime.checkpoints.quantization import Quantization
-from tp_workers.communicators import Group
-from tp_workers.network import AllGather, AllReduce, Cache, Network, Node, Shard, Site
-from tp_workers.recipes import AnyRecipe, Stacked
-from tp_workers.sources import Slice, Source
+from tp_workers.distributed import Group
+from tp_workers.ir.graph import AllGather, AllReduce, Cache, Network, Node, Shard, Site
+from tp_workers.weights.loaders import AnyRecipe, Stacked
+from tp_workers.weights.sources import Slice, Source
 
 
 @dataclass

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from tp_plugins.activation import SiluMul
 from tp_runtime.checkpoints.config import ModelConfig
-from tp_runtime.layers.attention import Attention
-from tp_runtime.layers.builder import Builder
-from tp_runtime.layers.linear import FusedColumns, RowLinear
-from tp_runtime.layers.norm import Norm
-from tp_runtime.layers.products import Projection
-from tp_runtime.layers.vocabulary import Vocabulary
-from tp_runtime.sharding import split
+from tp_runtime.models.layers.attention import Attention
+from tp_runtime.models.layers.builder import Builder
+from tp_runtime.models.layers.gemm import Projection
+from tp_runtime.models.layers.linear import FusedColumns, RowLinear
+from tp_runtime.models.layers.norm import Norm
+from tp_runtime.models.layers.sharding import split
+from tp_runtime.models.layers.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,12 @@ from tp_plugins.gemm import Gemm
 from tp_plugins.qserve_gemm import QServeGemm
 from tp_plugins.quantize import GROUP, Quantize
 from tp_plugins.registry import AnyPlugin
-from tp_runtime.layers.builder import Builder
-from tp_workers.matrices.fp8 import Fp8Matrix
-from tp_workers.matrices.w4a8 import W4A8Matrix
-from tp_workers.matrices.w4a8_files import AnyW4A8Matrix
-from tp_workers.recipes import Fp8Weights, InputScale, QServeWeights
-from tp_workers.sources import Range, Slice
+from tp_runtime.models.layers.builder import Builder
+from tp_workers.weights.loaders import Fp8Weights, InputScale, QServeWeights
+from tp_workers.weights.matrices.fp8 import Fp8Matrix
+from tp_workers.weights.matrices.w4a8 import W4A8Matrix
+from tp_workers.weights.matrices.w4a8_files import AnyW4A8Matrix
+from tp_workers.weights.sources import Range, Slice
 
 
 @dataclass(frozen=True)

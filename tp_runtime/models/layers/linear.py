@@ -9,10 +9,10 @@ from tp_plugins.bias import Bias
 from tp_plugins.dora import Dora
 from tp_plugins.fp8_gemm import Fp8Gemm
 from tp_plugins.lora import Lora
-from tp_runtime.layers.builder import Builder
-from tp_runtime.layers.products import Product, Projection, multiply
-from tp_workers.network import Site
-from tp_workers.sources import Range, Slice
+from tp_runtime.models.layers.builder import Builder
+from tp_runtime.models.layers.gemm import Product, Projection, multiply
+from tp_workers.ir.graph import Site
+from tp_workers.weights.sources import Range, Slice
 
 
 def adapt(net: Builder, x: str, projections: Sequence[Projection], product: Product) -> str:

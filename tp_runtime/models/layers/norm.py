@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tp_plugins.norm import RmsNorm
-from tp_runtime.layers.builder import Builder
-from tp_workers.network import Site
-from tp_workers.sources import Range, Slice
+from tp_runtime.models.layers.builder import Builder
+from tp_workers.ir.graph import Site
+from tp_workers.weights.sources import Range, Slice
 
 
 @dataclass(frozen=True)

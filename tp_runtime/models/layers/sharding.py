@@ -6,7 +6,7 @@ import itertools
 from dataclasses import dataclass
 
 from tp_plugins.errors import ConfigError
-from tp_workers.sources import Range
+from tp_workers.weights.sources import Range
 
 
 def split(size: int, parts: int) -> tuple[Range, ...]:

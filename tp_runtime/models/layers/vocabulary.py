@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from tp_plugins.embedding import Embedding
 from tp_plugins.gemm import Gemm
-from tp_runtime.layers.builder import Builder
-from tp_runtime.layers.linear import adapt
-from tp_runtime.layers.products import Product, Projection
-from tp_runtime.sharding import split
-from tp_workers.network import Site
-from tp_workers.sources import Range, Slice
+from tp_runtime.models.layers.builder import Builder
+from tp_runtime.models.layers.gemm import Product, Projection
+from tp_runtime.models.layers.linear import adapt
+from tp_runtime.models.layers.sharding import split
+from tp_workers.ir.graph import Site
+from tp_workers.weights.sources import Range, Slice
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 from tp_plugins.errors import AdapterError, ModelError
 from tp_runtime.adapters.folders import AdapterDir
 from tp_runtime.checkpoints.files import find_folder
-from tp_runtime.engine_folder import open_model
+from tp_runtime.loader.engine_folder import open_model
 from tp_runtime.options import Options
 
 _TEXT_FILES = ("tokenizer*.json", "chat_template.jinja")

@@ -9,18 +9,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from tp_plugins.errors import AdapterError, RequestError
-from tp_runtime.jobs.output import Output
-from tp_runtime.jobs.source import Source, body_of, custom_id_of
-from tp_runtime.llm import LLM
-from tp_runtime.progress import log, progress_bar
-from tp_runtime.protocol.bodies import ChatBody, CompletionBody
-from tp_runtime.protocol.errors import ApiError
-from tp_runtime.protocol.models import Models
-from tp_runtime.protocol.parsing import MAX_BODY_BYTES, parse_object
-from tp_runtime.protocol.replies import Reply
-from tp_runtime.results import Completion
+from tp_runtime.core.request import Request
+from tp_runtime.frontend.llm import LLM
+from tp_runtime.logger import log, progress_bar
+from tp_runtime.openai.batch.output import Output
+from tp_runtime.openai.batch.source import Source, body_of, custom_id_of
+from tp_runtime.openai.protocol.bodies import ChatBody, CompletionBody
+from tp_runtime.openai.protocol.errors import ApiError
+from tp_runtime.openai.protocol.models import Models
+from tp_runtime.openai.protocol.parsing import MAX_BODY_BYTES, parse_object
+from tp_runtime.openai.protocol.replies import Reply
+from tp_runtime.outputs import Completion
 from tp_runtime.sampling_params import SamplingParams
-from tp_runtime.scheduling.request import Request
 
 _LOG_SECONDS = 30.0
 

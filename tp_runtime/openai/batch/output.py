@@ -15,10 +15,10 @@ from typing import Annotated, Any, Self
 import msgspec
 
 from tp_plugins.errors import ConfigError
-from tp_runtime.jobs.identity import Identity
-from tp_runtime.jobs.ledger import Ledger
-from tp_runtime.jobs.source import Source
-from tp_runtime.protocol.errors import ApiError
+from tp_runtime.openai.batch.identity import Identity
+from tp_runtime.openai.batch.ledger import Ledger
+from tp_runtime.openai.batch.source import Source
+from tp_runtime.openai.protocol.errors import ApiError
 
 FORMAT = 1
 _ROW_START = b'{"id":"batch_req_'

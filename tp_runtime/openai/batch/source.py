@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from tp_plugins.errors import ConfigError
-from tp_runtime.protocol.bodies import ROUTES, ChatBody, CompletionBody
-from tp_runtime.protocol.errors import ApiError
-from tp_runtime.protocol.parsing import MAX_BODY_BYTES, unsupported
+from tp_runtime.openai.protocol.bodies import ROUTES, ChatBody, CompletionBody
+from tp_runtime.openai.protocol.errors import ApiError
+from tp_runtime.openai.protocol.parsing import MAX_BODY_BYTES, unsupported
 
 MAX_ID_LENGTH = 1024
 

@@ -9,8 +9,8 @@ import msgspec
 from msgspec import Meta
 
 from tp_plugins.errors import RequestError
-from tp_runtime.protocol.errors import ApiError
-from tp_runtime.protocol.parsing import Body, unsupported
+from tp_runtime.openai.protocol.errors import ApiError
+from tp_runtime.openai.protocol.parsing import Body, unsupported
 from tp_runtime.sampling_params import SamplingParams
 
 MAX_N = 128

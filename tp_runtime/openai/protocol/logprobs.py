@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tp_runtime.results import Completion
-from tp_runtime.text import Tokenizer, Utf8Decoder
+from tp_runtime.outputs import Completion
+from tp_runtime.tokenizer import Tokenizer, Utf8Decoder
 
 _FLOOR = -9999.0  # JSON has no infinity
 

@@ -6,11 +6,11 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 
 from tp_plugins.errors import ConfigError, RequestError, UnknownAdapterError
-from tp_runtime.protocol.bodies import ChatBody, CompletionBody
-from tp_runtime.protocol.errors import ApiError
-from tp_runtime.results import Completion
-from tp_runtime.runtime import Runtime
-from tp_runtime.scheduling.request import Request
+from tp_runtime.core.request import Request
+from tp_runtime.frontend.llm_engine import Runtime
+from tp_runtime.openai.protocol.bodies import ChatBody, CompletionBody
+from tp_runtime.openai.protocol.errors import ApiError
+from tp_runtime.outputs import Completion
 
 
 def base_names(model: str, given: Sequence[str] | None, adapters: Iterable[str]) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 
 import msgspec
 
-from tp_runtime.protocol.errors import ApiError
+from tp_runtime.openai.protocol.errors import ApiError
 
 MAX_BODY_BYTES = 8 << 20
 MAX_DEPTH = 32

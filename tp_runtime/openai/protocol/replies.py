@@ -7,11 +7,11 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from tp_runtime.protocol.bodies import ChatBody, CompletionBody
-from tp_runtime.protocol.logprobs import CompletionLogprobs, chat_logprobs
-from tp_runtime.protocol.models import Models
-from tp_runtime.results import Completion
-from tp_runtime.scheduling.request import Request
+from tp_runtime.core.request import Request
+from tp_runtime.openai.protocol.bodies import ChatBody, CompletionBody
+from tp_runtime.openai.protocol.logprobs import CompletionLogprobs, chat_logprobs
+from tp_runtime.openai.protocol.models import Models
+from tp_runtime.outputs import Completion
 
 Json = dict[str, Any]
 

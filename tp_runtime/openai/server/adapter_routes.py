@@ -10,10 +10,10 @@ from typing import Annotated
 from msgspec import Meta
 from starlette.responses import PlainTextResponse, Response
 
-from tp_runtime.async_llm import AsyncLLM
-from tp_runtime.protocol.errors import ApiError
-from tp_runtime.protocol.parsing import Body
-from tp_runtime.server.settings import Settings
+from tp_runtime.frontend.async_llm import AsyncLLM
+from tp_runtime.openai.protocol.errors import ApiError
+from tp_runtime.openai.protocol.parsing import Body
+from tp_runtime.openai.server.settings import Settings
 
 Name = Annotated[str, Meta(min_length=1, max_length=255)]
 

@@ -12,17 +12,17 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from tp_runtime.async_llm import AsyncLLM
-from tp_runtime.protocol.bodies import ROUTES, ChatBody, CompletionBody
-from tp_runtime.protocol.errors import ApiError
-from tp_runtime.protocol.models import Models
-from tp_runtime.protocol.parsing import Body, parse_object
-from tp_runtime.server.adapter_routes import AdapterRoutes, LoadBody, UnloadBody
-from tp_runtime.server.calls import Desk
-from tp_runtime.server.guard import Guard, read_body
-from tp_runtime.server.metrics import Metrics
-from tp_runtime.server.responses import CallResponse, json_response
-from tp_runtime.server.settings import Settings
+from tp_runtime.frontend.async_llm import AsyncLLM
+from tp_runtime.openai.protocol.bodies import ROUTES, ChatBody, CompletionBody
+from tp_runtime.openai.protocol.errors import ApiError
+from tp_runtime.openai.protocol.models import Models
+from tp_runtime.openai.protocol.parsing import Body, parse_object
+from tp_runtime.openai.server.adapter_routes import AdapterRoutes, LoadBody, UnloadBody
+from tp_runtime.openai.server.guard import Guard, read_body
+from tp_runtime.openai.server.metrics import Metrics
+from tp_runtime.openai.server.responses import CallResponse, json_response
+from tp_runtime.openai.server.serving import Desk
+from tp_runtime.openai.server.settings import Settings
 
 _SMALL_BODY = 64 << 10  # larger ones are parsed on another thread, so that streams keep flowing
 Handlers = dict[str, tuple[type[Body], Callable[[Any], Awaitable[Response]]]]

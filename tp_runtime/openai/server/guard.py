@@ -11,11 +11,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tp_plugins.errors import TpRuntimeError
-from tp_runtime.progress import log
-from tp_runtime.protocol.errors import ApiError
-from tp_runtime.protocol.parsing import MAX_BODY_BYTES
-from tp_runtime.server.metrics import Metrics
-from tp_runtime.server.responses import error_response
+from tp_runtime.logger import log
+from tp_runtime.openai.protocol.errors import ApiError
+from tp_runtime.openai.protocol.parsing import MAX_BODY_BYTES
+from tp_runtime.openai.server.metrics import Metrics
+from tp_runtime.openai.server.responses import error_response
 
 
 class Guard:

@@ -13,10 +13,10 @@ import socket
 import uvicorn
 
 from tp_plugins.errors import ConfigError
-from tp_runtime.async_llm import AsyncLLM
-from tp_runtime.progress import log
-from tp_runtime.server.app import make_app
-from tp_runtime.server.settings import Settings
+from tp_runtime.frontend.async_llm import AsyncLLM
+from tp_runtime.logger import log
+from tp_runtime.openai.server.app import make_app
+from tp_runtime.openai.server.settings import Settings
 
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep idle connections, so that they close first
 _LAST_WORDS_SECONDS = 5  # after the drain timeout, for clients to read their errors

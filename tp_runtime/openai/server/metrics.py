@@ -10,8 +10,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metr
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from tp_runtime.coordinator import Coordinator
-from tp_runtime.runtime import Runtime
+from tp_runtime.core.engine_core import Coordinator
+from tp_runtime.frontend.llm_engine import Runtime
 
 _PREFIX = "tp_runtime"
 _SECONDS = (0.002, 0.004, 0.007, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)

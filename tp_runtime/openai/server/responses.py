@@ -10,10 +10,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tp_plugins.errors import TpRuntimeError
-from tp_runtime.protocol.bodies import ChatBody, CompletionBody
-from tp_runtime.protocol.errors import ApiError
-from tp_runtime.protocol.replies import Reply
-from tp_runtime.server.calls import Call, Desk
+from tp_runtime.openai.protocol.bodies import ChatBody, CompletionBody
+from tp_runtime.openai.protocol.errors import ApiError
+from tp_runtime.openai.protocol.replies import Reply
+from tp_runtime.openai.server.serving import Call, Desk
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),

@@ -9,14 +9,14 @@ import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from tp_runtime.protocol.bodies import ChatBody, CompletionBody
-from tp_runtime.protocol.errors import ApiError
-from tp_runtime.protocol.models import Models
-from tp_runtime.protocol.replies import Reply
-from tp_runtime.results import Completion
-from tp_runtime.scheduling.request import Request
-from tp_runtime.server.mailbox import Mailbox
-from tp_runtime.server.metrics import Metrics
+from tp_runtime.core.request import Request
+from tp_runtime.openai.protocol.bodies import ChatBody, CompletionBody
+from tp_runtime.openai.protocol.errors import ApiError
+from tp_runtime.openai.protocol.models import Models
+from tp_runtime.openai.protocol.replies import Reply
+from tp_runtime.openai.server.mailbox import Mailbox
+from tp_runtime.openai.server.metrics import Metrics
+from tp_runtime.outputs import Completion
 
 
 class Desk:

@@ -12,15 +12,25 @@ from torch import Tensor
 
 from tp_plugins.adapter_table import USUAL_RANK, AdapterTable
 from tp_plugins.errors import TpRuntimeError
-from tp_workers.adapter_messages import AdapterCommand, AdapterReply, Commit, Contents, Drop, Forget, Stage, Staged
+from tp_plugins.tensors import dtype_of
 from tp_workers.adapters import sample
 from tp_workers.adapters.base import Base, inverse_norms
 from tp_workers.adapters.host import HostTier
 from tp_workers.adapters.layout import Layout, Packed
 from tp_workers.adapters.reading import Reader, Schedule
-from tp_workers.messages import Build
-from tp_workers.recipes import Context
-from tp_workers.sources import Files, dtype_of
+from tp_workers.protocol.adapter_messages import (
+    AdapterCommand,
+    AdapterReply,
+    Commit,
+    Contents,
+    Drop,
+    Forget,
+    Stage,
+    Staged,
+)
+from tp_workers.protocol.messages import Build
+from tp_workers.weights.loaders import Context
+from tp_workers.weights.sources import Files
 
 
 @dataclass

@@ -10,8 +10,8 @@ from torch import Tensor
 from tp_plugins.adapter_table import ModuleWeights
 from tp_plugins.contract import MatrixProduct
 from tp_workers.adapters.layout import Family, Packed
-from tp_workers.network import Shard, Site
-from tp_workers.recipes import Stacked
+from tp_workers.ir.graph import Shard, Site
+from tp_workers.weights.loaders import Stacked
 
 _DENSE_VALUES = 1 << 26  # of a weight at a time
 _VOCABULARY_ROWS = 4096

@@ -18,9 +18,9 @@ from torch import Tensor
 
 from tp_plugins import adapter_table
 from tp_plugins.adapter_table import RANK_ALIGNMENT, ModuleWeights
-from tp_workers.adapter_messages import Contents, ModuleSources
-from tp_workers.network import Site
-from tp_workers.sources import Range
+from tp_workers.ir.graph import Site
+from tp_workers.protocol.adapter_messages import Contents, ModuleSources
+from tp_workers.weights.sources import Range
 
 _ALIGNMENT = 16
 _FLOAT32_ROLES = ("magnitude", "gain", "bias", "lora_bias")

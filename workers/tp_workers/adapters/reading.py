@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from tp_plugins.errors import AdapterError
+from tp_plugins.tensors import bytes_of, dtype_of, name_of
 from tp_workers.adapters.layout import Layout, Packed, Stack
-from tp_workers.sources import Files, bytes_of, dtype_of, name_of
+from tp_workers.weights.sources import Files
 
 ROUND_BYTES = 128 << 20  # of the file at a time, which bounds the memory in transit
 _READ_BYTES = 4 << 20

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from tp_workers.adapter_messages import Contents, ModuleSources, Role, Stored
-from tp_workers.network import Shard
-from tp_workers.sources import dtype_of
+from tp_plugins.tensors import dtype_of
+from tp_workers.ir.graph import Shard
+from tp_workers.protocol.adapter_messages import Contents, ModuleSources, Role, Stored
 
 PATH = "/dev/zero"
 

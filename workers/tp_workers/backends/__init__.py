@@ -8,16 +8,16 @@ from types import ModuleType
 
 from torch import Tensor
 
-from tp_workers.network import Network
-from tp_workers.recipes import Context
+from tp_workers.ir.graph import Network
+from tp_workers.weights.loaders import Context
 
 # Takes a batch and the network's inputs in order, and returns its outputs.
 Program = Callable[..., tuple[Tensor, ...]]
 
 _ENGINES = {
-    "cpu": "tp_workers.engines.cpu",
-    "cuda": "tp_workers.engines.cuda",
-    "tensorrt": "tp_workers.engines.tensorrt",
+    "cpu": "tp_workers.backends.cpu",
+    "cuda": "tp_workers.backends.cuda",
+    "tensorrt": "tp_workers.backends.tensorrt",
 }
 
 

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from tp_workers.engines import Program
-from tp_workers.engines.walk import Walk
-from tp_workers.network import Network
-from tp_workers.recipes import Context
+from tp_workers.backends import Program
+from tp_workers.backends.eager import Walk
+from tp_workers.ir.graph import Network
+from tp_workers.weights.loaders import Context
 
 
 def build(network: Network, stored: Mapping[str, Tensor], context: Context) -> Program:

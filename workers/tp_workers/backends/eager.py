@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from tp_plugins.batch import Batch
-from tp_workers.network import AllGather, AllReduce, Network
-from tp_workers.overlap import Apply, Overlapped, fold
-from tp_workers.recipes import Context
+from tp_workers.backends.overlap import Apply, Overlapped, fold
+from tp_workers.ir.graph import AllGather, AllReduce, Network
+from tp_workers.weights.loaders import Context
 
 
 class Walk:

@@ -18,8 +18,8 @@ from tp_plugins.dora import Dora
 from tp_plugins.epilogue import Epilogue
 from tp_plugins.errors import ConfigError
 from tp_plugins.lora import Lora
-from tp_workers.communicators import Communicator, Group
-from tp_workers.network import AllReduce, Network, Node
+from tp_workers.distributed import Communicator, Group
+from tp_workers.ir.graph import AllReduce, Network, Node
 
 _CHUNKS = 4
 _FEWEST_TOKENS = 128  # in a chunk, since each reads the weight again

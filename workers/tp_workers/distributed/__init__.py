@@ -46,9 +46,9 @@ def connect(group: Group, rank: int, device: torch.device, board: Board) -> Comm
     if len(group) == 1:
         return Communicator()
     if device.type == "cuda":
-        from tp_workers.communicators.nccl import Nccl
+        from tp_workers.distributed.nccl import Nccl
 
         return Nccl(group, rank, board)
-    from tp_workers.communicators.gloo import Gloo
+    from tp_workers.distributed.gloo import Gloo
 
     return Gloo(group, rank, board)

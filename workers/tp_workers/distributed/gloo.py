@@ -7,7 +7,7 @@ from datetime import timedelta
 import torch
 from torch import Tensor, distributed
 
-from tp_workers.communicators import Board, Communicator, Group
+from tp_workers.distributed import Board, Communicator, Group
 
 _NEVER = timedelta(days=1)  # the coordinator's watchdog decides when a rank has hung
 

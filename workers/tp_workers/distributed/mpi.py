@@ -6,8 +6,8 @@ import torch
 from mpi4py import MPI
 from torch import Tensor
 
-from tp_workers.communicators import Board, Communicator, Group
-from tp_workers.sources import bytes_of
+from tp_plugins.tensors import bytes_of
+from tp_workers.distributed import Board, Communicator, Group
 
 
 class Mpi(Communicator):
@@ -49,6 +49,6 @@ def connect(world: MPI.Intracomm, group: Group, rank: int, device: torch.device,
     members = world.Create_group(world.group.Incl(group))
     if device.type == "cpu":
         return Mpi(members)
-    from tp_workers.communicators.nccl import Nccl
+    from tp_workers.distributed.nccl import Nccl
 
     return Nccl(group, rank, Broadcast(members))

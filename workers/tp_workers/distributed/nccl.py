@@ -6,7 +6,7 @@ import torch
 from cupy.cuda import nccl
 from torch import Tensor
 
-from tp_workers.communicators import Board, Communicator, Group
+from tp_workers.distributed import Board, Communicator, Group
 
 _TYPES = {
     torch.bfloat16: nccl.NCCL_BFLOAT16,

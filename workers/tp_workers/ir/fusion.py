@@ -18,7 +18,7 @@ from tp_plugins.qserve_gemm import QServeGemm
 from tp_plugins.qserve_gemm.adapted import AdaptedQServeGemm
 from tp_plugins.quantize import Quantize
 from tp_plugins.rope import Rope
-from tp_workers.network import Network, Node
+from tp_workers.ir.graph import Network, Node
 
 # A rule gets two neighbours, of which the second alone reads the first's output. It returns what replaces them.
 Rule = Callable[[Node, Node], list[Node] | None]

@@ -9,9 +9,9 @@ import msgspec
 from tp_plugins.dora import Dora
 from tp_plugins.lora import Lora
 from tp_plugins.registry import AnyPlugin
-from tp_workers.communicators import Group
-from tp_workers.recipes import AnyRecipe
-from tp_workers.sources import Range
+from tp_workers.distributed import Group
+from tp_workers.weights.loaders import AnyRecipe
+from tp_workers.weights.sources import Range
 
 
 class AllReduce(msgspec.Struct, frozen=True, tag=True):

@@ -1,4 +1,4 @@
-"""The base of everything that crosses a rank's link."""
+"""The messages between the driver and the ranks, and the channel that carries them."""
 
 import msgspec
 

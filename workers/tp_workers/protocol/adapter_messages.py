@@ -7,7 +7,7 @@ from typing import Literal
 
 import msgspec
 
-from tp_workers.message import Message
+from tp_workers.protocol import Message
 
 # A `gain` is a DoRA `magnitude` that is already divided by its norm. `bias` and `weight` replace the model's own.
 Role = Literal["a", "b", "magnitude", "gain", "bias", "lora_bias", "weight", "token_rows"]

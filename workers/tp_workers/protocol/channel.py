@@ -8,8 +8,8 @@ from collections import deque
 import msgspec
 import zmq
 
-from tp_workers.messages import Command, Note, Reply
 from tp_workers.processes import machine
+from tp_workers.protocol.messages import Command, Note, Reply
 
 HEARTBEAT = 1.0  # seconds between the empty messages that say a rank's process still runs
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import msgspec
 
 from tp_plugins.batch import Sequences
-from tp_plugins.planning import Limits
-from tp_workers.adapter_messages import AdapterCommand, AdapterReply
-from tp_workers.message import Message
-from tp_workers.network import Shard
-from tp_workers.sources import Range
-from tp_workers.toolkit_messages import Done, ToolkitCommand
+from tp_plugins.metadata import Limits
+from tp_workers.ir.graph import Shard
+from tp_workers.protocol import Message
+from tp_workers.protocol.adapter_messages import AdapterCommand, AdapterReply
+from tp_workers.protocol.toolkit_messages import Done, ToolkitCommand
+from tp_workers.weights.sources import Range
+
+ROWS = 256  # that the LM head takes at a time, which bounds the memory of the logits
 
 
 class Note(Message, frozen=True):

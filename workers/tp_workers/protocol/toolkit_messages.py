@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import msgspec
 
-from tp_workers.communicators import Group
-from tp_workers.message import Message
-from tp_workers.network import Network, Site
-from tp_workers.recipes import AnyRecipe
-from tp_workers.sources import InlineTensor
+from tp_workers.distributed import Group
+from tp_workers.ir.graph import Network, Site
+from tp_workers.protocol import Message
+from tp_workers.weights.loaders import AnyRecipe
+from tp_workers.weights.sources import InlineTensor
 
 
 class Needs(msgspec.Struct, frozen=True):

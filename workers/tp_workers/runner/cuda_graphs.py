@@ -12,8 +12,8 @@ from torch import Tensor
 
 from tp_plugins.batch import Sequences
 from tp_plugins.launcher import Launcher
-from tp_plugins.planning import Capacity, Limits, Planner
-from tp_workers.engines import Program
+from tp_plugins.metadata import Capacity, Limits, Planner
+from tp_workers.backends import Program
 
 # Past the last size, a step's kernels take longer than launching them does.
 _DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)

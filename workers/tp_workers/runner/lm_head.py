@@ -16,17 +16,17 @@ from torch.nn import functional
 from tp_plugins.adapter_table import ModuleWeights
 from tp_plugins.batch import Batch, Sequences
 from tp_plugins.contract import Plugin, Tensors
-from tp_plugins.draw import Draw
 from tp_plugins.greedy import Pick, Summarise
 from tp_plugins.launcher import Launcher
-from tp_plugins.planning import Limits, Planner
-from tp_workers.communicators import Communicator
-from tp_workers.engines import Program
-from tp_workers.messages import Choice, Sampled, Step
-from tp_workers.sampling import choose, to_device
-from tp_workers.sources import Range
+from tp_plugins.metadata import Limits, Planner
+from tp_plugins.sampling import Draw
+from tp_plugins.tensors import to_device
+from tp_workers.backends import Program
+from tp_workers.distributed import Communicator
+from tp_workers.protocol.messages import ROWS, Choice, Sampled, Step
+from tp_workers.runner.sampler import choose
+from tp_workers.weights.sources import Range
 
-ROWS = 256  # at a time, which bounds the memory of the logits
 _PART = 4096
 
 

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from tp_plugins.attention import PagedAttention
 from tp_plugins.batch import Batch, Sequences
-from tp_plugins.planning import Capacity, Planner
-from tp_workers.engines import Program
-from tp_workers.network import Network, without_adapters
-from tp_workers.sampling import to_device
+from tp_plugins.metadata import Capacity, Planner
+from tp_plugins.tensors import to_device
+from tp_workers.backends import Program
+from tp_workers.ir.graph import Network, without_adapters
 
 
 def cut_after_last_attention(network: Network) -> tuple[Network, Network]:

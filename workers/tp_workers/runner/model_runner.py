@@ -12,16 +12,17 @@ from tp_plugins.batch import PAGE, Sequences
 from tp_plugins.errors import ConfigError
 from tp_plugins.fp8_gemm import has_fp8
 from tp_plugins.launcher import compiling
-from tp_plugins.planning import Planner
-from tp_workers import engines, memory
+from tp_plugins.metadata import Planner
+from tp_plugins.tensors import dtype_of
+from tp_workers import backends
 from tp_workers.adapters import AdapterStore
-from tp_workers.graphs import Graphs, decode_capacities
-from tp_workers.head import Head, HeadPrograms, Picks
-from tp_workers.long_steps import LongSteps
-from tp_workers.messages import Build, Memory, Step
-from tp_workers.network import Shard
-from tp_workers.recipes import Context
-from tp_workers.sources import dtype_of
+from tp_workers.ir.graph import Shard
+from tp_workers.protocol.messages import Build, Memory, Step
+from tp_workers.runner import memory
+from tp_workers.runner.cuda_graphs import Graphs, decode_capacities
+from tp_workers.runner.lm_head import Head, HeadPrograms, Picks
+from tp_workers.runner.long_steps import LongSteps
+from tp_workers.weights.loaders import Context
 
 
 def load_weights(shard: Shard, context: Context, progress: Callable[[int], None]) -> dict[str, Tensor]:
@@ -47,10 +48,10 @@ class Model:
         self._make_cache(1)
         self.adapters = AdapterStore(build, self._stored, context)
         self._planner = Planner(build.limits, self.adapters.table)
-        program = functools.partial(engines.build, build.engine, stored=self._stored, context=context)
+        program = functools.partial(backends.build, build.engine, stored=self._stored, context=context)
         self._body, plain, adapted = (program(shard.networks[name]) for name in ("body", "head", "adapted_head"))
         self._long: LongSteps | None = None
-        if not engines.builds_ahead(build.engine):
+        if not backends.builds_ahead(build.engine):
             capacities = decode_capacities(self._planner, build.limits)
             self._long = LongSteps(shard.networks["body"], program, self._planner, capacities)
         everyone = context.communicators[tuple(range(len(build.vocabulary)))]

@@ -3,20 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tp_plugins.contract import Tensors
-from tp_workers.messages import Choice
-
-
-def to_device(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Copy a list or array without waiting for the stream."""
-    host = torch.as_tensor(values, dtype=dtype)
-    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
+from tp_plugins.tensors import to_device
+from tp_workers.protocol.messages import Choice
 
 
 def choose(

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from tp_plugins.adapter_table import AdapterTable, ModuleWeights
 from tp_plugins.batch import Batch, Sequences
-from tp_plugins.planning import Limits, Planner
-from tp_workers import engines
+from tp_plugins.metadata import Limits, Planner
+from tp_workers import backends
 from tp_workers.adapters.base import dense_parts, inverse_norms
-from tp_workers.communicators import Communicator, Group
-from tp_workers.recipes import Context
-from tp_workers.sources import Files, InlineTensor
-from tp_workers.toolkit_messages import Done, Entry, Free, Gain, Needs, Put, Run, Stage, ToolkitCommand
+from tp_workers.distributed import Communicator, Group
+from tp_workers.protocol.toolkit_messages import Done, Entry, Free, Gain, Needs, Put, Run, Stage, ToolkitCommand
+from tp_workers.weights.loaders import Context
+from tp_workers.weights.sources import Files, InlineTensor
 
 _PROGRAMS = 256  # the most recently used are kept
 _NORM_ROWS = 4096  # of a weight at a time
@@ -34,7 +34,7 @@ class Workbench:
         self._weights: dict[str, Tensor] = {}
         self._pool: dict[int, Tensor] = {}
         self._values: ChainMap[str, Tensor] = ChainMap({}, self._weights)  # the first map lasts for one run
-        self._programs: OrderedDict[bytes, engines.Program] = OrderedDict()
+        self._programs: OrderedDict[bytes, backends.Program] = OrderedDict()
 
     def obey(self, command: ToolkitCommand) -> Done:
         match command:
@@ -82,13 +82,13 @@ class Workbench:
         values.clear()
         return done
 
-    def _program(self, engine: str, stage: Stage) -> engines.Program:
+    def _program(self, engine: str, stage: Stage) -> backends.Program:
         """An engine may rely on every shape and type, except the number of rows in the network's inputs."""
         network = stage.network
         read = {name: self._values.get(name) for node in network.nodes for name in node.inputs.values()}
         specs = [(x.shape[name in network.inputs :], str(x.dtype)) for name, x in read.items() if x is not None]
         key = msgspec.msgpack.encode((engine, network, [(tuple(shape), dtype) for shape, dtype in specs]))
-        program = self._programs.pop(key, None) or engines.build(engine, network, self._values, self._context)
+        program = self._programs.pop(key, None) or backends.build(engine, network, self._values, self._context)
         self._programs[key] = program
         if len(self._programs) > _PROGRAMS:
             self._programs.popitem(last=False)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import msgspec
 
 from tp_plugins.errors import ModelError
-from tp_workers.sources import Files
+from tp_workers.weights.sources import Files
 
 _BLOCK = 4 << 20  # small reads share a block, since an adapter has hundreds of tensors and each question takes 2 ms
 _LARGEST_READ = 32 << 20

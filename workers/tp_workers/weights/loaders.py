@@ -13,11 +13,12 @@ from torch.nn import functional
 from tp_plugins.contract import TensorSpec
 from tp_plugins.qserve_gemm.packing import pack, pack_groups
 from tp_plugins.quantize import FP8, GROUP, padded_depth
-from tp_workers.communicators import Communicator, Group
-from tp_workers.matrices.fp8 import Fp8Matrix
-from tp_workers.matrices.reading import Named
-from tp_workers.matrices.w4a8_files import AnyW4A8Matrix
-from tp_workers.sources import Files, Range, Slice, dtype_of
+from tp_plugins.tensors import dtype_of
+from tp_workers.distributed import Communicator, Group
+from tp_workers.weights.matrices.fp8 import Fp8Matrix
+from tp_workers.weights.matrices.reading import Named
+from tp_workers.weights.matrices.w4a8_files import AnyW4A8Matrix
+from tp_workers.weights.sources import Files, Range, Slice
 
 
 @dataclass(frozen=True)

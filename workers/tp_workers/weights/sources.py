@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tp_plugins.errors import ModelError
+from tp_plugins.tensors import bytes_of, dtype_of, name_of
 
 _CHUNK_BYTES = 32 << 20
 
@@ -29,19 +30,6 @@ class Range(msgspec.Struct, frozen=True, array_like=True):
 
     def scaled(self, factor: int) -> Range:
         return Range(self.start * factor, self.stop * factor)
-
-
-def dtype_of(name: str) -> torch.dtype:
-    return getattr(torch, name)
-
-
-def name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def bytes_of(tensor: Tensor) -> memoryview:
-    """The memory of a contiguous host tensor."""
-    return tensor.reshape(-1).view(torch.uint8).numpy().data
 
 
 class Files:

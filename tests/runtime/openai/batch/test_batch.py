@@ -9,10 +9,10 @@ from openai.types.chat import ChatCompletion
 
 from tests.support.batch_files import chat_line, completion_line, read_rows, texts, write_lines
 from tp_runtime import ConfigError, RankError, SamplingParams
-from tp_runtime.jobs.identity import Identity
-from tp_runtime.jobs.job import Job
-from tp_runtime.jobs.output import Output
-from tp_runtime.jobs.source import Source
+from tp_runtime.openai.batch.identity import Identity
+from tp_runtime.openai.batch.job import Job
+from tp_runtime.openai.batch.output import Output
+from tp_runtime.openai.batch.source import Source
 from tp_runtime.options import Options
 
 LINES = [

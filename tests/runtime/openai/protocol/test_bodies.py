@@ -7,9 +7,9 @@ import pytest
 from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 
-from tp_runtime.protocol.bodies import ChatBody, CompletionBody
-from tp_runtime.protocol.errors import ApiError
-from tp_runtime.protocol.parsing import MAX_DEPTH, parse_object
+from tp_runtime.openai.protocol.bodies import ChatBody, CompletionBody
+from tp_runtime.openai.protocol.errors import ApiError
+from tp_runtime.openai.protocol.parsing import MAX_DEPTH, parse_object
 
 USER = {"role": "user", "content": "Hi"}
 MINIMAL = {CompletionBody: {"prompt": "Hi"}, ChatBody: {"messages": [USER]}}

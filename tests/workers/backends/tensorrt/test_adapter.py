@@ -17,14 +17,14 @@ from tp_plugins.gemm import Gemm
 from tp_plugins.lora import Lora
 from tp_plugins.norm import RmsNorm
 from tp_plugins.registry import AnyPlugin
-from tp_workers.engines.tensorrt import adapter
-from tp_workers.engines.tensorrt.adapter import Wiring
-from tp_workers.engines.tensorrt.cutting import cut
-from tp_workers.engines.tensorrt.library import LOG, TYPES, trt
-from tp_workers.engines.tensorrt.lowering import define
-from tp_workers.engines.tensorrt.ports import TOKENS, Port
-from tp_workers.fusion import fuse
-from tp_workers.sources import dtype_of
+from tp_plugins.tensors import dtype_of
+from tp_workers.backends.tensorrt import adapter
+from tp_workers.backends.tensorrt.adapter import Wiring
+from tp_workers.backends.tensorrt.cutting import cut
+from tp_workers.backends.tensorrt.library import LOG, TYPES, trt
+from tp_workers.backends.tensorrt.lowering import define
+from tp_workers.backends.tensorrt.ports import TOKENS, Port
+from tp_workers.ir.fusion import fuse
 
 HALF = {"x": Port((TOKENS, 90), "float16"), "y": Port((TOKENS, 103), "float16")}
 LORA = Lora(0, (70, 33))

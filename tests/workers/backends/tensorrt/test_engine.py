@@ -14,13 +14,13 @@ from tp_plugins.contract import Plugin
 from tp_plugins.gemm import Gemm
 from tp_plugins.launcher import Launcher
 from tp_plugins.lora import Lora
-from tp_workers.engines import cpu, tensorrt
-from tp_workers.engines.tensorrt import execution, lowering
-from tp_workers.engines.tensorrt.ahead import needed_plans
-from tp_workers.engines.tensorrt.device import Branch
-from tp_workers.engines.tensorrt.library import PLUGIN_LAYERS
-from tp_workers.network import Network, Node
-from tp_workers.recipes import Context
+from tp_workers.backends import cpu, tensorrt
+from tp_workers.backends.tensorrt import execution, lowering
+from tp_workers.backends.tensorrt.ahead import needed_plans
+from tp_workers.backends.tensorrt.device import Branch
+from tp_workers.backends.tensorrt.library import PLUGIN_LAYERS
+from tp_workers.ir.graph import Network, Node
+from tp_workers.weights.loaders import Context
 
 PREFILL = Sequences(list(range(21)), [5, 14, 2], [0, 0, 0], [0, 1, 2], [[3], [1], [2]])
 DECODE = Sequences([7, 8, 9], [1, 1, 1], [5, 14, 2], [0, 1, 2], [[3], [1], [2]])

@@ -1,7 +1,7 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 
-from tp_workers.engines.tensorrt.store import Store
+from tp_workers.backends.tensorrt.store import Store
 
 
 def test_readers_beside_writers_see_a_whole_entry(tmp_path):

@@ -14,18 +14,18 @@ from tp_plugins.batch import Batch
 from tp_plugins.contract import Plugin, Tensors, TensorSpec
 from tp_plugins.epilogue import Epilogue
 from tp_plugins.launcher import Launcher
-from tp_workers.engines import Program
-from tp_workers.engines.tensorrt.cutting import cut
-from tp_workers.engines.tensorrt.device import Branch
-from tp_workers.engines.tensorrt.execution import Plans, Runner, allocate
-from tp_workers.engines.tensorrt.library import PLUGIN_LAYERS
-from tp_workers.engines.tensorrt.lowering import Segment, toolchain
-from tp_workers.engines.tensorrt.ports import Port
-from tp_workers.engines.walk import Walk
-from tp_workers.fusion import fuse
-from tp_workers.messages import Prebuilt
-from tp_workers.network import Network
-from tp_workers.recipes import Context
+from tp_workers.backends import Program
+from tp_workers.backends.eager import Walk
+from tp_workers.backends.tensorrt.cutting import cut
+from tp_workers.backends.tensorrt.device import Branch
+from tp_workers.backends.tensorrt.execution import Plans, Runner, allocate
+from tp_workers.backends.tensorrt.library import PLUGIN_LAYERS
+from tp_workers.backends.tensorrt.lowering import Segment, toolchain
+from tp_workers.backends.tensorrt.ports import Port
+from tp_workers.ir.fusion import fuse
+from tp_workers.ir.graph import Network
+from tp_workers.protocol.messages import Prebuilt
+from tp_workers.weights.loaders import Context
 
 launch = Plugin.start  # how a plugin runs between plans
 plans = functools.cache(Plans)  # a process is one rank

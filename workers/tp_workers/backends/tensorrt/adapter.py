@@ -19,11 +19,11 @@ from tp_plugins.adapter_table import AdapterTable
 from tp_plugins.batch import Batch, Sequences
 from tp_plugins.contract import Plugin, Tensors, TensorSpec
 from tp_plugins.errors import ConfigError
-from tp_plugins.planning import Limits, Planner
+from tp_plugins.metadata import Limits, Planner
 from tp_plugins.registry import AnyPlugin
-from tp_workers.engines.tensorrt.library import TYPES, trt
-from tp_workers.engines.tensorrt.ports import PROBES, TOKENS, Port
-from tp_workers.sources import dtype_of
+from tp_plugins.tensors import dtype_of
+from tp_workers.backends.tensorrt.library import TYPES, trt
+from tp_workers.backends.tensorrt.ports import PROBES, TOKENS, Port
 
 NAMESPACE = "tp_runtime"
 VERSION = "1"

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from tp_plugins.batch import PAGE
-from tp_workers.engines.tensorrt.cutting import cut
-from tp_workers.engines.tensorrt.execution import counts_by_profile
-from tp_workers.engines.tensorrt.library import PLUGIN_LAYERS
-from tp_workers.engines.tensorrt.lowering import Profile, Segment
-from tp_workers.engines.tensorrt.ports import TOKENS, Port, infer_ports
-from tp_workers.fusion import fuse
-from tp_workers.head import ROWS
-from tp_workers.messages import Build
+from tp_workers.backends.tensorrt.cutting import cut
+from tp_workers.backends.tensorrt.execution import counts_by_profile
+from tp_workers.backends.tensorrt.library import PLUGIN_LAYERS
+from tp_workers.backends.tensorrt.lowering import Profile, Segment
+from tp_workers.backends.tensorrt.ports import TOKENS, Port, infer_ports
+from tp_workers.ir.fusion import fuse
+from tp_workers.protocol.messages import ROWS, Build
 
 
 def needed_plans(build: Build) -> dict[str, tuple[Segment, Profile]]:

@@ -9,12 +9,12 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from tp_plugins.contract import MatrixProduct, Plugin
-from tp_workers.engines.tensorrt.library import TYPES
-from tp_workers.engines.tensorrt.lowering import Segment
-from tp_workers.engines.tensorrt.native import SplitGemm, is_native
-from tp_workers.engines.tensorrt.ports import Port, infer_ports
-from tp_workers.network import Network, Node
-from tp_workers.sources import dtype_of
+from tp_plugins.tensors import dtype_of
+from tp_workers.backends.tensorrt.library import TYPES
+from tp_workers.backends.tensorrt.lowering import Segment
+from tp_workers.backends.tensorrt.native import SplitGemm, is_native
+from tp_workers.backends.tensorrt.ports import Port, infer_ports
+from tp_workers.ir.graph import Network, Node
 
 
 def cut(network: Network, given: Mapping[str, Port], plugin_layers: bool) -> Network:

@@ -13,10 +13,10 @@ from torch import Tensor
 from tp_plugins.batch import Batch
 from tp_plugins.contract import Tensors, TensorSpec
 from tp_plugins.errors import RankError
-from tp_workers.engines.tensorrt import adapter, device
-from tp_workers.engines.tensorrt.library import JUST_IN_TIME, LOG, trt
-from tp_workers.engines.tensorrt.lowering import Profile, Segment, build_plan
-from tp_workers.engines.tensorrt.store import Store
+from tp_workers.backends.tensorrt import adapter, device
+from tp_workers.backends.tensorrt.library import JUST_IN_TIME, LOG, trt
+from tp_workers.backends.tensorrt.lowering import Profile, Segment, build_plan
+from tp_workers.backends.tensorrt.store import Store
 
 _ALIGNMENT = 256  # of every address that TensorRT is given
 # TensorRT-RTX compiles a kernel for each token count that it meets, so it is shown only these.

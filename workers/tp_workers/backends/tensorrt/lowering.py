@@ -13,13 +13,13 @@ from msgspec.structs import replace
 
 from tp_plugins.contract import Plugin
 from tp_plugins.gemm import Gemm
-from tp_workers.engines.tensorrt import adapter, device, native
-from tp_workers.engines.tensorrt.library import JUST_IN_TIME, LOG, TYPES, trt
-from tp_workers.engines.tensorrt.native import NATIVE, Definition, SplitGemm, is_native
-from tp_workers.engines.tensorrt.ports import Port, infer_ports
-from tp_workers.messages import Toolchain
-from tp_workers.network import Network, Node
-from tp_workers.sources import dtype_of
+from tp_plugins.tensors import dtype_of
+from tp_workers.backends.tensorrt import adapter, device, native
+from tp_workers.backends.tensorrt.library import JUST_IN_TIME, LOG, TYPES, trt
+from tp_workers.backends.tensorrt.native import NATIVE, Definition, SplitGemm, is_native
+from tp_workers.backends.tensorrt.ports import Port, infer_ports
+from tp_workers.ir.graph import Network, Node
+from tp_workers.protocol.messages import Toolchain
 
 
 class Profile(NamedTuple):

@@ -17,8 +17,8 @@ from tp_plugins.cast import Cast
 from tp_plugins.contract import Plugin, Specs, Tensors, TensorSpec
 from tp_plugins.gemm import Gemm
 from tp_plugins.matmul import MatMul
-from tp_workers.engines.tensorrt.library import JUST_IN_TIME, TYPES, trt
-from tp_workers.sources import dtype_of
+from tp_plugins.tensors import dtype_of
+from tp_workers.backends.tensorrt.library import JUST_IN_TIME, TYPES, trt
 
 Definition = Any  # trt.INetworkDefinition
 Operand = Any  # trt.ITensor

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from tp_plugins.contract import TensorSpec
-from tp_workers.network import AllGather, AllReduce, Network
-from tp_workers.sources import dtype_of, name_of
+from tp_plugins.tensors import dtype_of, name_of
+from tp_workers.ir.graph import AllGather, AllReduce, Network
 
 TOKENS = -1  # also TensorRT's mark for a dynamic dimension
 PROBES = (3, 67, 4099)  # token counts on both sides of those at which a plugin changes its kernel

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tp_plugins.quantize import GROUP, SMALLEST_MAXIMUM
-from tp_workers.matrices.w4a8 import PROTECTED, Rows, channel_grid, in_groups
+from tp_workers.weights.matrices.w4a8 import PROTECTED, Rows, channel_grid, in_groups
 
 _KEPT = (1.0, 0.94, 0.88, 0.82, 0.76, 0.7, 0.62, 0.54)  # the shares of a range that clipping tries
 _DAMPING = 0.05  # of the mean input energy; it keeps the fit from leaning on directions that the text hardly showed

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from tp_plugins.errors import ModelError
 from tp_plugins.quantize import FP8, FP8_MAX, SMALLEST_MAXIMUM, to_fp8
-from tp_workers.matrices.reading import Named
-from tp_workers.sources import Files, Range
+from tp_workers.weights.matrices.reading import Named
+from tp_workers.weights.sources import Files, Range
 
 # How the input is rounded: by a scale for each token, for each 128 of its values, by `input_scale`, or not at all.
 Activations = Literal["token", "group", "static", "none"]

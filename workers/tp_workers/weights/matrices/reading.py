@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from tp_plugins.errors import ModelError
-from tp_workers.sources import Files, Range, Slice, Source, dtype_of
+from tp_plugins.tensors import dtype_of
+from tp_workers.weights.sources import Files, Range, Slice, Source
 
 
 class Named(msgspec.Struct, frozen=True):

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from tp_plugins.quantize import GROUP, SMALLEST_MAXIMUM
-from tp_workers.matrices.reading import Named
-from tp_workers.sources import Files, Range
+from tp_workers.weights.matrices.reading import Named
+from tp_workers.weights.sources import Files, Range
 
 PROTECTED = 119  # the largest int8 weight before grouping, so that rounding to a group's step cannot overflow
 

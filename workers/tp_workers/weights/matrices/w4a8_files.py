@@ -12,9 +12,10 @@ from torch import Tensor
 from tp_plugins.errors import ModelError
 from tp_plugins.qserve_gemm.packing import TILE, unpack, unpack_qserve, unpermute_channels
 from tp_plugins.quantize import GROUP
-from tp_workers.matrices.reading import Named
-from tp_workers.matrices.w4a8 import Rows, Unrounded, W4A8Matrix, in_groups
-from tp_workers.sources import Files, Range, Slice, dtype_of
+from tp_plugins.tensors import dtype_of
+from tp_workers.weights.matrices.reading import Named
+from tp_workers.weights.matrices.w4a8 import Rows, Unrounded, W4A8Matrix, in_groups
+from tp_workers.weights.sources import Files, Range, Slice
 
 _SAMPLE_ROWS = 1024
 _CLEAR_LEAD = 2.5  # normal weights give about 9

@@ -1,0 +1,1 @@
+"""Models as graphs of plugins, and the rewrites that fuse them."""

@@ -1,0 +1,1 @@
+"""Runs a rank's shard: the forward pass, CUDA graphs, the LM head and sampling."""
