@@ -36,7 +36,7 @@ def main(model: Path, adapters: int = 10_000, shapes: int = 1):
         (narrow / "config.json").write_text(json.dumps(json.loads((model / "config.json").read_text()) | NARROW))
         tenants.mkdir()
         with LLM(narrow, load_format="dummy", engine="cpu", max_model_len=64, adapter_dir=tenants) as llm:
-            write_random_adapter(narrow / "first", llm._runtime.plan.builds[0].shard.sites, 0, 8, False)
+            write_random_adapter(narrow / "first", llm._engine.executor_config.ranks[0].shard.targets, 0, 8, False)
             config = json.loads((narrow / "first/adapter_config.json").read_text())
             folders = [tenants / f"tenant-{index}" for index in range(adapters)]
             for index, folder in enumerate(folders):

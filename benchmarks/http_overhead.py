@@ -53,7 +53,7 @@ def drive(url, workload, adapters, repeats):
 async def over_http(llm, pool, *job):
     """The client's figures, and the CPU seconds of the event loop and of the client."""
     same_ranks = object.__new__(AsyncLLM)
-    same_ranks._runtime = llm._runtime
+    same_ranks._engine = llm._engine
     server = listening.Server(same_ranks, Settings(base_names=["base"]))
     with listening.bind("127.0.0.1", 0) as listener:
         listener.listen(server.config.backlog)

@@ -25,9 +25,9 @@ def write_model(folder: Path, **changes: int) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     (shard,) = describe_shards(Checkpoint.open(folder, dummy=True), Options(), "cuda")
-    for number, site in enumerate(shard.sites):
-        weight = torch.full(site.shape, 0.01, dtype=torch.bfloat16)
-        save_file({f"{site.name}.weight": weight}, folder / f"model-{number:05}.safetensors")
+    for number, target in enumerate(shard.targets):
+        weight = torch.full(target.shape, 0.01, dtype=torch.bfloat16)
+        save_file({f"{target.name}.weight": weight}, folder / f"model-{number:05}.safetensors")
     return folder
 
 

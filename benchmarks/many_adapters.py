@@ -32,13 +32,13 @@ DISTINCT_FILES = 8  # the others are hard links to these, which the runtime cann
 random = np.random.default_rng(0)
 
 
-def write_adapters(folder, sites, names):
+def write_adapters(folder, targets, names):
     for kind in ("lora", "dora"):
         for index in range(2 + FIRST_USES):
-            write_random_adapter(folder / f"{kind}-{index}", sites, index, 16, kind == "dora")
+            write_random_adapter(folder / f"{kind}-{index}", targets, index, 16, kind == "dora")
     for index, name in enumerate(names):
         if index < DISTINCT_FILES:
-            write_random_adapter(folder / name, sites, index, 8, False, PROJECTIONS[:4])
+            write_random_adapter(folder / name, targets, index, 8, False, PROJECTIONS[:4])
         else:
             (folder / name).mkdir()
             for file in (folder / names[index % DISTINCT_FILES]).iterdir():
@@ -78,12 +78,12 @@ def first_use(llm, folder, kind, vocabulary):
 def serve(llm, names, clients, tokens_out, vocabulary):
     """Output tokens a second, and the share of requests whose adapter had to be brought to the GPU."""
     params = SamplingParams(max_tokens=tokens_out, temperature=0, ignore_eos=True)
-    residency = llm._runtime.replicas.coordinators[0].scheduler.residency
-    work, loads, start = prompts(len(names), vocabulary), residency.loads, time.perf_counter()
+    adapter_manager = llm._engine.core_client.cores[0].scheduler.adapter_manager
+    work, loads, start = prompts(len(names), vocabulary), adapter_manager.loads, time.perf_counter()
     with ThreadPoolExecutor(clients) as pool:
         answers = list(pool.map(lambda prompt, name: llm.generate([prompt], params, name)[0], work, names))
     rate = sum(len(answer.token_ids) for answer in answers) / (time.perf_counter() - start)
-    return rate, (residency.loads - loads) / len(names)
+    return rate, (adapter_manager.loads - loads) / len(names)
 
 
 def bring_in(llm, names):
@@ -95,17 +95,18 @@ def main(
     tokens_out: int = CHAT.tokens_out,
 ):  # fmt: skip
     checkpoint = Checkpoint.open(model, dummy=True)
-    sites, vocabulary = describe_shards(checkpoint, Options(), "cpu")[0].sites, checkpoint.config.vocab_size
+    targets, vocabulary = describe_shards(checkpoint, Options(), "cpu")[0].targets, checkpoint.config.vocab_size
     names, odds = [f"tenant-{index}" for index in range(adapters)], 1 / np.arange(1, adapters + 1)
     drawn, earlier = (random.choice(names, count, p=odds / odds.sum()).tolist() for count in (requests, 50 * pool))
     distinct = list(dict.fromkeys(drawn))
-    each = 8 * sum(sum(site.shape) for site in sites if site.name.endswith(PROJECTIONS[:4]))  # values
+    each = 8 * sum(sum(target.shape) for target in targets if target.name.endswith(PROJECTIONS[:4]))  # values
 
     with tempfile.TemporaryDirectory(prefix="tp-runtime-") as folder, ThreadPoolExecutor(1) as writer:
 
-        def start(slots):
+        def start(adapter_slots):
             return LLM(
-                model, load_format="dummy", adapter_dir=folder, max_loras=slots, adapter_gpu_bytes=slots * each * 4,
+                model, load_format="dummy", adapter_dir=folder, max_loras=adapter_slots,
+                adapter_gpu_bytes=adapter_slots * each * 4,
                 max_num_seqs=clients, max_model_len=512, enable_prefix_caching=False, progress=False,
             )  # fmt: skip
 
@@ -115,7 +116,7 @@ def main(
             assert misses == 0
             return rate
 
-        writing = writer.submit(write_adapters, Path(folder), sites, names)
+        writing = writer.submit(write_adapters, Path(folder), targets, names)
         with start(pool) as llm:
             writing.result()
             for kind in ("lora", "dora"):

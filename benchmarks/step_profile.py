@@ -19,12 +19,12 @@ import torch
 from msgspec.structs import replace
 
 from tp_plugins.adapter_table import AdapterTable, ModuleWeights
-from tp_plugins.batch import PAGE, Batch, Sequences
+from tp_plugins.batch import BLOCK_SIZE, ForwardBatch, Sequences
 from tp_plugins.launcher import compiling
-from tp_plugins.metadata import Planner
+from tp_plugins.metadata import MetadataBuilder
 from tp_plugins.tensors import dtype_of
 from tp_runtime.checkpoints import Checkpoint
-from tp_runtime.loader.executor_config import make_plan
+from tp_runtime.loader.executor_config import make_executor_config
 from tp_runtime.options import Options
 from tp_workers import backends
 from tp_workers.distributed import Communicator
@@ -40,49 +40,55 @@ class Rig:
         checkpoint = Checkpoint.open(model, dummy=True)
         config = replace(checkpoint.config, num_hidden_layers=layers or checkpoint.config.num_hidden_layers)
         self.layers = config.num_hidden_layers
-        plan = make_plan(dataclasses.replace(checkpoint, config=config), Options.parse(options), "cuda")
-        self.build, self.device = plan.builds[0], device
+        executor_config = make_executor_config(
+            dataclasses.replace(checkpoint, config=config), Options.parse(options), "cuda"
+        )
+        self.build, self.device = executor_config.ranks[0], device
         self.context = Context(device, Files(), defaultdict(Communicator))
-        self.table = AdapterTable(self.build.slots, len(self.build.shard.sites), self.build.max_lora_rank, device)
+        self.table = AdapterTable(self.build.max_loras, len(self.build.shard.targets), self.build.max_lora_rank, device)
         self.stored: dict[str, torch.Tensor] = {}
-        self.body = backends.build(self.build.engine, self.build.shard.networks["body"], self.stored, self.context)
+        self.body = backends.build(self.build.engine, self.build.shard.graphs["body"], self.stored, self.context)
 
     def load(self, blocks: int, adapters: int, rank: int) -> None:
         shard, cache = self.build.shard, self.build.shard.cache
         self.stored |= load_weights(shard, self.context, lambda loaded: None)
         for name in cache.names:
-            self.stored[name] = self._random(blocks, cache.kv_heads, PAGE, cache.head_dim).to(dtype_of(cache.dtype))
-        for slot in range(1, adapters + 1):
+            self.stored[name] = self._random(blocks, cache.kv_heads, BLOCK_SIZE, cache.head_dim).to(
+                dtype_of(cache.dtype)
+            )
+        for adapter_slot in range(1, adapters + 1):
             weights = {
                 module: ModuleWeights(
-                    a=self._random(rank, len(site.columns) if site.columns else site.shape[1]),
-                    b=self._random(len(site.rows), rank),
-                    gain=torch.ones(len(site.rows), device=self.device),
+                    a=self._random(rank, len(target.columns) if target.columns else target.shape[1]),
+                    b=self._random(len(target.rows), rank),
+                    gain=torch.ones(len(target.rows), device=self.device),
                 )
-                for module, site in enumerate(shard.sites[:-1])
-                if site.kind == "linear"
+                for module, target in enumerate(shard.targets[:-1])
+                if target.kind == "linear"
             }
-            self.table.assign(slot, weights)
+            self.table.assign(adapter_slot, weights)
 
-    def batch(self, step: str, adapters: int) -> Batch:
+    def batch(self, step: str, adapters: int) -> ForwardBatch:
         count, tokens, context = parse_step(step)
-        each = -(-(context + tokens) // PAGE)
+        each = -(-(context + tokens) // BLOCK_SIZE)
         sequences = Sequences(
             tokens=torch.randint(1000, (count * tokens,)).tolist(),
             counts=[tokens] * count,
             starts=[context] * count,
-            slots=sorted(index % adapters + 1 if adapters else 0 for index in range(count)),
+            adapter_slots=sorted(index % adapters + 1 if adapters else 0 for index in range(count)),
             blocks=[list(range(index * each, (index + 1) * each)) for index in range(count)],
         )
-        planner = Planner(self.build.limits, self.table)
-        return planner.plan(sequences, planner.capacity(count, prefill=False) if tokens == 1 else None)
+        metadata_builder = MetadataBuilder(self.build.limits, self.table)
+        return metadata_builder.build(
+            sequences, metadata_builder.capacity(count, prefill=False) if tokens == 1 else None
+        )
 
-    def compile(self, batches: list[Batch]) -> None:
+    def compile(self, batches: list[ForwardBatch]) -> None:
         with compiling(batches[0].launcher) as compiler:
             for batch in batches:
                 self.body(dataclasses.replace(batch, launcher=compiler), batch.tokens)
 
-    def capture(self, batch: Batch) -> torch.cuda.CUDAGraph:
+    def capture(self, batch: ForwardBatch) -> torch.cuda.CUDAGraph:
         self.body(batch, batch.tokens)
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin()
@@ -99,7 +105,7 @@ def parse_step(step: str) -> tuple[int, ...]:
 
 
 def blocks_for(steps: list[str]) -> int:
-    return max(count * -(-(context + tokens) // PAGE) for count, tokens, context in map(parse_step, steps))
+    return max(count * -(-(context + tokens) // BLOCK_SIZE) for count, tokens, context in map(parse_step, steps))
 
 
 def microseconds(run: Callable[[], None], repeats: int = 9) -> float:

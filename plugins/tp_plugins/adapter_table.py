@@ -64,35 +64,35 @@ class AdapterTable:
     Slot 0 is the base model and stays empty. The table keeps the tensors that it points to alive.
     """
 
-    def __init__(self, slots: int, modules: int, max_rank: int, device: torch.device) -> None:
+    def __init__(self, adapter_slots: int, modules: int, max_rank: int, device: torch.device) -> None:
         self.modules = max(modules, 1)
         self.max_rank = -(-max(max_rank, 1) // GENERAL_BLOCK) * GENERAL_BLOCK
-        self.entries = torch.zeros(slots + 1, self.modules, FIELDS, dtype=torch.int64, device=device)
-        self.ranks = [0] * (slots + 1)  # each slot's largest
+        self.entries = torch.zeros(adapter_slots + 1, self.modules, FIELDS, dtype=torch.int64, device=device)
+        self.ranks = [0] * (adapter_slots + 1)  # each slot's largest
         self.general: set[int] = set()  # the slots with a shift or more than USUAL_RANK
         self.heads: dict[int, ModuleWeights] = {}  # the slots that adapt the last module, which in a model is the head
         self._weights: list[Mapping[int, ModuleWeights]] = [{} for _ in self.ranks]
 
-    def assign(self, slot: int, weights: Mapping[int, ModuleWeights]) -> None:
+    def assign(self, adapter_slot: int, weights: Mapping[int, ModuleWeights]) -> None:
         """Point a slot at new weights, by module number, in the order of the current stream."""
         entries = np.zeros((self.modules, FIELDS), np.int64)
         for number, module in weights.items():
             entries[number] = module.entry()
-        self.install(slot, weights, entries)
+        self.install(adapter_slot, weights, entries)
 
-    def install(self, slot: int, weights: Mapping[int, ModuleWeights], entries: NDArray[np.int64]) -> None:
+    def install(self, adapter_slot: int, weights: Mapping[int, ModuleWeights], entries: NDArray[np.int64]) -> None:
         """`assign`, for a caller that has the entries already."""
         host = torch.empty(entries.shape, dtype=torch.int64, pin_memory=self.entries.is_cuda)
         host.numpy()[:] = entries
-        self.entries[slot].copy_(host, non_blocking=True)
-        self.ranks[slot] = int(entries[:, RANK].max())
-        self._weights[slot] = weights
-        self.general.discard(slot)
-        if self.ranks[slot] > USUAL_RANK or entries[:, SHIFT].any():
-            self.general.add(slot)
-        self.heads.pop(slot, None)
+        self.entries[adapter_slot].copy_(host, non_blocking=True)
+        self.ranks[adapter_slot] = int(entries[:, RANK].max())
+        self._weights[adapter_slot] = weights
+        self.general.discard(adapter_slot)
+        if self.ranks[adapter_slot] > USUAL_RANK or entries[:, SHIFT].any():
+            self.general.add(adapter_slot)
+        self.heads.pop(adapter_slot, None)
         if self.modules - 1 in weights:
-            self.heads[slot] = weights[self.modules - 1]
+            self.heads[adapter_slot] = weights[self.modules - 1]
 
-    def get(self, slot: int, module: int) -> ModuleWeights:
-        return self._weights[slot].get(module, _UNADAPTED)
+    def get(self, adapter_slot: int, module: int) -> ModuleWeights:
+        return self._weights[adapter_slot].get(module, _UNADAPTED)

@@ -11,7 +11,7 @@ from torch import Tensor
 from tp_plugins.adapter_table import GENERAL_BLOCK, USUAL_RANK, AdapterTable
 from tp_plugins.launcher import MULTIPROCESSORS, Launcher
 
-PAGE = 64  # tokens in one block of the KV cache
+BLOCK_SIZE = 64  # tokens in one block of the KV cache
 QUERY_BLOCK = 64  # queries in one item of prefill attention
 FLAGS = MULTIPROCESSORS, 32  # a cache line for each
 
@@ -22,8 +22,8 @@ class Span:
 
     rows: slice
     start: int
-    slot: int
-    blocks: list[int]
+    adapter_slot: int
+    block_table: list[int]
 
 
 class Sequences(msgspec.Struct, frozen=True, array_like=True):
@@ -33,20 +33,22 @@ class Sequences(msgspec.Struct, frozen=True, array_like=True):
     """
 
     tokens: list[int]  # -1 - i stands for the i-th token that the previous step sampled
-    counts: list[int]
-    starts: list[int]  # the position of each sequence's first token here
-    slots: list[int]
-    blocks: list[list[int]]  # empty for a network without attention
+    query_lens: list[int]
+    num_computed_tokens: list[int]  # the position of each sequence's first token here
+    adapter_slots: list[int]
+    block_tables: list[list[int]]  # empty for a graph without attention
 
     def spans(self) -> Iterator[Span]:
         row = 0
-        for count, start, slot, blocks in zip(self.counts, self.starts, self.slots, self.blocks, strict=True):
-            yield Span(slice(row, row + count), start, slot, blocks)
+        for count, start, adapter_slot, blocks in zip(
+            self.query_lens, self.num_computed_tokens, self.adapter_slots, self.block_tables, strict=True
+        ):
+            yield Span(slice(row, row + count), start, adapter_slot, blocks)
             row += count
 
 
 @dataclass(frozen=True)
-class Batch:
+class ForwardBatch:
     """A batch as references read it (`sequences`) and as kernels do (int32 tensors on the device).
 
     Work lists have a fixed length under a CUDA graph; unused items are zero.
@@ -60,17 +62,17 @@ class Batch:
 
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens]
-    slots: Tensor  # [tokens]
-    cache_rows: Tensor  # [tokens] block * PAGE + offset
+    adapter_slots: Tensor  # [tokens]
+    slot_mapping: Tensor  # [tokens] block * BLOCK_SIZE + offset
     tiles: Tensor  # [n, 4] first row, rows, slot, unused
     shrinks: Tensor  # [n, 4] first row, rows, slot, first rank; the first item holds only the number of items
     decodes: Tensor  # [n, 8] row, context length, offset in `blocks`, split, splits, unused
     prefills: Tensor  # [n, 4] first row, rows, first position, offset in `blocks`
-    blocks: Tensor  # every sequence's block numbers
+    block_table: Tensor  # every sequence's block numbers
 
-    previous: Tensor  # the tokens that the previous step sampled
+    prev_sampled_token_ids: Tensor  # the tokens that the previous step sampled
     counters: Tensor  # zeros; a kernel that counts in them sets them back
-    flags: Tensor  # FLAGS; likewise zeros, with which a product's warps signal to each other
+    flags: Tensor  # FLAGS; likewise zeros, with which a GEMM's warps signal to each other
 
     @property
     def decoding(self) -> bool:

@@ -10,7 +10,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from tp_plugins.batch import Batch
+from tp_plugins.batch import ForwardBatch
 
 
 @dataclass(frozen=True)
@@ -50,15 +50,15 @@ class Plugin(msgspec.Struct, frozen=True, tag=True):
     def outputs(self, inputs: Specs) -> tuple[TensorSpec, ...]:
         raise NotImplementedError
 
-    def workspace(self, batch: Batch, inputs: Specs) -> int:
+    def workspace(self, batch: ForwardBatch, inputs: Specs) -> int:
         """Bytes of scratch memory that `launch` needs."""
         return 0
 
-    def reference(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
+    def reference(self, batch: ForwardBatch, inputs: Tensors) -> tuple[Tensor, ...]:
         """The result in plain PyTorch. The CPU engine runs this, and the kernels are tested against it."""
         raise NotImplementedError
 
-    def launch(self, batch: Batch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
+    def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
         """Enqueue the kernels on the current stream.
 
         A CUDA graph replays them for other batches, so only the batch's device tensors may decide the result.
@@ -66,7 +66,10 @@ class Plugin(msgspec.Struct, frozen=True, tag=True):
         raise NotImplementedError
 
     def start(
-        self, batch: Batch, inputs: Tensors, allocate: Callable[[TensorSpec, torch.device], Tensor] = TensorSpec.empty
+        self,
+        batch: ForwardBatch,
+        inputs: Tensors,
+        allocate: Callable[[TensorSpec, torch.device], Tensor] = TensorSpec.empty,
     ) -> tuple[Tensor, ...]:
         """Allocate and launch. Gives the outputs, then the workspace, which an engine holds while kernels overlap."""
         device = batch.tokens.device
@@ -76,12 +79,12 @@ class Plugin(msgspec.Struct, frozen=True, tag=True):
         self.launch(batch, inputs, outputs, workspace)
         return *outputs, workspace
 
-    def run(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
+    def run(self, batch: ForwardBatch, inputs: Tensors) -> tuple[Tensor, ...]:
         """The outputs of `start`."""
         return self.start(batch, inputs)[:-1]
 
 
-class MatrixProduct(Plugin, frozen=True, kw_only=True):
+class BaseGemm(Plugin, frozen=True, kw_only=True):
     """A plugin that multiplies by a stored weight of shape [N, K].
 
     With `partials`, it may return [tokens, splits, N] for the epilogue to sum. That shape is also a promise: the last
@@ -91,5 +94,5 @@ class MatrixProduct(Plugin, frozen=True, kw_only=True):
     partials: bool = False
 
     def dense_rows(self, inputs: Tensors, start: int, stop: int) -> Tensor:
-        """Rows of the weight that the product really uses, as floats. DoRA takes its norms from these."""
+        """Rows of the weight that the GEMM really uses, as floats. DoRA takes its norms from these."""
         raise NotImplementedError

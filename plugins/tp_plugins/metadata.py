@@ -10,11 +10,11 @@ import torch
 from numpy.typing import NDArray
 
 from tp_plugins.adapter_table import GENERAL_BLOCK, AdapterTable
-from tp_plugins.batch import FLAGS, PAGE, QUERY_BLOCK, Batch, Sequences
+from tp_plugins.batch import BLOCK_SIZE, FLAGS, QUERY_BLOCK, ForwardBatch, Sequences
 from tp_plugins.launcher import Launcher
 
 _MAX_SPLITS = 32
-_PER_TOKEN = ("tokens", "positions", "slots", "cache_rows")
+_PER_TOKEN = ("tokens", "positions", "adapter_slots", "slot_mapping")
 _Lists = dict[str, NDArray[np.int32]]
 
 
@@ -52,7 +52,7 @@ class Limits:
     kv_heads: int = 1
 
 
-class Planner:
+class MetadataBuilder:
     """Owns the device memory of batches. Planning a batch overwrites the one before, in stream order."""
 
     def __init__(self, limits: Limits, adapters: AdapterTable) -> None:
@@ -67,9 +67,13 @@ class Planner:
         words = 4 * limits.tokens + 4 * tiles * (1 + adapters.max_rank // GENERAL_BLOCK) + 64
         words += 8 * largest.decodes + 4 * largest.prefills + limits.sequences * limits.blocks_each
         self._buffer = self._zeros(words)
-        self.previous = self._zeros(limits.sequences)
+        self.prev_sampled_token_ids = self._zeros(limits.sequences)
         counters = self._zeros(largest.decodes * limits.kv_heads)
-        self._state = {"previous": self.previous, "counters": counters, "flags": self._zeros(*FLAGS)}
+        self._state = {
+            "prev_sampled_token_ids": self.prev_sampled_token_ids,
+            "counters": counters,
+            "flags": self._zeros(*FLAGS),
+        }
         self._views: dict[Capacity, dict[str, torch.Tensor]] = {}
 
     def capacity(self, tokens: int, prefill: bool) -> Capacity:
@@ -82,7 +86,7 @@ class Planner:
         prefills = min(tokens // 2, sequences + tokens // QUERY_BLOCK) if prefill else 0
         return Capacity(tokens, tiles, shrinks, decodes, prefills)
 
-    def plan(self, sequences: Sequences, capacity: Capacity | None = None) -> Batch:
+    def build(self, sequences: Sequences, capacity: Capacity | None = None) -> ForwardBatch:
         """Lay the batch out in `capacity`, or in exactly the room that it needs."""
         tile = tile_size(capacity.tokens if capacity else len(sequences.tokens))
         lists = self._lists(sequences, tile)
@@ -90,7 +94,7 @@ class Planner:
             views = self._lay_out(Capacity(*(len(lists[name]) for name in Capacity.__annotations__)))
         else:
             views = self._views.get(capacity) or self._views.setdefault(capacity, self._lay_out(capacity))
-        words = int(views["blocks"].storage_offset()) + len(lists["blocks"])
+        words = int(views["block_table"].storage_offset()) + len(lists["block_table"])
         host = torch.empty(words, dtype=torch.int32, pin_memory=self._buffer.is_cuda)
         packed = host.numpy()
         packed.fill(0)
@@ -100,8 +104,8 @@ class Planner:
             offset = int(views[name].storage_offset())
             packed[offset : offset + values.size] = values.ravel()
         self._buffer[:words].copy_(host, non_blocking=True)
-        general = not self.adapters.general.isdisjoint(sequences.slots)
-        return Batch(sequences, self.adapters, self.launcher, tile, general, **views, **self._state)
+        general = not self.adapters.general.isdisjoint(sequences.adapter_slots)
+        return ForwardBatch(sequences, self.adapters, self.launcher, tile, general, **views, **self._state)
 
     def _zeros(self, *shape: int) -> torch.Tensor:
         return torch.zeros(shape, dtype=torch.int32, device=self._device)
@@ -112,21 +116,23 @@ class Planner:
             size = shape[0] * (shape[1] if len(shape) > 1 else 1)
             views[name] = self._buffer[offset : offset + size].view(shape)
             offset += -(-size // 4) * 4  # Triton compiles another kernel for an address off a 16-byte boundary
-        return views | {"blocks": self._buffer[offset:]}
+        return views | {"block_table": self._buffer[offset:]}
 
     def _lists(self, sequences: Sequences, tile: int) -> _Lists:
-        counts, starts = np.array(sequences.counts, np.int32), np.array(sequences.starts, np.int32)
+        counts, starts = np.array(sequences.query_lens, np.int32), np.array(sequences.num_computed_tokens, np.int32)
         firsts = np.cumsum(counts) - counts
         positions = np.arange(len(sequences.tokens)) + np.repeat(starts - firsts, counts)
-        slots = np.repeat(np.array(sequences.slots, np.int32), counts)
-        blocks = np.fromiter(itertools.chain.from_iterable(sequences.blocks), np.int32)
-        lists = {"tokens": np.array(sequences.tokens, np.int32), "positions": positions, "slots": slots}
-        lists |= {"blocks": blocks} | self._adapter_lists(slots, tile)
+        adapter_slots = np.repeat(np.array(sequences.adapter_slots, np.int32), counts)
+        blocks = np.fromiter(itertools.chain.from_iterable(sequences.block_tables), np.int32)
+        lists = {"tokens": np.array(sequences.tokens, np.int32), "positions": positions, "adapter_slots": adapter_slots}
+        lists |= {"block_table": blocks} | self._adapter_lists(adapter_slots, tile)
         if not len(blocks):
-            return lists | dict.fromkeys(("cache_rows", "decodes", "prefills"), blocks)
-        sizes = np.fromiter(map(len, sequences.blocks), np.int32)
+            return lists | dict.fromkeys(("slot_mapping", "decodes", "prefills"), blocks)
+        sizes = np.fromiter(map(len, sequences.block_tables), np.int32)
         offsets = np.cumsum(sizes) - sizes
-        lists["cache_rows"] = blocks[np.repeat(offsets, counts) + positions // PAGE] * PAGE + positions % PAGE
+        lists["slot_mapping"] = (
+            blocks[np.repeat(offsets, counts) + positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
+        )
         one = counts == 1
         lists["decodes"] = self._decodes(firsts[one], starts[one] + 1, offsets[one])
         prefills = [
@@ -137,19 +143,22 @@ class Planner:
         prefills.sort(key=lambda item: -item[2])  # the longest first, so that the last wave is short
         return lists | {"prefills": np.array(prefills, np.int32)}
 
-    def _adapter_lists(self, slots: NDArray[np.int32], tile: int) -> _Lists:
-        edges = [*np.flatnonzero(np.diff(slots, prepend=-1)).tolist(), len(slots)]
+    def _adapter_lists(self, adapter_slots: NDArray[np.int32], tile: int) -> _Lists:
+        edges = [*np.flatnonzero(np.diff(adapter_slots, prepend=-1)).tolist(), len(adapter_slots)]
         tiles, shrinks = [], []
         for first, end in itertools.pairwise(edges):
-            slot = int(slots[first])
+            adapter_slot = int(adapter_slots[first])
             for row in range(first, end, tile):
                 rows = min(tile, end - row)
-                tiles.append((row, rows, slot, 0))
-                shrinks += [(row, rows, slot, rank) for rank in range(0, self.adapters.ranks[slot], GENERAL_BLOCK)]
+                tiles.append((row, rows, adapter_slot, 0))
+                shrinks += [
+                    (row, rows, adapter_slot, rank)
+                    for rank in range(0, self.adapters.ranks[adapter_slot], GENERAL_BLOCK)
+                ]
         return {"tiles": np.array(tiles, np.int32), "shrinks": np.array([(len(shrinks), 0, 0, 0), *shrinks], np.int32)}
 
     def _decodes(self, rows: NDArray, lengths: NDArray, offsets: NDArray) -> NDArray[np.int32]:
-        span = max(PAGE, -(-int(lengths.sum()) // self._split_target))
+        span = max(BLOCK_SIZE, -(-int(lengths.sum()) // self._split_target))
         splits = np.minimum(-(-lengths // span), _MAX_SPLITS)
         items = np.zeros((len(rows), 8), np.int32)
         items[:, 0], items[:, 1], items[:, 2], items[:, 4] = rows, lengths, offsets, splits

@@ -60,8 +60,8 @@ def only_if(mask: tl.tensor, condition: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def table_entry(table: tl.tensor, slot: tl.tensor, module: tl.tensor, MODULES: tl.constexpr) -> tl.tensor:
-    return table + (slot * MODULES + module) * FIELDS
+def table_entry(table: tl.tensor, adapter_slot: tl.tensor, module: tl.tensor, MODULES: tl.constexpr) -> tl.tensor:
+    return table + (adapter_slot * MODULES + module) * FIELDS
 
 
 @triton.jit

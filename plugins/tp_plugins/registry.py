@@ -1,4 +1,4 @@
-"""Every plugin that a network may hold. A new plugin adds one line here."""
+"""Every plugin that a graph may hold. A new plugin adds one line here."""
 
 from tp_plugins.activation import SiluMul
 from tp_plugins.add import Add
@@ -11,7 +11,7 @@ from tp_plugins.embedding import Embedding
 from tp_plugins.epilogue import Epilogue
 from tp_plugins.fp8_gemm import Fp8Gemm
 from tp_plugins.gemm import Gemm
-from tp_plugins.greedy import Pick, Summarise
+from tp_plugins.greedy import ArgmaxReduce, PartialArgmax
 from tp_plugins.lora import Lora
 from tp_plugins.matmul import MatMul
 from tp_plugins.norm import RmsNorm
@@ -19,7 +19,7 @@ from tp_plugins.qserve_gemm import QServeGemm
 from tp_plugins.qserve_gemm.adapted import AdaptedQServeGemm
 from tp_plugins.quantize import Dequantize, Quantize
 from tp_plugins.rope import Rope
-from tp_plugins.sampling import Draw
+from tp_plugins.sampling import TopKTopPSample
 
 AnyPlugin = (
     AdaptedQServeGemm
@@ -29,7 +29,7 @@ AnyPlugin = (
     | Columns
     | Dequantize
     | Dora
-    | Draw
+    | TopKTopPSample
     | Embedding
     | Epilogue
     | Fp8Gemm
@@ -37,12 +37,12 @@ AnyPlugin = (
     | Lora
     | MatMul
     | PagedAttention
-    | Pick
+    | ArgmaxReduce
     | QServeGemm
     | Quantize
     | RmsNorm
     | Rope
     | SiluMul
-    | Summarise
+    | PartialArgmax
     | Zeros
 )  # fmt: skip

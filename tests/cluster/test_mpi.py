@@ -50,9 +50,9 @@ def test_batch_with_a_rank_that_cannot_see_the_files(sandbox, zoo, tiny_llm, tmp
 
 def test_an_error_on_one_rank_ends_all_of_them_with_the_cause(sandbox, zoo):
     faulty = (
-        "from tp_workers.runner.model_runner import Model; from tp_runtime.cli import main\n"
+        "from tp_workers.runner.model_runner import ModelRunner; from tp_runtime.cli import main\n"
         "def step(*_): raise OSError('the card fell off the bus')\n"
-        "Model.step = step; main()"
+        "ModelRunner.step = step; main()"
     )
     arguments = ["generate", zoo.model("llama"), "--prompt", "Hello", "--launcher", "mpi"]
     ranks = ["-n", 1, *CLI, *arguments, ":", "-n", 1, sys.executable, "-c", faulty, *arguments]

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from tests.support.faults import PHASES, running, sabotage, strike, workload
 from tp_runtime import LLM, RankError, SamplingParams, TpRuntimeError
-from tp_runtime.frontend.output_processor import Answer
-from tp_workers.protocol.messages import Step
+from tp_runtime.frontend.output_processor import OutputProcessor
+from tp_workers.protocol.messages import SchedulerOutput
 
 pytestmark = pytest.mark.timeout(600)
 ADAPTERS = ["lora", "dora"]
@@ -20,7 +20,7 @@ POISON = [290, 291, 292]
 
 
 def poisoned(command):
-    return isinstance(command, Step) and set(POISON) <= set(command.sequences.tokens)
+    return isinstance(command, SchedulerOutput) and set(POISON) <= set(command.sequences.tokens)
 
 
 def load_adapters(llm, zoo):
@@ -41,28 +41,28 @@ def llm(shared, zoo):
 
 
 @pytest.fixture
-def coordinator(llm):
-    return llm._runtime.replicas.coordinators[0]
+def core(llm):
+    return llm._engine.core_client.cores[0]
 
 
 @pytest.mark.parametrize("rank", [0, 1])
 @pytest.mark.parametrize("phase", PHASES)
-def test_a_killed_rank_changes_no_answer(llm, coordinator, tiny_llm, phase, rank, caplog):
-    salt, before, restarts = len(phase) + 20 * rank, llm.ranks(), coordinator.restarts
+def test_a_killed_rank_changes_no_answer(llm, core, tiny_llm, phase, rank, caplog):
+    salt, before, restarts = len(phase) + 20 * rank, llm.ranks(), core.restarts
     with sabotage(PHASES[phase], lambda: strike(llm, rank), rank):
         answers = workload(llm, ADAPTERS, salt)
     assert answers == workload(tiny_llm, ADAPTERS, salt)
-    assert coordinator.restarts == restarts + 1
+    assert core.restarts == restarts + 1
     assert f"because rank {rank} (pid {before[rank].pid} on {before[rank].node}) died" in caplog.text
     assert not running(info.pid for info in before)
 
 
-def test_the_watchdog_names_and_replaces_a_stopped_rank(llm, coordinator, tiny_llm, monkeypatch, caplog):
-    before, patient = llm.ranks(), coordinator._options
+def test_the_watchdog_names_and_replaces_a_stopped_rank(llm, core, tiny_llm, monkeypatch, caplog):
+    before, patient = llm.ranks(), core._options
 
     def stop():
         strike(llm, 1, signal.SIGSTOP)
-        monkeypatch.setattr(coordinator, "_options", replace(patient, step_timeout=3.0))
+        monkeypatch.setattr(core, "_options", replace(patient, step_timeout=3.0))
 
     with sabotage(PHASES["decode"], stop, rank=1):
         answers = workload(llm, ADAPTERS)
@@ -73,7 +73,7 @@ def test_the_watchdog_names_and_replaces_a_stopped_rank(llm, coordinator, tiny_l
 
 def test_a_request_that_keeps_killing_ranks_fails_alone(llm, tiny_llm):
     prompts, results = [POISON, [1, 2, 3], [4, 5]], {}
-    runtime = llm._runtime
+    runtime = llm._engine
     requests = [
         runtime.request(prompt, GREEDY, None, lambda result, index=index: results.update({index: result}))
         for index, prompt in enumerate(prompts)
@@ -88,28 +88,33 @@ def test_a_request_that_keeps_killing_ranks_fails_alone(llm, tiny_llm):
 
 
 @pytest.mark.parametrize("method", ["scored", "generated", "finished"])
-def test_an_exception_in_a_listener_fails_only_its_request(llm, coordinator, method):
-    restarts = coordinator.restarts
-    with mock.patch.object(Answer, method, side_effect=KeyError("bug")), pytest.raises(TpRuntimeError, match="bug"):
+def test_an_exception_in_a_listener_fails_only_its_request(llm, core, method):
+    restarts = core.restarts
+    with (
+        mock.patch.object(OutputProcessor, method, side_effect=KeyError("bug")),
+        pytest.raises(TpRuntimeError, match="bug"),
+    ):
         llm.generate([1, 2, 3], SamplingParams(max_tokens=3, prompt_logprobs=0))
     assert len(llm.generate([1, 2, 3], GREEDY)[0].token_ids) == 4
-    assert (coordinator.restarts, coordinator.load) == (restarts, 0)
+    assert (core.restarts, core.load) == (restarts, 0)
 
 
 def test_groups_share_the_work_and_outlive_each_other_until_restarts_run_out(ray_session, zoo, tiny_llm):
     with LLM(zoo.model("llama"), data_parallel_size=2, engine="cpu", max_num_batched_tokens=48, max_restarts=1) as llm:
         load_adapters(llm, zoo)
-        groups, expected = llm._runtime.replicas.coordinators, workload(tiny_llm, ADAPTERS)
+        groups, expected = llm._engine.core_client.cores, workload(tiny_llm, ADAPTERS)
         assert [info.rank for info in llm.ranks()] == [0, 1]
         for name in ADAPTERS * 3:
             llm.generate([1, 2], GREEDY, name)
-        assert [group.scheduler.residency.loads for group in groups] == [1, 1]
+        assert [group.scheduler.adapter_manager.loads for group in groups] == [1, 1]
         assert workload(llm, ADAPTERS) == expected
 
         def doom(index):
             """Whatever it is asked to run, the group's rank dies."""
             return sabotage(
-                lambda command: isinstance(command, Step) and groups[index]._thread is threading.current_thread(),
+                lambda command: (
+                    isinstance(command, SchedulerOutput) and groups[index]._thread is threading.current_thread()
+                ),
                 lambda: strike(llm, index),
                 times=math.inf,
             )

@@ -8,7 +8,7 @@ import torch
 from tests.support.faults import running, sabotage, strike
 from tests.support.models import SMOL
 from tp_runtime import LLM, SamplingParams
-from tp_workers.protocol.messages import Step
+from tp_workers.protocol.messages import SchedulerOutput
 
 
 def recover(**options):
@@ -23,7 +23,11 @@ def recover(**options):
             strike(llm, 1)
             killed.append(time.monotonic())
 
-        with sabotage(lambda step: isinstance(step, Step) and step.sequences.starts == [third], kill, rank=1):
+        with sabotage(
+            lambda step: isinstance(step, SchedulerOutput) and step.sequences.num_computed_tokens == [third],
+            kill,
+            rank=1,
+        ):
             for part in llm.stream(prompt, params):
                 tokens += part.token_ids
                 if llm.ranks()[1].pid != before[1].pid:

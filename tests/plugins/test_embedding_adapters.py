@@ -22,5 +22,5 @@ def test_factors_gains_saved_weights_and_trained_tokens_in_one_batch(kernel_devi
     table.assign(2, {1: ModuleWeights(rand(8, IDS), rand(WIDTH, 8), -0.5)})
     table.assign(3, {1: ModuleWeights(token_rows=rand(ids - 15, WIDTH), token_map=token_map)})
     batch, _ = make_batch("mixed", table)
-    batch.tokens[(batch.slots % 2 == 0)] = 17  # only slots 1 and 3 have added ids
+    batch.tokens[(batch.adapter_slots % 2 == 0)] = 17  # only slots 1 and 3 have added ids
     check(Embedding(1, FIRST, last), batch, weight=rand(IDS, WIDTH), rows=batch.tokens)

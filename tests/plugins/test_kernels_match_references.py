@@ -8,13 +8,13 @@ from tests.support.kernels import SHAPES, USUAL_SHAPES, adapter_table, check, ma
 from tp_plugins.activation import SiluMul
 from tp_plugins.adapter_table import ModuleWeights
 from tp_plugins.attention import PagedAttention
-from tp_plugins.batch import PAGE
+from tp_plugins.batch import BLOCK_SIZE
 from tp_plugins.bias import Bias
 from tp_plugins.dora import Dora
 from tp_plugins.embedding import Embedding
 from tp_plugins.epilogue import Epilogue
 from tp_plugins.gemm import Gemm
-from tp_plugins.greedy import Pick, Summarise
+from tp_plugins.greedy import ArgmaxReduce, PartialArgmax
 from tp_plugins.lora import Lora
 from tp_plugins.norm import RmsNorm
 from tp_plugins.rope import Rope
@@ -64,7 +64,7 @@ def test_rope_alone_and_as_a_tail(kernel_device, rand, shape, head_dim, norms):
     table.assign(1, {0: table.get(1, 0), 4: ModuleWeights(weight=rand(head_dim))})
     batch, blocks = make_batch(shape, table, padded=True)
     turns = rand(1024, head_dim // 2, dtype=torch.float32, scale=3)
-    inputs = {role: rand(blocks, 1, PAGE, head_dim) for role in ("keys", "values")}
+    inputs = {role: rand(blocks, 1, BLOCK_SIZE, head_dim) for role in ("keys", "values")}
     inputs |= {"y": rand(len(batch.tokens), sum(rope.widths)), "angles": torch.cat([turns.cos(), turns.sin()], 1)}
     inputs |= {role: rand(head_dim) for role in ("q_norm", "k_norm") if norms}
     check(rope, batch, ("keys", "values"), **inputs)
@@ -75,11 +75,11 @@ def test_rope_alone_and_as_a_tail(kernel_device, rand, shape, head_dim, norms):
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "window"), [(4, 2, 128, 0), (3, 1, 24, 0), (2, 1, 64, 100)])
 def test_attention(kernel_device, rand, shape, heads, kv_heads, head_dim, window):
     batch, blocks = make_batch(shape, adapter_table(kernel_device), kv_heads, padded=True)
-    caches = {role: rand(blocks, kv_heads, PAGE, head_dim) for role in ("keys", "values")}
+    caches = {role: rand(blocks, kv_heads, BLOCK_SIZE, head_dim) for role in ("keys", "values")}
     for span in batch.sequences.spans():  # what lies past a context's end may be anything
-        written = (span.start + span.rows.stop - span.rows.start - 1) % PAGE + 1
+        written = (span.start + span.rows.stop - span.rows.start - 1) % BLOCK_SIZE + 1
         for cache in caches.values():
-            cache[span.blocks[-1], :, written:] = float("nan")
+            cache[span.block_table[-1], :, written:] = float("nan")
     for _ in range(2):  # the kernel must leave its counters as it found them
         check(PagedAttention(window), batch, q=rand(len(batch.tokens), heads * head_dim), **caches)
 
@@ -118,7 +118,7 @@ def test_an_epilogue_with_no_adapter_stage_follows_no_address_in_the_table(kerne
 
 def test_embedding_reads_the_previous_steps_tokens(kernel_device, rand):
     batch, _ = make_batch("mixed", adapter_table(kernel_device))
-    batch.previous[:3] = torch.tensor([12, 3, 29])
+    batch.prev_sampled_token_ids[:3] = torch.tensor([12, 3, 29])
     batch.tokens[:3] = torch.tensor([-3, -1, -2])
     check(Embedding(2, first_id=10), batch, weight=rand(20, 1100), rows=batch.tokens)
 
@@ -129,8 +129,10 @@ def test_greedy_picks_the_first_largest_logit_across_ranks(kernel_device, rand):
     logits[0, [17, 18, 8000]] = 30
     parts = {0: logits[:, :5000].contiguous(), 5000: logits[:, 5000:].contiguous()}
     for first_id, part in parts.items():
-        check(Summarise(first_id, 3), batch, logits=part)
-    summaries = torch.stack([Summarise(first, 3).run(batch, {"logits": part})[0] for first, part in parts.items()])
-    for ids, logprobs in (how(batch, {"summaries": summaries}) for how in (Pick().run, Pick().reference)):
+        check(PartialArgmax(first_id, 3), batch, logits=part)
+    summaries = torch.stack([PartialArgmax(first, 3).run(batch, {"logits": part})[0] for first, part in parts.items()])
+    for ids, logprobs in (
+        how(batch, {"summaries": summaries}) for how in (ArgmaxReduce().run, ArgmaxReduce().reference)
+    ):
         assert ids.tolist() == logits.float().cpu().argmax(1).tolist()
         torch.testing.assert_close(logprobs, logits.float().log_softmax(1).amax(1))

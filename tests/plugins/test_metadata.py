@@ -3,15 +3,15 @@ import random
 import torch
 
 from tp_plugins.adapter_table import AdapterTable
-from tp_plugins.batch import PAGE, Sequences
-from tp_plugins.metadata import Limits, Planner
+from tp_plugins.batch import BLOCK_SIZE, Sequences
+from tp_plugins.metadata import Limits, MetadataBuilder
 from tp_workers.runner.cuda_graphs import decode_capacities
 
 
-def random_sequences(generator, counts, limits, slots):
-    starts = [generator.choice([0, generator.randrange(limits.blocks_each * PAGE - count)]) for count in counts]
-    blocks = [list(range(-(-(start + count) // PAGE))) for start, count in zip(starts, counts, strict=True)]
-    used = sorted(generator.randint(0, slots) for _ in counts)
+def random_sequences(generator, counts, limits, adapter_slots):
+    starts = [generator.choice([0, generator.randrange(limits.blocks_each * BLOCK_SIZE - count)]) for count in counts]
+    blocks = [list(range(-(-(start + count) // BLOCK_SIZE))) for start, count in zip(starts, counts, strict=True)]
+    used = sorted(generator.randint(0, adapter_slots) for _ in counts)
     return Sequences([0] * sum(counts), counts, starts, used, blocks)
 
 
@@ -23,18 +23,18 @@ def test_any_sorted_batch_fits_its_graph_and_every_row_is_worked_on_once():
     generator, limits = random.Random(0), Limits(tokens=2048, sequences=40, blocks_each=64, kv_heads=2)
     table = AdapterTable(12, 1, 200, torch.device("cpu"))
     table.ranks[1:] = [200] * 12
-    planner = Planner(limits, table)
+    metadata_builder = MetadataBuilder(limits, table)
     for _ in range(300):
         longest = generator.choice([1, 2, 9, 50])
         counts = [generator.randint(1, longest) for _ in range(generator.randint(1, limits.sequences))]
         tokens = sum(counts)
         if tokens == len(counts):
-            capacity = next(one for one in decode_capacities(planner, limits) if one.tokens >= tokens)
+            capacity = next(one for one in decode_capacities(metadata_builder, limits) if one.tokens >= tokens)
         else:
-            capacity = planner.capacity(tokens + generator.choice([0, 48]), prefill=True)
-        batch = planner.plan(random_sequences(generator, counts, limits, 12), capacity)
+            capacity = metadata_builder.capacity(tokens + generator.choice([0, 48]), prefill=True)
+        batch = metadata_builder.build(random_sequences(generator, counts, limits, 12), capacity)
         assert rows_of(batch.tiles) == list(range(tokens))
-        for first, count, slot, _ in batch.tiles.tolist():
-            assert set(batch.slots[first : first + count].tolist()) <= {slot}
+        for first, count, adapter_slot, _ in batch.tiles.tolist():
+            assert set(batch.adapter_slots[first : first + count].tolist()) <= {adapter_slot}
         decoded = [row for row, length, _, split, *_ in batch.decodes.tolist() if length and not split]
         assert sorted(decoded + rows_of(batch.prefills)) == list(range(tokens))

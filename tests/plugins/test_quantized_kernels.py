@@ -50,7 +50,7 @@ def assert_same_rounding(actual, expected):
         torch.testing.assert_close(ours.float(), theirs.float(), rtol=1e-6, atol=0)
 
 
-def check_product(op, batch, inputs, dtype):
+def check_gemm(op, batch, inputs, dtype):
     (expected,) = msgspec.structs.replace(op, dtype="float32").reference(batch, inputs)
     (actual,) = op.run(batch, inputs)
     assert_close(actual.float().sum(1) if actual.dim() == 3 else actual, expected, dtype)
@@ -118,13 +118,13 @@ def fp8_operands(batch, rand, name, tokens, width, depth, offset, blocks):
 def test_the_fp8_routes_match_the_reference(batch, rand, name, blocks, tokens, width, depth, offset):
     inputs, dtype = fp8_operands(batch, rand, name, tokens, width, depth, offset, blocks), rand(1).dtype
     for route in ("low-latency", "general", "dequantize") if name else ("auto",):
-        check_product(Fp8Gemm(name_of(dtype), depth, offset, route, partials=True), batch, inputs, dtype)
+        check_gemm(Fp8Gemm(name_of(dtype), depth, offset, route, partials=True), batch, inputs, dtype)
 
 
 @pytest.mark.parametrize(("name", "blocks"), [("static", False), ("token", True), ("group", False), (None, False)])
 def test_fp8_scales_of_weights_and_activations_combine_freely(batch, rand, name, blocks):
     inputs, dtype = fp8_operands(batch, rand, name, 7, 50, 1100, 30, blocks), rand(1).dtype
-    check_product(Fp8Gemm(name_of(dtype), 1100, 30), batch, inputs, dtype)
+    check_gemm(Fp8Gemm(name_of(dtype), 1100, 30), batch, inputs, dtype)
 
 
 def qserve_operands(batch, rand, grouped, tokens, width, depth, offset):
@@ -141,7 +141,7 @@ def qserve_operands(batch, rand, grouped, tokens, width, depth, offset):
 def test_qserve_matches_the_reference(batch, rand, grouped, tokens, width, depth, offset):
     inputs = qserve_operands(batch, rand, grouped, tokens, width, depth, offset)
     for dtype, partials in ((rand(1).dtype, True), (torch.float16, False)):
-        check_product(QServeGemm(name_of(dtype), depth, offset, partials=partials), batch, inputs, dtype)
+        check_gemm(QServeGemm(name_of(dtype), depth, offset, partials=partials), batch, inputs, dtype)
 
 
 @pytest.mark.parametrize("grouped", [False, True])
@@ -150,7 +150,7 @@ def test_qserve_matches_the_reference(batch, rand, grouped, tokens, width, depth
 )
 def test_qserve_with_a_last_step_or_split_that_is_partly_empty(batch, rand, grouped, tokens, width, depth):
     inputs, dtype = qserve_operands(batch, rand, grouped, tokens, width, depth, 0), rand(1).dtype
-    check_product(QServeGemm(name_of(dtype), depth, partials=True), batch, inputs, dtype)
+    check_gemm(QServeGemm(name_of(dtype), depth, partials=True), batch, inputs, dtype)
 
 
 @pytest.mark.parametrize("shape", ["usual-few", "one", "usual-mixed"])
@@ -159,7 +159,7 @@ def test_a_w4a8_product_and_its_adapters_as_one_plugin(kernel_device, rand, shap
     widths = (40, 13)
     batch, _ = make_batch(shape, adapter_table(kernel_device, depth, widths))
     operands = qserve_operands(batch, rand, True, len(batch.tokens), sum(widths), depth, 0)
-    operands["s1_scales"] /= 0.1 * depth**0.5  # so that the adapters matter as much as the product
+    operands["s1_scales"] /= 0.1 * depth**0.5  # so that the adapters matter as much as the GEMM
     x = rand(len(batch.tokens), depth)
     op = AdaptedQServeGemm(QServeGemm(name_of(x.dtype), depth, partials=True), Epilogue(0, widths))
     check(op, batch, **operands | {"codes": operands["x"], "x": x})

@@ -57,13 +57,13 @@ def main(capability):
     w4a8 = {"weight": torch.empty(256, 512, dtype=torch.uint8), "s1_scales": torch.empty(256)}
     w4a8["groups"] = torch.empty(256, 8, dtype=torch.int16)
     route = "auto" if capability >= 89 else "dequantize"
-    for rounding, product, weights, counts in (
+    for rounding, gemm, weights, counts in (
         (Quantize("fp8"), Fp8Gemm("bfloat16", 1024, route=route), fp8, (64, 1024)),
         (Quantize("int8"), QServeGemm("bfloat16", 1024), w4a8, (1, 32, 64, 256)),
     ):
         for tokens in counts:
             rounded = rounding.run(batch, {"x": torch.empty(tokens, 1024, dtype=torch.bfloat16)})
-            product.run(batch, weights | dict(zip(rounding.roles, rounded, strict=True)))
+            gemm.run(batch, weights | dict(zip(rounding.roles, rounded, strict=True)))
     for tokens in (1, 64, 128):
         x, weight = (torch.empty(rows, 4096, dtype=torch.bfloat16) for rows in (tokens, 4096))
         Gemm(partials=True).run(batch, {"x": x, "weight": weight})

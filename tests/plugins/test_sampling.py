@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.kernels import adapter_table, make_batch
-from tp_plugins.sampling import Draw
+from tp_plugins.sampling import TopKTopPSample
 
 SETTINGS = [(1.0, 0, 1.0), (0.7, 50, 1.0), (1.3, 0, 0.9), (0.8, 300, 0.5), (1.0, 1, 1.0), (1e-6, 0, 5e-324)]
 
@@ -12,8 +12,8 @@ SETTINGS = [(1.0, 0, 1.0), (0.7, 50, 1.0), (1.3, 0, 0.9), (0.8, 300, 0.5), (1.0,
 def draw_both(device, logits, settings):
     batch, _ = make_batch("one", adapter_table(device))
     inputs = {"logits": logits.repeat(len(settings), 1), "settings": torch.tensor(settings, dtype=torch.float64)}
-    (ours,) = Draw().run(batch, {role: tensor.to(device) for role, tensor in inputs.items()})
-    return ours.tolist(), Draw().reference(batch, inputs)[0].tolist()
+    (ours,) = TopKTopPSample().run(batch, {role: tensor.to(device) for role, tensor in inputs.items()})
+    return ours.tolist(), TopKTopPSample().reference(batch, inputs)[0].tolist()
 
 
 @pytest.mark.parametrize("width", [301, 17000, pytest.param(128256, marks=pytest.mark.gpu)])

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.support.models import SMOL, byte_tokenizer
 from tp_plugins.errors import ModelError
 from tp_runtime.checkpoints.files import find_folder
-from tp_runtime.frontend.detokenizer import TextStream
+from tp_runtime.frontend.detokenizer import IncrementalDetokenizer
 from tp_runtime.tokenizer import Tokenizer
 
 TEXT = st.lists(st.sampled_from([*"ab \n.'é☃𝄞語\ufffd", " the", "the", "  "]), max_size=20).map("".join)
@@ -39,7 +39,7 @@ def decoded(theirs, ids):
 
 
 def streamed(ours, prompt, ids, stops=()):
-    stream, parts = TextStream(ours, prompt, stops), []
+    stream, parts = IncrementalDetokenizer(ours, prompt, stops), []
     for count, token in enumerate(ids, 1):
         parts.append(stream.push([token], count == len(ids)))
         if stream.stopped:
@@ -64,7 +64,7 @@ def test_any_tokens_at_all_add_up_to_the_whole(pair, data):
     ids = data.draw(st.lists(st.integers(0, 320) | st.integers(0, len(theirs) + 9), max_size=30))
     prompt = theirs.encode("a")
     text = "".join(streamed(ours, prompt, ids)[0])
-    assert text == TextStream(ours, prompt, ()).push(ids, True)
+    assert text == IncrementalDetokenizer(ours, prompt, ()).push(ids, True)
     whole = decoded(theirs, prompt + ids)
     if "\ufffd" not in whole or not isinstance(theirs, transformers.LlamaTokenizer):
         assert "a" + text == whole  # SentencePiece's own decoder discards the valid bytes around an invalid one

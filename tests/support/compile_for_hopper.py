@@ -13,9 +13,9 @@ from triton.backends.compiler import GPUTarget
 
 from tests.support.local import LocalRank
 from tp_plugins.batch import Sequences
-from tp_plugins.greedy import Pick, Summarise
+from tp_plugins.greedy import ArgmaxReduce, PartialArgmax
 from tp_plugins.launcher import Launcher
-from tp_plugins.sampling import Draw
+from tp_plugins.sampling import TopKTopPSample
 
 
 class Hopper:
@@ -46,12 +46,16 @@ def main(model, options="{}"):
         model, torch.device("cpu"), **{"dtype": "bfloat16", "max_num_batched_tokens": 1024} | json.loads(options)
     )
     for tokens, general in ((1, False), (64, False), (64, True), (1024, False), (1024, True)):
-        batch = rank.planner.plan(Sequences([0], [1], [0], [0], [[0]]), rank.planner.capacity(tokens, tokens > 64))
+        batch = rank.metadata_builder.build(
+            Sequences([0], [1], [0], [0], [[0]]), rank.metadata_builder.capacity(tokens, tokens > 64)
+        )
         batch = dataclasses.replace(batch, general=general, launcher=Reporting(pdl=True, compile_only=True))
         (hidden,) = rank.program("cuda")(batch, batch.tokens)
     (logits,) = rank.program("cuda", "adapted_head")(batch, hidden)
-    Pick().run(batch, {"summaries": Summarise(0, 32).run(batch, {"logits": logits})[0][None]})
-    Draw().run(batch, {"logits": logits.float(), "settings": torch.empty(len(logits), 4, dtype=torch.float64)})
+    ArgmaxReduce().run(batch, {"summaries": PartialArgmax(0, 32).run(batch, {"logits": logits})[0][None]})
+    TopKTopPSample().run(
+        batch, {"logits": logits.float(), "settings": torch.empty(len(logits), 4, dtype=torch.float64)}
+    )
 
 
 if __name__ == "__main__":

@@ -10,20 +10,23 @@ import msgspec
 import psutil
 
 from tp_runtime import SamplingParams
-from tp_runtime.executor.transport import Switchboard
+from tp_runtime.executor.transport import DriverChannel
 from tp_workers.protocol.adapter_messages import Stage
-from tp_workers.protocol.messages import Command, Step
+from tp_workers.protocol.messages import Command, SchedulerOutput
 
 _DECODER = msgspec.msgpack.Decoder(Command)
 PHASES = {
     "prefill": lambda command: (
-        isinstance(command, Step)
+        isinstance(command, SchedulerOutput)
         and any(
-            start and count > 1 for start, count in zip(command.sequences.starts, command.sequences.counts, strict=True)
+            start and count > 1
+            for start, count in zip(command.sequences.num_computed_tokens, command.sequences.query_lens, strict=True)
         )
     ),
     "decode": lambda command: (
-        isinstance(command, Step) and max(command.sequences.counts) == 1 and len(command.rows) > 1
+        isinstance(command, SchedulerOutput)
+        and max(command.sequences.query_lens) == 1
+        and len(command.logits_indices) > 1
     ),
     "adapter load": lambda command: isinstance(command, Stage),
 }
@@ -32,7 +35,7 @@ PHASES = {
 @contextlib.contextmanager
 def sabotage(when, fault, rank=0, times=1):
     """Call `fault()` just after `rank` is sent a command for which `when` holds. Gives the list of those commands."""
-    send, seen = Switchboard.send, []
+    send, seen = DriverChannel.send, []
 
     def send_and_strike(board, to, data):
         send(board, to, data)
@@ -40,7 +43,7 @@ def sabotage(when, fault, rank=0, times=1):
             seen.append(command)
             fault()
 
-    with mock.patch.object(Switchboard, "send", send_and_strike):
+    with mock.patch.object(DriverChannel, "send", send_and_strike):
         yield seen
 
 

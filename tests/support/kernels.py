@@ -5,8 +5,8 @@ import dataclasses
 import torch
 
 from tp_plugins.adapter_table import RANK_ALIGNMENT, AdapterTable, ModuleWeights
-from tp_plugins.batch import PAGE, Sequences
-from tp_plugins.metadata import Limits, Planner
+from tp_plugins.batch import BLOCK_SIZE, Sequences
+from tp_plugins.metadata import Limits, MetadataBuilder
 
 # The rank of each slot's adapter, and whether it has DoRA's gain. The third skips a layer's first module.
 SLOTS = {1: (4, False), 2: (72, True), 3: (16, True), 4: (24, False)}
@@ -36,33 +36,33 @@ def randn(*shape, device, dtype=None, scale=1.0):
 
 def adapter_table(device, depth=8, widths=(8,), dtype=None):
     table = AdapterTable(len(SLOTS), len(widths) + 2, 72, device)
-    for slot, (rank, dora) in SLOTS.items():
+    for adapter_slot, (rank, dora) in SLOTS.items():
         padded = -(-rank // RANK_ALIGNMENT) * RANK_ALIGNMENT
         used = (torch.arange(padded) < rank).to(device)
         weights = {
             module: ModuleWeights(
                 a=randn(padded, depth, device=device, dtype=dtype, scale=depth**-0.5) * used[:, None],
                 b=randn(width, padded, device=device, dtype=dtype, scale=rank**-0.5) * used,
-                scale=0.5 * slot,
+                scale=0.5 * adapter_slot,
                 gain=1 + randn(width, device=device, dtype=torch.float32, scale=0.3) if dora else None,
-                shift=randn(width, device=device, dtype=torch.float32) if slot == 2 else None,
+                shift=randn(width, device=device, dtype=torch.float32) if adapter_slot == 2 else None,
             )
             for module, width in enumerate(widths)
-            if (slot, module) != (3, 0)
+            if (adapter_slot, module) != (3, 0)
         }
-        table.assign(slot, weights)
+        table.assign(adapter_slot, weights)
     return table
 
 
 def make_batch(shape, table, kv_heads=1, padded=False):
     """The batch, whose blocks are scattered, and the number of blocks that it needs."""
-    counts, starts, slots = map(list, zip(*(SHAPES | USUAL_SHAPES)[shape], strict=True))
-    sizes = [-(-(start + count) // PAGE) for count, start in zip(counts, starts, strict=True)]
+    counts, starts, adapter_slots = map(list, zip(*(SHAPES | USUAL_SHAPES)[shape], strict=True))
+    sizes = [-(-(start + count) // BLOCK_SIZE) for count, start in zip(counts, starts, strict=True)]
     blocks = [part.tolist() for part in torch.randperm(sum(sizes)).split(sizes)]
-    sequences = Sequences(torch.randint(50, (sum(counts),)).tolist(), counts, starts, slots, blocks)
-    planner = Planner(Limits(1024, 16, 16, kv_heads), table)
-    capacity = planner.capacity(sum(counts) + 3, prefill=max(counts) > 1) if padded else None
-    return planner.plan(sequences, capacity), sum(sizes)
+    sequences = Sequences(torch.randint(50, (sum(counts),)).tolist(), counts, starts, adapter_slots, blocks)
+    metadata_builder = MetadataBuilder(Limits(1024, 16, 16, kv_heads), table)
+    capacity = metadata_builder.capacity(sum(counts) + 3, prefill=max(counts) > 1) if padded else None
+    return metadata_builder.build(sequences, capacity), sum(sizes)
 
 
 def assert_close(actual, expected, dtype):
@@ -76,8 +76,8 @@ def widened(batch):
     """The batch with its adapters in float32, for a reference that adds no rounding of its own."""
     narrow = batch.adapters
     table = AdapterTable(len(narrow.ranks) - 1, narrow.modules, narrow.max_rank, narrow.entries.device)
-    for slot in range(1, len(narrow.ranks)):
-        table.assign(slot, {m: _widen(narrow.get(slot, m)) for m in range(narrow.modules)})
+    for adapter_slot in range(1, len(narrow.ranks)):
+        table.assign(adapter_slot, {m: _widen(narrow.get(adapter_slot, m)) for m in range(narrow.modules)})
     return dataclasses.replace(batch, adapters=table)
 
 

@@ -28,13 +28,13 @@ class Context:
     def execute_async_v3(self, stream):
         from tp_workers.backends.tensorrt.adapter import _borrow
 
-        network, ports = self._segment.network, self._segment.ports
+        graph, ports = self._segment.graph, self._segment.ports
         bound = {x: _borrow(at, ports[x].at(self._rows), torch.device("cpu")) for x, at in self._addresses.items()}
-        values = {name: bound[name] for name in network.inputs}
-        for node in network.nodes:
+        values = {name: bound[name] for name in graph.inputs}
+        for node in graph.nodes:
             inputs = {role: values[name] for role, name in node.inputs.items()}
             values.update(zip(node.outputs, node.op.reference(None, inputs), strict=True))
-        for name in network.outputs:
+        for name in graph.outputs:
             bound[name].copy_(values[name])
         return True
 

@@ -104,8 +104,8 @@ def input_rounding(folder, quantization, ranks):
     """A row layer's input is rounded by each rank on its own."""
     widths = {}
     for shard in shards(folder, ranks):
-        for site in filter(lambda site: site.columns, shard.sites):
-            widths.setdefault(site.name, []).append(len(site.columns))
+        for target in filter(lambda target: target.columns, shard.targets):
+            widths.setdefault(target.name, []).append(len(target.columns))
     rounding = AT_LOAD[quantization][1]
     return lambda name, x: torch.cat([rounding(part) for part in x.split(widths.get(name, x.shape[-1]), -1)], -1)
 
@@ -115,18 +115,18 @@ def held_weights(folder, ranks, **options):
     whole = {}
     for shard in shards(folder, ranks, **options):
         stored = load_weights(shard, Context(CPU, Files(), {}), lambda loaded: None)
-        for site in filter(lambda site: site.name.endswith(tuple(ALL)), shard.sites):
-            inputs = {role: stored[value] for role, value in site.weights.items()}
-            rows = site.product.dense_rows(inputs, site.first_row, site.first_row + len(site.rows))
-            columns = site.columns.slice if site.columns else slice(None)
-            whole.setdefault(site.name, torch.full(site.shape, torch.nan))[site.rows.slice, columns] = rows
+        for target in filter(lambda target: target.name.endswith(tuple(ALL)), shard.targets):
+            inputs = {role: stored[value] for role, value in target.weights.items()}
+            rows = target.gemm.dense_rows(inputs, target.first_row, target.first_row + len(target.rows))
+            columns = target.columns.slice if target.columns else slice(None)
+            whole.setdefault(target.name, torch.full(target.shape, torch.nan))[target.rows.slice, columns] = rows
     return whole
 
 
 def local_logprobs(folder, tokens, engine="cpu", device=CPU, **options):
     """[len(tokens), vocabulary], on one rank in this process."""
     rank = LocalRank(folder, device, **{"dtype": "float32"} | options)
-    batch = rank.planner.plan(Sequences(tokens, [len(tokens)], [0], [0], [[0, 1]]))
+    batch = rank.metadata_builder.build(Sequences(tokens, [len(tokens)], [0], [0], [[0, 1]]))
     (hidden,) = rank.program(engine)(batch, batch.tokens)
     return rank.program(engine, "head")(batch, hidden)[0].float().log_softmax(1).cpu()
 

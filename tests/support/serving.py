@@ -19,7 +19,7 @@ KEY = "sk-test-3f9a7c"
 def as_async(llm):
     """An `AsyncLLM` on the ranks of an `LLM`, which saves starting more."""
     shared = object.__new__(AsyncLLM)
-    shared._runtime = llm._runtime
+    shared._engine = llm._engine
     return shared
 
 

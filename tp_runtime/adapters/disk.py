@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tp_plugins.errors import AdapterError
-from tp_runtime.adapters.version import File, Version, fingerprint
+from tp_runtime.adapters.version import AdapterVersion, File, fingerprint
 from tp_runtime.logger import log
 
 
@@ -25,13 +25,17 @@ class Disk:
     """
 
     def __init__(
-        self, folder: Path, budget: int | None, in_use: Callable[[Version], bool], forget: Callable[[Version], None]
+        self,
+        folder: Path,
+        budget: int | None,
+        in_use: Callable[[AdapterVersion], bool],
+        forget: Callable[[AdapterVersion], None],
     ) -> None:
         self._folder, self._in_use, self._forget = folder, in_use, forget
         self._budget = budget or shutil.disk_usage(folder).free // 2
         self._used = 0
         self._freed: deque[int] = deque()  # finalisers run on any thread, even one that holds the lock
-        self._recent: OrderedDict[Version, None] = OrderedDict()  # those with a copy, or with one on its way
+        self._recent: OrderedDict[AdapterVersion, None] = OrderedDict()  # those with a copy, or with one on its way
         self._numbers = itertools.count()
         self._lock = threading.RLock()
         self._copier = ThreadPoolExecutor(1, "adapter copier")
@@ -62,7 +66,7 @@ class Disk:
             raise AdapterError("its file changed while it was being read")
         return file
 
-    def touch(self, version: Version) -> None:
+    def touch(self, version: AdapterVersion) -> None:
         """Note a use. A version with no copy is served from its origin while it gets one."""
         with self._lock:
             if version in self._recent:
@@ -73,12 +77,12 @@ class Disk:
                     with contextlib.suppress(RuntimeError):  # closed
                         self._copier.submit(self._copy_later, version)
 
-    def discard(self, version: Version) -> None:
+    def discard(self, version: AdapterVersion) -> None:
         """Its files go when the last request lets go of it."""
         with self._lock:
             self._recent.pop(version, None)
 
-    def _copy_later(self, version: Version) -> None:
+    def _copy_later(self, version: AdapterVersion) -> None:
         try:
             version.copy = self.copy(version.file)
         except AdapterError as error:
@@ -112,7 +116,7 @@ class Disk:
         return file
 
 
-def _can_return(version: Version) -> bool:
+def _can_return(version: AdapterVersion) -> bool:
     return version.from_adapter_dir or bool(version.origin and version.origin.intact())
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tp_plugins.errors import AdapterError
-from tp_runtime.adapters.peft import Target
+from tp_runtime.adapters.peft import BaseModel
 from tp_workers.protocol.adapter_messages import Role
 
 CONFIG, WEIGHTS = "model.lora_config.npy", "model.lora_weights.npy"
@@ -26,7 +26,7 @@ _READINGS: dict[int, list[tuple[str, ...]]] = {
 }  # fmt: skip
 
 
-def read_npy(folder: Path, target: Target) -> dict[int, dict[Role, Tensor]]:
+def read_npy(folder: Path, model: BaseModel) -> dict[int, dict[Role, Tensor]]:
     """Each module's tensors. B is already scaled, and DoRA's magnitude already divided by its norm."""
     config, weights = _array(folder / CONFIG), _array(folder / WEIGHTS)
     if config.dtype.kind not in "iu" or config.shape[1] not in (3, 4):
@@ -35,18 +35,18 @@ def read_npy(folder: Path, target: Target) -> dict[int, dict[Role, Tensor]]:
         raise AdapterError(f"{CONFIG} has {len(config)} rows, and {WEIGHTS} has {len(weights)}")
     if weights.dtype.str[1:] not in ("V2", "f2", "f4") or weights.dtype.str[0] == ">":
         raise AdapterError(f"{WEIGHTS} is {weights.dtype}, where float32, float16 or raw bfloat16 was expected")
-    numbers = {site.name: number for number, site in enumerate(target.sites)}
+    numbers = {target.name: number for number, target in enumerate(model.targets)}
     modules: dict[int, dict[Role, Tensor]] = {}
     for settings, values in zip(config, weights, strict=True):
         module, layer, rank, dora = [*settings.tolist(), 0][:4]
         if module not in _READINGS or f"model.layers.{layer}.{_Q}" not in numbers:
             raise AdapterError(f"{CONFIG} names the module id {module} in layer {layer}, which this model lacks")
-        if not 1 <= rank <= target.max_rank:
-            raise AdapterError(f"{CONFIG} has the rank {rank}, and max_lora_rank is {target.max_rank}")
+        if not 1 <= rank <= model.max_rank:
+            raise AdapterError(f"{CONFIG} has the rank {rank}, and max_lora_rank is {model.max_rank}")
         readings = [[numbers[f"model.layers.{layer}.{name}"] for name in names] for names in _READINGS[module]]
-        for number, tensors in _cut(_tensor(values), readings, rank, bool(dora), target):
+        for number, tensors in _cut(_tensor(values), readings, rank, bool(dora), model):
             if modules.setdefault(number, tensors) is not tensors:
-                raise AdapterError(f"{CONFIG} has two rows for {target.sites[number].name}")
+                raise AdapterError(f"{CONFIG} has two rows for {model.targets[number].name}")
     return modules
 
 
@@ -69,11 +69,11 @@ def _tensor(values: np.ndarray) -> Tensor:
 
 
 def _cut(
-    row: Tensor, readings: Sequence[Sequence[int]], rank: int, dora: bool, target: Target
+    row: Tensor, readings: Sequence[Sequence[int]], rank: int, dora: bool, model: BaseModel
 ) -> Iterator[tuple[int, dict[Role, Tensor]]]:
     """The file stores no shapes. A reading fits if the row is long enough and holds only padding after it."""
     for numbers in readings:
-        widths, depth = [target.sites[number].shape[0] for number in numbers], target.sites[numbers[0]].shape[1]
+        widths, depth = [model.targets[number].shape[0] for number in numbers], model.targets[numbers[0]].shape[1]
         shapes = [(rank, depth), *((width, rank) for width in widths), *((width,) for width in widths if dora)]
         sizes = list(map(math.prod, shapes))
         if sum(sizes) <= len(row) and not row[sum(sizes) :].any():
@@ -84,7 +84,7 @@ def _cut(
                     tensors["gain"] = rest[len(numbers) + index]
                 yield number, tensors
             return
-    name = target.sites[readings[0][0]].name
+    name = model.targets[readings[0][0]].name
     raise AdapterError(
         f"the row for {name} in {WEIGHTS} does not fit its shape at rank {rank}; is it for another model?"
     )

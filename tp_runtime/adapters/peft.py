@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from tp_plugins.errors import AdapterError
-from tp_runtime.adapters.settings import Settings, Targets
+from tp_runtime.adapters.settings import ModuleMatcher, Settings
 from tp_runtime.logger import log
-from tp_workers.ir.graph import Site
+from tp_workers.ir.graph import AdapterTarget
 from tp_workers.protocol.adapter_messages import Contents, ModuleSources, Role, Stored
 
 # A state dict taken straight from a model has the adapter's name ("default") in its keys, and a saved one has not.
@@ -33,35 +33,35 @@ _FEWEST_IDS, _MOST_IDS = 0.98, 2.0  # of the model's; resizing to the tokenizer'
 
 
 @dataclass(frozen=True)
-class Target:
+class BaseModel:
     """What an adapter must fit."""
 
-    sites: tuple[Site, ...]  # of the last rank; the embedding is the first and the head the last
+    targets: tuple[AdapterTarget, ...]  # of the last rank; the embedding is the first and the head the last
     biased: frozenset[int]
     tied: bool
     max_rank: int
 
     @property
     def head(self) -> int:
-        return len(self.sites) - 1
+        return len(self.targets) - 1
 
 
-def match_tensors(settings: Settings, tensors: Mapping[str, Stored], target: Target) -> Contents:
+def match_tensors(settings: Settings, tensors: Mapping[str, Stored], model: BaseModel) -> Contents:
     if not tensors:
         raise AdapterError("it has no tensors")
-    return _Matching(settings, tensors, target).contents()
+    return _Matching(settings, tensors, model).contents()
 
 
 class _Matching:
     """Each step takes the tensors that it understands out of `_found`. None may be left."""
 
-    def __init__(self, settings: Settings, tensors: Mapping[str, Stored], target: Target) -> None:
-        self._settings, self._tensors, self._target, self._sites = settings, tensors, target, target.sites
-        self._targets = Targets(settings)
+    def __init__(self, settings: Settings, tensors: Mapping[str, Stored], model: BaseModel) -> None:
+        self._settings, self._tensors, self._model, self._targets = settings, tensors, model, model.targets
+        self._matcher = ModuleMatcher(settings)
         self._taken: dict[int, dict[Role, Stored]] = defaultdict(dict)
         self._token_ids: dict[int, list[int]] = {}
         self._found: dict[int, dict[str, str]] = defaultdict(dict)
-        numbers = {site.name: number for number, site in enumerate(target.sites)}
+        numbers = {target.name: number for number, target in enumerate(model.targets)}
         for key, tensor in tensors.items():
             if len(key) > 512 or not (match := _KEY.fullmatch(key)) or match["module"] not in numbers:
                 raise AdapterError(f"the tensor {key:.200} fits no module of this model")
@@ -84,7 +84,7 @@ class _Matching:
         modules = {
             number: ModuleSources(
                 tensors,
-                self._targets.scale(self._sites[number].name) if "a" in tensors else 1.0,
+                self._matcher.scale(self._targets[number].name) if "a" in tensors else 1.0,
                 tuple(self._token_ids.get(number, ())),
             )
             for number, tensors in sorted(self._taken.items())
@@ -96,34 +96,29 @@ class _Matching:
         return None if key is None else self._tensors[key]
 
     def _adapted(self, number: int) -> bool:
-        site, head = self._sites[number], self._target.head
-        if (
-            number == head
-            and self._target.tied
-            and self._settings.ensure_weight_tying
-            and "a" in self._taken.get(0, ())
-        ):
+        target, head = self._targets[number], self._model.head
+        if number == head and self._model.tied and self._settings.ensure_weight_tying and "a" in self._taken.get(0, ()):
             if self._settings.target_modules is not None and "a" not in self._found[head]:
-                raise AdapterError(f"ensure_weight_tying is set, but the LoRA tensors of {site.name} are missing")
+                raise AdapterError(f"ensure_weight_tying is set, but the LoRA tensors of {target.name} are missing")
             return True
-        return site.kind != "norm" and self._targets.adapted(site.name, site.kind == "linear" and number != head)
+        return target.kind != "norm" and self._matcher.adapted(target.name, target.kind == "linear" and number != head)
 
     def _take_factors(self) -> None:
         settings, lacking = self._settings, []
-        for number, site in enumerate(self._sites):
+        for number, target in enumerate(self._targets):
             if not self._adapted(number):
                 continue
-            prefix = "embedding_" if site.kind == "embedding" else ""
+            prefix = "embedding_" if target.kind == "embedding" else ""
             parts: dict[Role, str] = {"a": f"{prefix}a", "b": f"{prefix}b"}
             parts |= {"magnitude": "magnitude"} if settings.use_dora else {}
             parts |= {"lora_bias": "lora_bias"} if settings.lora_bias and not prefix else {}
             tensors = {role: tensor for role, part in parts.items() if (tensor := self._pop(number, part))}
             if not tensors:
-                lacking.append(site.name)
+                lacking.append(target.name)
                 continue
             if missing := [role for role in parts if role not in tensors]:
                 names = {"a": "lora_A", "b": "lora_B", "magnitude": "lora_magnitude_vector", "lora_bias": "lora_B.bias"}
-                raise AdapterError(f"{site.name} lacks its {names[missing[0]]}")
+                raise AdapterError(f"{target.name} lacks its {names[missing[0]]}")
             if (magnitude := tensors.get("magnitude")) and magnitude.shape[1:] == (1,):
                 tensors["magnitude"] = replace(magnitude, shape=magnitude.shape[:1])
             self._taken[number] |= tensors
@@ -134,7 +129,7 @@ class _Matching:
             log.warning("An adapter is incomplete: %s. As in PEFT, they stay unchanged", text)
 
     def _take_biases(self) -> None:
-        for number in sorted(self._target.biased & self._found.keys()):
+        for number in sorted(self._model.biased & self._found.keys()):
             if bias := self._pop(number, "wrapped_bias" if "a" in self._taken.get(number, ()) else "bias"):
                 self._taken[number]["bias"] = bias
 
@@ -142,14 +137,14 @@ class _Matching:
         """A module has a copy of its own (`modules_to_save`), or a new value for the base, which may be tied."""
         own: dict[int, Stored] = {}
         base: dict[int, Stored] = {}
-        settings, head = self._settings, self._target.head
-        whole = {number for number, site in enumerate(self._sites) if self._targets.saved_whole(site.name)}
-        tie = self._target.tied and settings.ensure_weight_tying and bool(whole & {0, head})
-        for number, site in enumerate(self._sites):
-            if site.kind == "linear" and number != head:
+        settings, head = self._settings, self._model.head
+        whole = {number for number, target in enumerate(self._targets) if self._matcher.saved_whole(target.name)}
+        tie = self._model.tied and settings.ensure_weight_tying and bool(whole & {0, head})
+        for number, target in enumerate(self._targets):
+            if target.kind == "linear" and number != head:
                 if number in whole or self._found[number].keys() & {"weight", "wrapped_weight", "trained_weight"}:
                     raise AdapterError(
-                        f"it saves the whole weight of {site.name}; modules_to_save is supported only for the "
+                        f"it saves the whole weight of {target.name}; modules_to_save is supported only for the "
                         "embedding, the head and norms"
                     )
                 continue
@@ -158,41 +153,41 @@ class _Matching:
                 if saved := trained or plain:
                     own[number] = saved
                 elif not tie:
-                    raise AdapterError(f"modules_to_save names {site.name}, but its weight is missing")
+                    raise AdapterError(f"modules_to_save names {target.name}, but its weight is missing")
             wrapped = number in own or "a" in self._taken.get(number, ())
             if copy := self._pop(number, "wrapped_weight") or (None if wrapped else self._pop(number, "weight")):
                 base[number] = copy
         if tie and not own.keys() & {0, head}:
             raise AdapterError("modules_to_save names the embedding, but its weight is missing")
-        for weights, tied in ((own, tie), (base, self._target.tied)):
+        for weights, tied in ((own, tie), (base, self._model.tied)):
             if tied and (shared := weights.get(head) or weights.get(0)):  # PEFT loads the head's last
                 weights[0] = weights[head] = shared
         for number, weight in (base | own).items():
             self._taken[number]["weight"] = weight
 
     def _take_tokens(self) -> None:
-        given, head = self._settings.trainable_token_indices, self._target.head
-        for name, ids in (given if isinstance(given, dict) else {self._sites[0].name: given}).items():
-            if not (numbers := [number for number in (0, head) if self._sites[number].name.endswith(name)]):
+        given, head = self._settings.trainable_token_indices, self._model.head
+        for name, ids in (given if isinstance(given, dict) else {self._targets[0].name: given}).items():
+            if not (numbers := [number for number in (0, head) if self._targets[number].name.endswith(name)]):
                 raise AdapterError(
                     f"trainable_token_indices names {name!r:.80}, which is not the embedding or the head"
                 )
             self._token_ids |= dict.fromkeys(numbers, ids) if ids else {}
-        follows = self._target.tied and 0 in self._token_ids
+        follows = self._model.tied and 0 in self._token_ids
         follows = follows and self._token_ids.setdefault(head, self._token_ids[0]) == self._token_ids[0]
-        if follows and self._targets.saved_whole(self._sites[head].name):
+        if follows and self._matcher.saved_whole(self._targets[head].name):
             raise AdapterError("trainable_token_indices on a tied head that is in modules_to_save is not supported")
         for number in sorted(self._token_ids):
             rows = self._pop(number, "token_rows")
             if not (rows := self._taken[0]["token_rows"] if follows and number == head else rows):
-                raise AdapterError(f"{self._sites[number].name} lacks its trainable_tokens_delta")
+                raise AdapterError(f"{self._targets[number].name} lacks its trainable_tokens_delta")
             if "magnitude" in self._taken[number]:
-                raise AdapterError(f"{self._sites[number].name} has DoRA and trainable tokens, which PEFT cannot run")
+                raise AdapterError(f"{self._targets[number].name} has DoRA and trainable tokens, which PEFT cannot run")
             self._taken[number]["token_rows"] = rows
 
     def _vocabulary(self) -> int:
         """The number of ids. Where it is larger than the model's, both ends must have every new row."""
-        ends, size = (0, self._target.head), self._sites[0].shape[0]
+        ends, size = (0, self._model.head), self._targets[0].shape[0]
         sizes = [
             tensor.shape[role == "a"]
             for number in ends
@@ -203,7 +198,7 @@ class _Matching:
         vocabulary = sizes[0] if sizes else max(size, largest + 1)
         if largest >= vocabulary:
             raise AdapterError(f"trainable_token_indices has the id {largest}, and the vocabulary only {vocabulary}")
-        if not max(_FEWEST_IDS * size, self._sites[0].rows.start + 1) <= vocabulary <= min(_MOST_IDS * size, 1 << 24):
+        if not max(_FEWEST_IDS * size, self._targets[0].rows.start + 1) <= vocabulary <= min(_MOST_IDS * size, 1 << 24):
             raise AdapterError(
                 f"it has a vocabulary of {vocabulary}, and this model of {size}; is it for another model?"
             )
@@ -212,24 +207,24 @@ class _Matching:
             if not covered and "weight" not in self._taken.get(number, ()):
                 raise AdapterError(
                     f"it has a vocabulary of {vocabulary} and this model of {size}, but it lacks the new rows of "
-                    f"{self._sites[number].name}; save it with save_embedding_layers=True"
+                    f"{self._targets[number].name}; save it with save_embedding_layers=True"
                 )
         if vocabulary != size:
-            self._taken.setdefault(self._target.head, {})  # the head must learn of it
+            self._taken.setdefault(self._model.head, {})  # the head must learn of it
         return vocabulary
 
     def _check_shapes(self, number: int, tensors: Mapping[Role, Stored], vocabulary: int) -> None:
-        site = self._sites[number]
-        whole = (vocabulary, site.shape[1]) if number in (0, self._target.head) else site.shape
-        outputs, inputs = (whole[-1], whole[0]) if site.kind == "embedding" else (whole[0], whole[-1])
-        rank = self._targets.rank(site.name) if "a" in tensors else 0
-        if rank > self._target.max_rank:
-            raise AdapterError(f"{site.name} has the rank {rank}, and max_lora_rank is {self._target.max_rank}")
+        target = self._targets[number]
+        whole = (vocabulary, target.shape[1]) if number in (0, self._model.head) else target.shape
+        outputs, inputs = (whole[-1], whole[0]) if target.kind == "embedding" else (whole[0], whole[-1])
+        rank = self._matcher.rank(target.name) if "a" in tensors else 0
+        if rank > self._model.max_rank:
+            raise AdapterError(f"{target.name} has the rank {rank}, and max_lora_rank is {self._model.max_rank}")
         matrices = {"a": (rank, inputs), "b": (outputs, rank), "weight": whole}
         matrices["token_rows"] = len(self._token_ids.get(number, ())), whole[-1]
         for role, tensor in tensors.items():
             if tensor.shape != (expected := matrices.get(role, (outputs,))):
-                key = self._keys.get(id(tensor), f"the magnitude of {site.name}")
+                key = self._keys.get(id(tensor), f"the magnitude of {target.name}")
                 at_rank = f" at the configured rank {rank}" if role in ("a", "b") else ""
                 raise AdapterError(
                     f"{key} has the shape {tensor.shape}, but this model needs {expected}{at_rank}; "

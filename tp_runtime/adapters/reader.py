@@ -1,4 +1,4 @@
-"""Turns a folder, or tensors in memory, into a checked `Version`."""
+"""Turns a folder, or tensors in memory, into a checked `AdapterVersion`."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from tp_plugins.errors import AdapterError, ModelError
 from tp_plugins.tensors import dtype_of
 from tp_runtime.adapters import folders, npy, values
 from tp_runtime.adapters.disk import Disk
-from tp_runtime.adapters.peft import Target, match_tensors
+from tp_runtime.adapters.peft import BaseModel, match_tensors
 from tp_runtime.adapters.settings import Settings
-from tp_runtime.adapters.version import Description, File, Version, fingerprint
+from tp_runtime.adapters.version import AdapterVersion, Description, File, fingerprint
 from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.checkpoints.files import read_header, read_json
-from tp_runtime.loader.executor_config import Plan
+from tp_runtime.loader.executor_config import ExecutorConfig
 from tp_runtime.logger import log
 from tp_workers.adapters.base import bias_places
 from tp_workers.adapters.layout import Layout
@@ -41,18 +41,18 @@ Read = tuple[Description, File | None, File | None]  # with the copy and the ori
 class Reader:
     """Safe to call from any thread."""
 
-    def __init__(self, checkpoint: Checkpoint, plan: Plan, disk: Disk) -> None:
-        build, self._checkpoint, self._disk = plan.builds[-1], checkpoint, disk
-        self._shards, self._budget = [one.shard for one in plan.builds], build.adapter_bytes
+    def __init__(self, checkpoint: Checkpoint, executor_config: ExecutorConfig, disk: Disk) -> None:
+        build, self._checkpoint, self._disk = executor_config.ranks[-1], checkpoint, disk
+        self._shards, self._budget = [one.shard for one in executor_config.ranks], build.adapter_bytes
         tied, biased = checkpoint.config.tie_word_embeddings, frozenset(bias_places(build.shard))
-        self._target = Target(build.shard.sites, biased, tied, build.max_lora_rank)
+        self._model = BaseModel(build.shard.targets, biased, tied, build.max_lora_rank)
         self._dtype = dtype_of(build.shard.dtype)
         self._numbers, self._tokenizers = itertools.count(1), folders.Tokenizers()
         self._describe = functools.lru_cache(_REMEMBERED)(self._describe_anew)
         self._check_base_name = functools.lru_cache(_REMEMBERED)(self._warn_of_another_base)
         self._by_header: dict[bytes, tuple[Description, dict[str, Stored]]] = {}
 
-    def from_memory(self, name: str, tensors: Mapping[str, Tensor], config: Any) -> Version:
+    def from_memory(self, name: str, tensors: Mapping[str, Tensor], config: Any) -> AdapterVersion:
         with _naming(name):
             given = config.to_dict() if hasattr(config, "to_dict") else config
             if not isinstance(given, Mapping):
@@ -63,7 +63,7 @@ class Reader:
                 raise AdapterError(f"the configuration is not plain data: {error}") from None
             return self._version(name, self._read_tensors(self._settings(plain), tensors))
 
-    def from_folder(self, name: str, folder: Path, lazily: bool = False) -> Version:
+    def from_folder(self, name: str, folder: Path, lazily: bool = False) -> AdapterVersion:
         """Reading `lazily` leaves the numbers of a safetensors file for the ranks to check, and makes no copy yet."""
         with _naming(name):
             version = self._version(name, self._read_folder(folder, lazily))
@@ -72,13 +72,13 @@ class Reader:
             version.tokenizer = self._tokenizers.read(folder) if version.description.own_tokens else None
             return version
 
-    def _version(self, name: str, read: Read) -> Version:
+    def _version(self, name: str, read: Read) -> AdapterVersion:
         if self._checkpoint.changed_basis:
             log.warning(
                 "The adapter %r may not fit: the weights of %s may have been rotated or smoothed, and an adapter "
                 "trained on the original model would then give wrong answers", name, self._checkpoint.folder,
             )  # fmt: skip
-        return Version(next(self._numbers), name, *read)
+        return AdapterVersion(next(self._numbers), name, *read)
 
     def _read_folder(self, folder: Path, lazily: bool) -> Read:
         if not (folder / folders.CONFIG).is_file():
@@ -100,9 +100,9 @@ class Reader:
         else:
             header = read_header(path, AdapterError)
             tensors = {name: Stored(one.offset, one.shape, one.dtype) for name, one in header.items()}
-            contents = match_tensors(settings, tensors, self._target)
+            contents = match_tensors(settings, tensors, self._model)
             description = self._finish(contents, origin, settings.ensure_weight_tying)
-            if not contents.modules.keys() & {0, self._target.head} and origin.intact():  # else the numbers had a say
+            if not contents.modules.keys() & {0, self._model.head} and origin.intact():  # else the numbers had a say
                 if len(self._by_header) >= _REMEMBERED:
                     self._by_header.clear()
                 self._by_header[key] = description, tensors
@@ -115,20 +115,20 @@ class Reader:
     def _read_tensors(self, settings: Settings, given: Any) -> Read:
         tensors = values.check_tensors(given)
         stored, size = values.lay_out(tensors)
-        contents, copy = match_tensors(settings, stored, self._target), self._write(tensors, stored, size)
+        contents, copy = match_tensors(settings, stored, self._model), self._write(tensors, stored, size)
         return self._finish(contents, copy, settings.ensure_weight_tying), copy, None
 
     def _read_npy(self, folder: Path) -> Read:
         for name in (npy.CONFIG, npy.WEIGHTS):
             _small_enough(folder / name)
-        modules, sites = npy.read_npy(folder, self._target), self._target.sites
-        tensors = {f"{sites[n].name}.{role}": one for n, parts in modules.items() for role, one in parts.items()}
+        modules, targets = npy.read_npy(folder, self._model), self._model.targets
+        tensors = {f"{targets[n].name}.{role}": one for n, parts in modules.items() for role, one in parts.items()}
         stored, size = values.lay_out(tensors)
         sources = {
-            number: ModuleSources({role: stored[f"{sites[number].name}.{role}"] for role in parts})
+            number: ModuleSources({role: stored[f"{targets[number].name}.{role}"] for role in parts})
             for number, parts in modules.items()
         }
-        return self._describe(Contents(sources, sites[0].shape[0]).encode()), self._write(tensors, stored, size), None
+        return self._describe(Contents(sources, targets[0].shape[0]).encode()), self._write(tensors, stored, size), None
 
     def _write(self, tensors: Mapping[str, Tensor], stored: Mapping[str, Stored], size: int) -> File:
         copy = self._disk.store(size, functools.partial(values.write, tensors))
@@ -149,8 +149,8 @@ class Reader:
 
     def _finish(self, contents: Contents, file: File, tied_factors: bool) -> Description:
         """What only the numbers of the embedding and the head can tell."""
-        modules, sites, tied = dict(contents.modules), self._target.sites, self._target.tied
-        ends = {number: modules[number].tensors for number in (0, self._target.head) if number in modules}
+        modules, targets, tied = dict(contents.modules), self._model.targets, self._model.tied
+        ends = {number: modules[number].tensors for number in (0, self._model.head) if number in modules}
         if tied and tied_factors and len(factors := [one for one in ends.values() if "a" in one]) == 2:
             pairs = (factors[0]["a"], factors[1]["b"]), (factors[0]["b"], factors[1]["a"])
             if not all(values.transposes(file.path, *pair) for pair in pairs):
@@ -160,7 +160,7 @@ class Reader:
                 )
         # PEFT saves an adapted embedding or head whole. Where that is the model's own, no rank needs it.
         for number, tensors in ends.items():
-            own = sites[0 if tied else number]
+            own = targets[0 if tied else number]
             if "weight" in tensors and values.equals(
                 file.path, tensors["weight"], self._checkpoint.source(f"{own.name}.weight", own.shape), self._dtype
             ):
@@ -170,8 +170,8 @@ class Reader:
         return self._describe(replace(contents, modules=modules).encode())
 
     def _describe_anew(self, encoded: bytes) -> Description:
-        contents, sites = Contents.decode(encoded), self._target.sites
-        size = max(Layout(contents, shard.sites, self._dtype).size for shard in self._shards)
+        contents, targets = Contents.decode(encoded), self._model.targets
+        size = max(Layout(contents, shard.targets, self._dtype).size for shard in self._shards)
         if size > self._budget:
             raise AdapterError(f"it takes {size} bytes on a rank, more than adapter_gpu_bytes={self._budget}")
         tensors = {number: module.tensors for number, module in contents.modules.items() if module.tensors}
@@ -179,7 +179,7 @@ class Reader:
             contents=encoded,
             kind="dora" if any(one.keys() & {"magnitude", "gain"} for one in tensors.values()) else "lora",
             rank=max((one["a"].shape[0] for one in tensors.values() if "a" in one), default=0),
-            modules=tuple(dict.fromkeys(sites[number].name.rpartition(".")[2] for number in sorted(tensors))),
+            modules=tuple(dict.fromkeys(targets[number].name.rpartition(".")[2] for number in sorted(tensors))),
             size=size,
             vocabulary=contents.vocabulary,
             own_tokens=bool(tensors.get(0, {}).keys() & {"weight", "token_rows"}),

@@ -106,7 +106,7 @@ def _check_start(start: bool | str) -> None:
     raise AdapterError(f"init_lora_weights={start!r:.40} is unknown, and may mean that the base weights were altered")
 
 
-class Targets:
+class ModuleMatcher:
     """Applies the settings to module names by PEFT's rules. A tenant wrote the patterns, so they get limited time."""
 
     def __init__(self, settings: Settings) -> None:

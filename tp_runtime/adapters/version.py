@@ -46,7 +46,7 @@ class File:
 
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
-class Version:
+class AdapterVersion:
     """Its weights never change, and no other version has its number. It has a `copy`, an `origin` or both."""
 
     number: int

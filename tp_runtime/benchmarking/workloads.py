@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 
 from tp_runtime.frontend.llm import LLM
 from tp_runtime.sampling_params import SamplingParams
-from tp_workers.ir.graph import Site
+from tp_workers.ir.graph import AdapterTarget
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
@@ -33,24 +33,29 @@ WORKLOADS = {"single": Workload(1, 128, 256), "chat": Workload(64, 128, 256), "b
 
 
 def write_random_adapter(
-    folder: Path, sites: Sequence[Site], seed: int, rank: int, dora: bool, targets: Sequence[str] = PROJECTIONS
+    folder: Path,
+    targets: Sequence[AdapterTarget],
+    seed: int,
+    rank: int,
+    dora: bool,
+    modules: Sequence[str] = PROJECTIONS,
 ) -> None:
     """An adapter in PEFT's format, of realistic size for weights with a deviation of 0.02."""
     random = np.random.default_rng(seed)
-    sites = [site for site in sites if site.name.endswith(tuple(targets))]
-    longest = rank * max(max(site.shape) for site in sites)
+    targets = [target for target in targets if target.name.endswith(tuple(modules))]
+    longest = rank * max(max(target.shape) for target in targets)
     noise = torch.from_numpy(random.standard_normal(2 * longest, np.float32) * 0.01).bfloat16()
 
     def draw(*shape: int) -> torch.Tensor:
         return noise[random.integers(longest) :][: np.prod(shape)].view(shape).clone()
 
     tensors = {}
-    for site in sites:
-        (outputs, inputs), prefix = site.shape, f"base_model.model.{site.name}"
+    for target in targets:
+        (outputs, inputs), prefix = target.shape, f"base_model.model.{target.name}"
         tensors[f"{prefix}.lora_A.weight"], tensors[f"{prefix}.lora_B.weight"] = draw(rank, inputs), draw(outputs, rank)
         if dora:
             tensors[f"{prefix}.lora_magnitude_vector"] = (1 + draw(outputs)) * 0.02 * inputs**0.5
-    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "use_dora": dora, "target_modules": list(targets)}
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "use_dora": dora, "target_modules": list(modules)}
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "adapter_config.json").write_text(json.dumps(config))
     save_file(tensors, folder / "adapter_model.safetensors")
@@ -61,7 +66,7 @@ def load_random_adapters(llm: LLM, count: int, rank: int, dora: bool) -> list[st
 
     def load(seed: int, name: str) -> None:
         with tempfile.TemporaryDirectory(prefix="tp-runtime-") as folder:
-            write_random_adapter(Path(folder), llm._runtime.plan.builds[0].shard.sites, seed, rank, dora)
+            write_random_adapter(Path(folder), llm._engine.executor_config.ranks[0].shard.targets, seed, rank, dora)
             llm.load_adapter(name, folder)
 
     with ThreadPoolExecutor(8) as pool:
@@ -76,7 +81,7 @@ def measure(llm: LLM, workload: Workload, adapters: Sequence[str], repeats: int)
     for run in range(1 + repeats):
         requests, tokens_out = (workload.requests, workload.tokens_out) if run else (max(len(adapters), 1), 2)
         shape = len(names[:requests]), workload.tokens_in
-        prompts = random.integers(llm._runtime.checkpoint.config.vocab_size, size=shape).tolist()
+        prompts = random.integers(llm._engine.checkpoint.config.vocab_size, size=shape).tolist()
         params = SamplingParams(max_tokens=tokens_out, temperature=0, ignore_eos=True)
         start = time.perf_counter()
         answers = llm.generate(prompts, params, names[:requests])

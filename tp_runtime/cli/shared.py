@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from tp_plugins.errors import ConfigError
-from tp_runtime.executor.launchers import take_seat
+from tp_runtime.executor.launchers import join_mpi_job
 from tp_runtime.frontend.llm import LLM
 
 
@@ -90,7 +90,7 @@ def with_model_arguments(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def wrapper(**given: Any) -> None:
-        take_seat(given["launcher"])
+        join_mpi_job(given["launcher"])
         command(ModelArguments(**{parameter.name: given.pop(parameter.name) for parameter in shared}), **given)
 
     wrapper.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]

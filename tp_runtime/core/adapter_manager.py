@@ -1,4 +1,4 @@
-"""Which adapters the ranks hold, on their devices and in host memory. It belongs to the coordinator's thread."""
+"""Which adapters the ranks hold, on their devices and in host memory. It belongs to the engine core's thread."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 from tp_plugins.errors import AdapterError
-from tp_runtime.adapters.version import File, Version
+from tp_runtime.adapters.version import AdapterVersion, File
 from tp_runtime.core.request import Request
 from tp_runtime.logger import log
 from tp_runtime.outputs import Tier
@@ -19,14 +19,14 @@ from tp_workers.protocol.messages import Command
 class Budget:
     """For each rank."""
 
-    slots: int
+    adapter_slots: int
     gpu_bytes: int
     host_bytes: int
 
 
 @dataclass
 class _Entry:
-    slot: int
+    adapter_slot: int
     awaited: int  # ranks that have yet to stage it
     file: File | None  # that they are reading; None from host memory
     error: str = ""
@@ -34,8 +34,8 @@ class _Entry:
     fresh: bool = True  # no request has used it since it came
 
 
-class Residency:
-    """Ranks obey commands in order, so a slot may change hands as soon as no later step will name it.
+class AdapterManager:
+    """Ranks run commands in order, so a slot may change hands as soon as no later step will name it.
 
     Other threads may look up `demand` and call `tier` and `has_slot`.
     """
@@ -44,36 +44,36 @@ class Residency:
         self._budget, self._ranks, self._send = budget, ranks, send
         self.hits = self.loads = self.evictions = 0
         self.gpu_bytes = self.host_bytes = 0
-        self.free_slots = list(range(budget.slots, 0, -1))
-        self.demand: dict[Version, dict[Request, None]] = {}  # unfinished requests, in order
-        self._entries: OrderedDict[Version, _Entry] = OrderedDict()  # the least recently used first
-        self._host: OrderedDict[Version, None] = OrderedDict()
-        self._staging: dict[int, Version] = {}
+        self.free_slots = list(range(budget.adapter_slots, 0, -1))
+        self.demand: dict[AdapterVersion, dict[Request, None]] = {}  # unfinished requests, in order
+        self._entries: OrderedDict[AdapterVersion, _Entry] = OrderedDict()  # the least recently used first
+        self._host: OrderedDict[AdapterVersion, None] = OrderedDict()
+        self._staging: dict[int, AdapterVersion] = {}
 
     @property
     def loading(self) -> bool:
         return bool(self._staging)
 
-    def has_slot(self, version: Version) -> bool:
+    def has_slot(self, version: AdapterVersion) -> bool:
         return version in self._entries
 
-    def ready(self, version: Version) -> bool:
+    def ready(self, version: AdapterVersion) -> bool:
         entry = self._entries.get(version)
         return entry is not None and not entry.awaited
 
-    def tier(self, version: Version) -> Tier:
+    def tier(self, version: AdapterVersion) -> Tier:
         return "gpu" if self.ready(version) else "host" if version in self._host else "disk"
 
-    def want(self, version: Version, request: Request) -> None:
+    def want(self, version: AdapterVersion, request: Request) -> None:
         self.demand.setdefault(version, {})[request] = None
 
-    def unwant(self, version: Version, request: Request) -> None:
+    def unwant(self, version: AdapterVersion, request: Request) -> None:
         del self.demand[version][request]
         if not self.demand[version]:
             del self.demand[version]
             self.purge(version)
 
-    def fetch(self, version: Version, spared: Container[Version]) -> bool:
+    def fetch(self, version: AdapterVersion, spared: Container[AdapterVersion]) -> bool:
         """Start to bring an adapter in, if there is room or idle ones that are not `spared` can make it."""
         if not self._make_room(version, spared):
             return False
@@ -85,14 +85,14 @@ class Residency:
         self._send(Stage(version.number, file.path if file else "", version.description.contents if file else b""))
         return True
 
-    def acquire(self, version: Version) -> int:
+    def acquire(self, version: AdapterVersion) -> int:
         """The slot of an adapter that is `ready`, held until `release`."""
         entry = self._entries[version]
         self.hits += not entry.fresh
         entry.users, entry.fresh = entry.users + 1, False
-        return entry.slot
+        return entry.adapter_slot
 
-    def release(self, version: Version) -> None:
+    def release(self, version: AdapterVersion) -> None:
         self._entries[version].users -= 1
         self._entries.move_to_end(version)
 
@@ -109,7 +109,7 @@ class Residency:
         if file and not file.intact():
             error = "its file changed while it was being read"
         if not error:
-            self._send(Commit(version.number, entry.slot))
+            self._send(Commit(version.number, entry.adapter_slot))
             entry.awaited, entry.file = 0, None
             self.purge(version)
             return None
@@ -123,7 +123,7 @@ class Residency:
         version.failed = True
         return list(self.demand.get(version, ())), AdapterError(f"cannot load the adapter {version.name!r}: {error}")
 
-    def purge(self, version: Version) -> None:
+    def purge(self, version: AdapterVersion) -> None:
         """Free what a retired version holds, once no request wants it."""
         if version.retired and version not in self.demand and version.number not in self._staging:
             if version in self._entries:
@@ -131,10 +131,10 @@ class Residency:
             if version in self._host:
                 self._forget(version)
 
-    def _make_room(self, version: Version, spared: Container[Version]) -> bool:
+    def _make_room(self, version: AdapterVersion, spared: Container[AdapterVersion]) -> bool:
         """The least recently used go, but those that a queued request wants go last."""
-        slots, excess = len(self.free_slots), self.gpu_bytes + version.description.size - self._budget.gpu_bytes
-        if slots and excess <= 0:
+        adapter_slots, excess = len(self.free_slots), self.gpu_bytes + version.description.size - self._budget.gpu_bytes
+        if adapter_slots and excess <= 0:
             return True
         entries = self._entries.items()
         idle = [one for one, entry in entries if not (entry.users or entry.awaited or one.pinned or one in spared)]
@@ -146,14 +146,14 @@ class Residency:
                 self.evictions += count
                 return True
         pinned = [one.description.size for one in self._entries if one.pinned]
-        if len(pinned) == self._budget.slots or sum(pinned) + version.description.size > self._budget.gpu_bytes:
+        if len(pinned) == self._budget.adapter_slots or sum(pinned) + version.description.size > self._budget.gpu_bytes:
             raise AdapterError(
                 f"the adapter {version.name!r} cannot fit beside the {len(pinned)} pinned ones; unload one, or raise "
                 "max_loras or adapter_gpu_bytes"
             )
         return False
 
-    def _keep(self, version: Version, arriving: Version) -> bool:
+    def _keep(self, version: AdapterVersion, arriving: AdapterVersion) -> bool:
         """Whether an adapter that leaves the device is to be copied to host memory, where room is then made."""
         if version in self._host:  # from an earlier time
             self._host.move_to_end(version)
@@ -168,12 +168,12 @@ class Residency:
         self.host_bytes += size
         return True
 
-    def _drop(self, version: Version, keep: bool) -> None:
-        self.free_slots.append(self._entries.pop(version).slot)
+    def _drop(self, version: AdapterVersion, keep: bool) -> None:
+        self.free_slots.append(self._entries.pop(version).adapter_slot)
         self.gpu_bytes -= version.description.size
         self._send(Drop(version.number, keep))
 
-    def _forget(self, version: Version) -> None:
+    def _forget(self, version: AdapterVersion) -> None:
         del self._host[version]
         self.host_bytes -= version.description.size
         self._send(Forget(version.number))

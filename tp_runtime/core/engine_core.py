@@ -14,13 +14,13 @@ from tp_runtime.core.listeners import Guarded, Probe
 from tp_runtime.core.quarantine import Quarantine
 from tp_runtime.core.request import Request
 from tp_runtime.core.scheduler import Scheduler
-from tp_runtime.executor import RankGroup
+from tp_runtime.executor import Executor
 from tp_runtime.executor.launchers import Launcher
-from tp_runtime.executor.transport import Bell
-from tp_runtime.loader.executor_config import Plan
+from tp_runtime.executor.transport import Wakeup
+from tp_runtime.loader.executor_config import ExecutorConfig
 from tp_runtime.logger import log
 from tp_runtime.options import Options
-from tp_workers.protocol.messages import Sampled
+from tp_workers.protocol.messages import ModelRunnerOutput
 
 _POLL = 0.5  # seconds
 _SETTLED = 60.0  # seconds after which idle ranks count as having recovered
@@ -30,24 +30,24 @@ class _Closed(Exception):
     pass
 
 
-class Coordinator:
+class EngineCore:
     """Other threads hand it work through `submit`, `cancel` and `call`, once `started` has its result.
 
     When it gives up, it offers its requests to `hand_over`, which raises if nobody can take them.
     """
 
-    group: RankGroup
+    executor: Executor
     scheduler: Scheduler
 
     def __init__(
-        self, launcher: Launcher, plan: Plan, options: Options, folder: Path, index: int,
+        self, launcher: Launcher, executor_config: ExecutorConfig, options: Options, folder: Path, index: int,
         hand_over: Callable[[Sequence[Request]], None],
     ) -> None:  # fmt: skip
-        self._launcher, self._plan, self._options, self._folder = launcher, plan, options, folder
-        self._first_rank, self._hand_over = index * len(plan.builds), hand_over
+        self._launcher, self._executor_config, self._options, self._folder = launcher, executor_config, options, folder
+        self._first_rank, self._hand_over = index * len(executor_config.ranks), hand_over
         self._max_restarts = options.max_restarts if launcher.replaces_ranks else 0
-        self._quarantine = Quarantine(self._max_restarts, plan.limits.sequences)
-        self._bell = Bell()
+        self._quarantine = Quarantine(self._max_restarts, executor_config.limits.sequences)
+        self._wakeup = Wakeup()
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._requests: set[Request] = set()  # submitted here and not yet ended
@@ -75,7 +75,7 @@ class Coordinator:
         with self._lock:
             self._enqueue(add)
             self._requests.update(requests)
-        self._bell.ring()
+        self._wakeup.set()
 
     def cancel(self, requests: Sequence[Request]) -> None:
         """End those of the requests that are here."""
@@ -87,17 +87,17 @@ class Coordinator:
         with self._lock:
             if not self.ended:
                 self._enqueue(end)
-        self._bell.ring()
+        self._wakeup.set()
 
     def call(self, function: Callable[[], None]) -> None:
-        """Run a function on the coordinator's thread, between steps."""
+        """Run a function on the engine core's thread, between steps."""
         with self._lock:
             self._enqueue(function)
-        self._bell.ring()
+        self._wakeup.set()
 
     def close(self) -> None:
         self._closing = True
-        self._bell.ring()
+        self._wakeup.set()
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
@@ -116,14 +116,14 @@ class Coordinator:
     def _admit(self) -> None:
         if self.healthy:
             for request in self._quarantine.release():
-                self.scheduler.add(request)
+                self.scheduler.add_request(request)
 
     def _fail(self, request: Request, error: TpRuntimeError) -> None:
         if request in self._quarantine.held:
             del self._quarantine.held[request]
             _fail_unscheduled(request, error)
         elif request in self._requests:
-            self.scheduler.end(request, error)
+            self.scheduler.finish_request(request, error)
 
     def _check_open(self) -> None:
         if self._closing:
@@ -133,7 +133,7 @@ class Coordinator:
         try:
             self._start_ranks(least_blocks=1)
         except BaseException as error:
-            self._bell.close()
+            self._wakeup.close()
             return self.started.set_exception(error)
         self.started.set_result(None)
         try:
@@ -151,18 +151,23 @@ class Coordinator:
             self._end(TpRuntimeError(f"the coordinator failed: {error!r}"))
 
     def _start_ranks(self, least_blocks: int) -> None:
-        group = RankGroup(self._launcher, len(self._plan.builds), self._folder, self._bell, self._first_rank)
+        executor = Executor(
+            self._launcher, len(self._executor_config.ranks), self._folder, self._wakeup, self._first_rank
+        )
         try:
-            group.start(self._plan, self._options, self._check_open, least_blocks)
+            executor.start(self._executor_config, self._options, self._check_open, least_blocks)
         except BaseException:
-            group.close()
+            executor.close()
             raise
-        self.group, self.scheduler = group, Scheduler(self._plan, self._options, group.blocks, group.send)
+        self.executor, self.scheduler = (
+            executor,
+            Scheduler(self._executor_config, self._options, executor.blocks, executor.send),
+        )
         self.healthy = True
 
     def _serve(self, probe: Request | None = None) -> None:
         """Run until the ranks fail or, given a probe, run that request alone."""
-        group, scheduler = self.group, self.scheduler
+        executor, scheduler = self.executor, self.scheduler
         silence, idleness = 0.0, 0.0
         while not (probe and probe.ended):
             self._check_open()
@@ -170,17 +175,17 @@ class Coordinator:
                 self._admit()
                 self._run_calls()
             while step := scheduler.schedule():
-                group.send(step)
+                executor.send(step)
             busy, began, heard = scheduler.expects_reply, time.monotonic(), False
-            for rank, reply in group.receive(_POLL):
+            for rank, reply in executor.receive(_POLL):
                 heard = True
-                scheduler.hear(rank, reply)
-                if isinstance(reply, Sampled) and reply.tokens:
+                scheduler.update_from_output(rank, reply)
+                if isinstance(reply, ModelRunnerOutput) and reply.tokens:
                     self._failures = 0
             waited = min(time.monotonic() - began, 2 * _POLL)  # time in which the driver was suspended does not count
             silence, idleness = silence + waited if busy and not heard else 0, 0 if busy else idleness + waited
             if silence > (timeout := self._options.step_timeout):
-                raise RankError(f"{group.unresponsive()} hung: no reply within step_timeout={timeout:g} s")
+                raise RankError(f"{executor.unresponsive()} hung: no reply within step_timeout={timeout:g} s")
             if idleness > _SETTLED:
                 self._failures = 0
 
@@ -195,14 +200,14 @@ class Coordinator:
             self.restarts += 1
             log.warning("Replacing the ranks, because %s", cause)
             try:
-                self._start_ranks(self.group.blocks)
+                self._start_ranks(self.executor.blocks)
                 if culprit:
                     self._probe()
                     self._fail(culprit, RankError(f"this request ends the ranks, even when it runs alone: {cause}"))
                 return
             except TpRuntimeError as error:
                 self.healthy = False
-                self.group.close()
+                self.executor.close()
                 log.warning("The new ranks failed: %s", error)
                 latest = f"; the last new ranks failed too: {error}"
         raise RankError(f"gave up after {self._failures} restarts: {cause}{latest}") if self._failures else cause
@@ -210,7 +215,7 @@ class Coordinator:
     def _lose_ranks(self) -> Request | None:
         """End the ranks and take back their requests. Gives the request that is to blame, if that is known."""
         self.healthy = False
-        self.group.close()
+        self.executor.close()
         unfinished = self.scheduler.unfinished()
         for request in unfinished:
             request.forget_unacknowledged()
@@ -218,7 +223,7 @@ class Coordinator:
 
     def _probe(self) -> None:
         probe = Probe().request
-        self.scheduler.add(probe)
+        self.scheduler.add_request(probe)
         self._serve(probe)
 
     def _end(self, error: TpRuntimeError) -> None:
@@ -230,7 +235,7 @@ class Coordinator:
             self._run_calls()
         finally:
             self.healthy = False
-            self._bell.close()
+            self._wakeup.close()
             self._give_away(error)
 
     def _give_away(self, error: TpRuntimeError) -> None:

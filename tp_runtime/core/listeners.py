@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from tp_plugins.errors import TpRuntimeError
-from tp_runtime.adapters.version import Version
+from tp_runtime.adapters.version import AdapterVersion
 from tp_runtime.core.request import Listener, Request
 from tp_runtime.logger import log
 from tp_runtime.outputs import FinishReason
@@ -16,15 +16,15 @@ from tp_runtime.sampling_params import SamplingParams
 class Probe:
     """A request for one token, which shows that the ranks can run, and brings them the adapter if there is one."""
 
-    def __init__(self, adapter: Version | None = None) -> None:
+    def __init__(self, adapter: AdapterVersion | None = None) -> None:
         self.request = Request([0], SamplingParams(max_tokens=1, temperature=0), adapter, self, 2, frozenset())
         self.outcome: Future[None] = Future()
 
-    def scored(self, logprob: float, alternatives: dict[int, float] | None) -> None:
+    def scored(self, logprob: float, top_logprobs: dict[int, float] | None) -> None:
         pass
 
     def generated(
-        self, token: int, logprob: float, alternatives: dict[int, float] | None, last: FinishReason | None
+        self, token: int, logprob: float, top_logprobs: dict[int, float] | None, last: FinishReason | None
     ) -> bool:
         return True
 
@@ -36,7 +36,7 @@ class Probe:
 
 
 class Guarded:
-    """Wraps a request's listener, so that an exception in it fails that request and not the coordinator."""
+    """Wraps a request's listener, so that an exception in it fails that request and not the engine core."""
 
     def __init__(self, request: Request) -> None:
         self._request: Request | None = request
@@ -50,17 +50,17 @@ class Guarded:
         guard = request.listener if isinstance(request.listener, cls) else cls(request)
         request.listener, guard._ended = guard, ended
 
-    def scored(self, logprob: float, alternatives: dict[int, float] | None) -> None:
+    def scored(self, logprob: float, top_logprobs: dict[int, float] | None) -> None:
         try:
-            self._inner.scored(logprob, alternatives)
+            self._inner.scored(logprob, top_logprobs)
         except Exception as error:
             self._error = self._error or _wrap(error)
 
     def generated(
-        self, token: int, logprob: float, alternatives: dict[int, float] | None, last: FinishReason | None
+        self, token: int, logprob: float, top_logprobs: dict[int, float] | None, last: FinishReason | None
     ) -> bool:
         try:
-            return self._error is not None or self._inner.generated(token, logprob, alternatives, last)
+            return self._error is not None or self._inner.generated(token, logprob, top_logprobs, last)
         except Exception as error:
             self._error = _wrap(error)
             return True

@@ -17,7 +17,7 @@ class _Record:
 
 
 def _progress(request: Request) -> int:
-    return request.known + request.scores_known
+    return request.num_tokens + request.num_scored_tokens
 
 
 class Quarantine:

@@ -9,10 +9,10 @@ _LOAD_COST = 8  # how many requests longer a group's queue may be before it is b
 
 
 class Router:
-    """A group evicts the adapter used least recently, so the last `slots` that it was sent are resident."""
+    """A group evicts the adapter used least recently, so the last `adapter_slots` that it was sent are resident."""
 
-    def __init__(self, groups: int, slots: int) -> None:
-        self._slots = slots
+    def __init__(self, groups: int, adapter_slots: int) -> None:
+        self._slots = adapter_slots
         self._resident: list[OrderedDict[int, None]] = [OrderedDict() for _ in range(groups)]
 
     def choose(self, adapter: int | None, loads: Mapping[int, int]) -> int:

@@ -10,27 +10,27 @@ from typing import TypeVar
 import msgspec
 
 from tp_plugins import errors
-from tp_plugins.batch import PAGE
+from tp_plugins.batch import BLOCK_SIZE
 from tp_plugins.errors import ConfigError, RankError, TpRuntimeError
 from tp_runtime.executor.launchers import Launcher
-from tp_runtime.executor.transport import Bell, Switchboard
-from tp_runtime.loader.executor_config import Plan
+from tp_runtime.executor.transport import DriverChannel, Wakeup
+from tp_runtime.loader.executor_config import ExecutorConfig
 from tp_runtime.logger import log, progress_bar
 from tp_runtime.options import Options
 from tp_runtime.outputs import RankInfo
 from tp_workers.protocol.channel import HEARTBEAT
 from tp_workers.protocol.messages import (
-    Allocate,
-    Built,
+    CacheInitialized,
     Command,
     Failed,
-    Hello,
-    Note,
-    Notice,
+    Handshake,
+    InitializeCache,
+    LogMessage,
+    ModelLoaded,
     Progress,
-    Ready,
     Reply,
     Stop,
+    StoreEntry,
 )
 
 _START_TIMEOUT = 900.0  # seconds without a reply from any rank
@@ -39,15 +39,15 @@ _LAST_WORDS = 0.1  # seconds to wait, after news of a death, for the rank's own 
 T = TypeVar("T")
 
 
-class RankGroup:
+class Executor:
     """`first` is the number by which users know the group's rank 0."""
 
-    def __init__(self, launcher: Launcher, size: int, folder: Path, bell: Bell, first: int = 0) -> None:
-        self._launcher, self._size, self._bell, self._first = launcher, size, bell, first
-        self._board = Switchboard(folder, launcher.host, bell)
+    def __init__(self, launcher: Launcher, size: int, folder: Path, wakeup: Wakeup, first: int = 0) -> None:
+        self._launcher, self._size, self._wakeup, self._first = launcher, size, wakeup, first
+        self._channel = DriverChannel(folder, launcher.host, wakeup)
         self._decoder = msgspec.msgpack.Decoder(Reply)
         self._deaths: list[tuple[int, str]] = []  # the launcher's threads append to it
-        self._hellos: dict[int, Hello] = {}
+        self._handshakes: dict[int, Handshake] = {}
         self._heard = [time.monotonic()] * size
         self._closed = False
         self.ranks: list[RankInfo] = []
@@ -55,20 +55,24 @@ class RankGroup:
 
     def launch(self, check: Callable[[], None] = lambda: None) -> None:
         """Start the ranks and wait until they can take commands. `check` may raise to give up."""
-        self._launcher.start(self._board.endpoint, self._died, check)
-        self._gather(Hello, check)
+        self._launcher.start(self._channel.endpoint, self._died, check)
+        self._gather(Handshake, check)
 
-    def start(self, plan: Plan, options: Options, check: Callable[[], None], least_blocks: int = 1) -> None:
+    def start(
+        self, executor_config: ExecutorConfig, options: Options, check: Callable[[], None], least_blocks: int = 1
+    ) -> None:
         """Launch the ranks and wait until they can run steps."""
         self.launch(check)
-        total = sum(build.shard.weight_bytes for build in plan.builds)
+        total = sum(build.shard.weight_bytes for build in executor_config.ranks)
         with progress_bar("Loading", total, options.progress and not self._first) as advance:
-            fit = min(built.blocks for built in self.ask(plan.builds, Built, check, advance))
-            self.blocks = _block_count(plan, options, fit, least_blocks)
-            readies = self.ask([Allocate(self.blocks)] * self._size, Ready, check)
+            fit = min(built.blocks for built in self.ask(executor_config.ranks, ModelLoaded, check, advance))
+            self.blocks = _block_count(executor_config, options, fit, least_blocks)
+            readies = self.ask([InitializeCache(self.blocks)] * self._size, CacheInitialized, check)
         for rank, ready in enumerate(readies):
-            hello = msgspec.structs.asdict(self._hellos[rank])
-            self.ranks.append(RankInfo(rank=self._first + rank, **hello, engine=plan.engine, memory=ready.memory))
+            handshake = msgspec.structs.asdict(self._handshakes[rank])
+            self.ranks.append(
+                RankInfo(rank=self._first + rank, **handshake, engine=executor_config.engine, memory=ready.memory)
+            )
 
     def ask(
         self,
@@ -79,21 +83,21 @@ class RankGroup:
     ) -> list[T]:
         """Send each rank its own command, and wait for one reply of this kind from each."""
         for rank, command in enumerate(commands):
-            self._board.send(rank, msgspec.msgpack.encode(command))
+            self._channel.send(rank, msgspec.msgpack.encode(command))
         return self._gather(kind, check, advance)
 
     def send(self, command: Command) -> None:
         if not self._closed:
             data = msgspec.msgpack.encode(command)
             for rank in range(self._size):
-                self._board.send(rank, data)
+                self._channel.send(rank, data)
 
     def receive(self, timeout: float) -> Iterator[tuple[int, Reply]]:
         """Wait for a reply or the bell, and give what has come. A rank's failure or death is raised."""
         for rank, reply in self._replies(timeout):
             if isinstance(reply, Failed):
                 raise self._first_cause({rank: reply})
-            if isinstance(reply, Notice):
+            if isinstance(reply, LogMessage):
                 log.warning("%s", reply.text)
             else:
                 yield rank, reply
@@ -113,18 +117,18 @@ class RankGroup:
             try:
                 self._launcher.stop()
             finally:
-                self._board.close()
+                self._channel.close()
 
     def _died(self, rank: int, cause: str) -> None:
         self._deaths.append((rank, cause))
-        self._bell.ring()
+        self._wakeup.set()
 
     def _name(self, rank: int) -> str:
-        hello = self._hellos.get(rank)
-        return f"rank {self._first + rank}" + (f" (pid {hello.pid} on {hello.node})" if hello else "")
+        handshake = self._handshakes.get(rank)
+        return f"rank {self._first + rank}" + (f" (pid {handshake.pid} on {handshake.node})" if handshake else "")
 
     def _replies(self, timeout: float) -> Iterator[tuple[int, Reply]]:
-        for rank, data in self._board.receive(timeout):
+        for rank, data in self._channel.receive(timeout):
             self._heard[rank] = time.monotonic()
             if data:
                 yield rank, self._decoder.decode(data)
@@ -154,11 +158,11 @@ class RankGroup:
             check()
             for rank, reply in self.receive(1.0):
                 heard = time.monotonic()
-                if isinstance(reply, Hello):
-                    self._hellos[rank] = reply
+                if isinstance(reply, Handshake):
+                    self._handshakes[rank] = reply
                 if isinstance(reply, kind):
                     replies[rank] = reply
-                elif isinstance(reply, Note):
+                elif isinstance(reply, StoreEntry):
                     self.send(reply)
                 elif isinstance(reply, Progress) and advance:
                     advance(reply.loaded)
@@ -168,13 +172,13 @@ class RankGroup:
         return [replies[rank] for rank in sorted(replies)]
 
 
-def _block_count(plan: Plan, options: Options, fit: int, least: int) -> int:
-    limits = plan.limits
+def _block_count(executor_config: ExecutorConfig, options: Options, fit: int, least: int) -> int:
+    limits = executor_config.limits
     blocks = options.num_gpu_blocks_override or min(fit, limits.sequences * limits.blocks_each)
     needed = limits.blocks_each if options.max_model_len else min(least, limits.blocks_each)
     if blocks < needed:
         raise ConfigError(
-            f"the model does not fit: the KV cache has room for {blocks * PAGE} tokens and needs {needed * PAGE}; "
-            "use more ranks, a higher gpu_memory_utilization, or a lower max_model_len or max_loras"
+            f"the model does not fit: the KV cache has room for {blocks * BLOCK_SIZE} tokens and needs "
+            f"{needed * BLOCK_SIZE}; use more ranks, a higher gpu_memory_utilization, or a lower max_model_len or max_loras"
         )
     return blocks

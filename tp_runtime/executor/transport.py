@@ -1,4 +1,4 @@
-"""The coordinator's end of the ranks' links."""
+"""The engine core's end of the ranks' links."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from zmq.auth.thread import ThreadAuthenticator
 
 from tp_plugins.errors import ConfigError
 from tp_workers.processes import machine
-from tp_workers.protocol.channel import Door, Endpoint
+from tp_workers.protocol.channel import Endpoint, TcpAddress
 
 
-class Bell:
+class Wakeup:
     """Wakes the thread that polls it, from any other."""
 
     def __init__(self) -> None:
@@ -29,11 +29,11 @@ class Bell:
     def fileno(self) -> int:
         return self._reader.fileno()
 
-    def ring(self) -> None:
+    def set(self) -> None:
         with contextlib.suppress(OSError):  # it is ringing already, or closed
             self._writer.send(b"!")
 
-    def silence(self) -> None:
+    def clear(self) -> None:
         with contextlib.suppress(BlockingIOError):
             self._reader.recv(4096)
 
@@ -42,7 +42,7 @@ class Bell:
         self._writer.close()
 
 
-class _GuestList:
+class _KeyCheck:
     """Admits the holders of one key."""
 
     def __init__(self, key: bytes) -> None:
@@ -52,11 +52,11 @@ class _GuestList:
         return secrets.compare_digest(key, self._key)
 
 
-class Switchboard:
+class DriverChannel:
     """One socket with an address and keys of its own, so that the ranks of an earlier group cannot reach it."""
 
-    def __init__(self, folder: Path, host: str | None, bell: Bell) -> None:
-        self._bell = bell
+    def __init__(self, folder: Path, host: str | None, wakeup: Wakeup) -> None:
+        self._wakeup = wakeup
         with contextlib.ExitStack() as stack:
             context = stack.enter_context(zmq.Context())
             path = folder / secrets.token_hex(4)
@@ -71,26 +71,26 @@ class Switchboard:
             if ipc:
                 self._socket.bind(ipc)  # before the keys are set, so the folder's permissions are its only guard
                 stack.callback(path.unlink, missing_ok=True)
-            self.endpoint = Endpoint(machine(), ipc, self._open_door(host, guard) if host else None)
+            self.endpoint = Endpoint(machine(), ipc, self._listen_on_tcp(host, guard) if host else None)
             self.close = stack.pop_all().close
         self._poller = zmq.Poller()
         self._poller.register(self._socket, zmq.POLLIN)
-        self._poller.register(bell.fileno(), zmq.POLLIN)
+        self._poller.register(wakeup.fileno(), zmq.POLLIN)
 
     def send(self, rank: int, data: bytes) -> None:
         self._socket.send_multipart([b"%d in" % rank, data])
 
     def receive(self, timeout: float) -> Iterator[tuple[int, bytes]]:
         """Wait for a message or the bell, and give what has come, with each sender's rank."""
-        if self._bell.fileno() in dict(self._poller.poll(int(1000 * timeout))):
-            self._bell.silence()
+        if self._wakeup.fileno() in dict(self._poller.poll(int(1000 * timeout))):
+            self._wakeup.clear()
         while self._socket.poll(0):
             sender, data = self._socket.recv_multipart()
             yield int(sender.split()[0]), data
 
-    def _open_door(self, host: str, guard: ThreadAuthenticator) -> Door:
+    def _listen_on_tcp(self, host: str, guard: ThreadAuthenticator) -> TcpAddress:
         (server_key, server_secret), (public_key, secret_key) = zmq.curve_keypair(), zmq.curve_keypair()
-        guard.configure_curve_callback(credentials_provider=_GuestList(public_key))
+        guard.configure_curve_callback(credentials_provider=_KeyCheck(public_key))
         self._socket.curve_secretkey, self._socket.curve_server = server_secret, True
         try:
             self._socket.ipv6 = ipaddress.ip_address(host).version == 6
@@ -104,4 +104,4 @@ class Switchboard:
                 f"the driver cannot listen on {host}; run it on a node of the cluster: {error}"
             ) from error
         port = self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2]
-        return Door(f"tcp://{host}:{port}", server_key, public_key, secret_key)
+        return TcpAddress(f"tcp://{host}:{port}", server_key, public_key, secret_key)

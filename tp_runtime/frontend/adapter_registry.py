@@ -18,19 +18,19 @@ from tp_plugins.errors import AdapterError, TpRuntimeError, UnknownAdapterError
 from tp_runtime.adapters.disk import Disk
 from tp_runtime.adapters.folders import AdapterDir
 from tp_runtime.adapters.reader import Reader
-from tp_runtime.adapters.version import Version
+from tp_runtime.adapters.version import AdapterVersion
 from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.checkpoints.files import find_folder
 from tp_runtime.core.listeners import Probe
 from tp_runtime.core.request import Request
-from tp_runtime.loader.executor_config import Plan
+from tp_runtime.loader.executor_config import ExecutorConfig
 from tp_runtime.logger import log
 from tp_runtime.options import Options
 from tp_runtime.outputs import AdapterInfo, Tier
 
 if TYPE_CHECKING:
-    from tp_runtime.core.client import Replicas
-    from tp_runtime.core.engine_core import Coordinator
+    from tp_runtime.core.client import EngineCoreClient
+    from tp_runtime.core.engine_core import EngineCore
 
 AdapterSource = str | os.PathLike[str] | Mapping[str, Tensor]
 
@@ -45,16 +45,27 @@ _HUB_FILES = (
 _TIERS: tuple[Tier, ...] = ("gpu", "host", "disk")
 
 
-class Library:
-    """Safe to call from any thread but a coordinator's."""
+class AdapterRegistry:
+    """Safe to call from any thread but an engine core's."""
 
-    def __init__(self, checkpoint: Checkpoint, plan: Plan, options: Options, replicas: Replicas, folder: Path) -> None:
-        self._replicas, self._slots, self._bytes = replicas, options.max_loras, plan.builds[0].adapter_bytes
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        executor_config: ExecutorConfig,
+        options: Options,
+        core_client: EngineCoreClient,
+        folder: Path,
+    ) -> None:
+        self._core_client, self._slots, self._bytes = (
+            core_client,
+            options.max_loras,
+            executor_config.ranks[0].adapter_bytes,
+        )
         self._dir = AdapterDir(options.adapter_dir)
         self._disk = Disk(folder, options.adapter_disk_bytes, self._in_use, self._remove)
-        self._reader = Reader(checkpoint, plan, self._disk)
-        self._versions: dict[str, Version] = {}
-        self._retired: weakref.WeakSet[Version] = weakref.WeakSet()  # that requests still refer to
+        self._reader = Reader(checkpoint, executor_config, self._disk)
+        self._versions: dict[str, AdapterVersion] = {}
+        self._retired: weakref.WeakSet[AdapterVersion] = weakref.WeakSet()  # that requests still refer to
         self._lock = threading.Lock()  # nothing else is taken while it is held
         self._pinning = threading.Lock()
 
@@ -93,7 +104,7 @@ class Library:
     def names(self) -> list[str]:
         return list(dict.fromkeys([*self._versions, *self._dir.names()]))
 
-    def get(self, name: str) -> Version:
+    def get(self, name: str) -> AdapterVersion:
         version = self._find(name)
         self._disk.touch(version)
         return version
@@ -106,7 +117,7 @@ class Library:
             except AdapterError as error:
                 log.warning("Not listed: %s", error)
                 continue
-            tiers = [one.scheduler.residency.tier(version) for one in self._replicas.coordinators]
+            tiers = [one.scheduler.adapter_manager.tier(version) for one in self._core_client.cores]
             about = version.description
             infos.append(
                 AdapterInfo(
@@ -116,7 +127,7 @@ class Library:
             )  # fmt: skip
         return infos
 
-    def _read(self, name: str, source: AdapterSource, config: Any) -> Version:
+    def _read(self, name: str, source: AdapterSource, config: Any) -> AdapterVersion:
         if isinstance(source, Mapping):
             return self._reader.from_memory(name, source, config)
         if config is not None:
@@ -126,7 +137,7 @@ class Library:
             folder = find_folder(source, (*_HUB_FILES, "adapter_model.bin"), AdapterError)
         return self._reader.from_folder(name, folder)
 
-    def _find(self, name: str) -> Version:
+    def _find(self, name: str) -> AdapterVersion:
         if not isinstance(name, str):
             raise _unknown(name)
         if version := self._versions.get(name):
@@ -152,7 +163,7 @@ class Library:
         if not replace and (name in self._versions or self._dir.find(name)):
             raise AdapterError(f"an adapter named {name!r} is loaded already; pass replace=True to replace it")
 
-    def _publish(self, version: Version, replace: bool) -> None:
+    def _publish(self, version: AdapterVersion, replace: bool) -> None:
         with self._lock:
             self._check_free(version.name, replace)
             old, self._versions[version.name] = self._versions.get(version.name), version
@@ -160,7 +171,7 @@ class Library:
         if old:
             self._retire(old)
 
-    def _publish_pinned(self, version: Version, replace: bool) -> None:
+    def _publish_pinned(self, version: AdapterVersion, replace: bool) -> None:
         """A request for one token brings the version to each group of ranks, in its turn like any other."""
         pinned = [one for one in list(self._versions.values()) if one.pinned]
         old = [one for one in pinned if one.name == version.name]
@@ -173,10 +184,10 @@ class Library:
         for one in (version, *old):
             one.pinned = one is version
         try:
-            for coordinator in self._replicas.coordinators:
-                if coordinator.healthy:
+            for core in self._core_client.cores:
+                if core.healthy:
                     probe = Probe(version)
-                    coordinator.submit([probe.request])
+                    core.submit([probe.request])
                     probe.outcome.result()
             self._publish(version, replace)
         except BaseException:
@@ -185,40 +196,40 @@ class Library:
             self._retire(version)
             raise
 
-    def _remove(self, version: Version) -> None:
+    def _remove(self, version: AdapterVersion) -> None:
         with self._lock:
             if self._versions.get(version.name) is version:
                 del self._versions[version.name]
         self._retire(version)
 
-    def _retire(self, version: Version) -> None:
+    def _retire(self, version: AdapterVersion) -> None:
         version.retired, version.pinned = True, False
         self._disk.discard(version)
         with self._lock:
             self._retired.add(version)
-        for coordinator in self._replicas.coordinators:
+        for core in self._core_client.cores:
             with contextlib.suppress(TpRuntimeError):  # its ranks are gone, and their memory with them
-                coordinator.call(functools.partial(_tell_scheduler, coordinator, version))
+                core.call(functools.partial(_tell_scheduler, core, version))
 
-    def _in_use(self, version: Version) -> bool:
+    def _in_use(self, version: AdapterVersion) -> bool:
         return any(not request.ended for request in self._requests(version))
 
-    def _requests(self, version: Version) -> list[Request]:
-        demands = (one.scheduler.residency.demand.get(version, ()) for one in self._replicas.coordinators)
+    def _requests(self, version: AdapterVersion) -> list[Request]:
+        demands = (one.scheduler.adapter_manager.demand.get(version, ()) for one in self._core_client.cores)
         return [request for requests in demands for request in list(requests)]
 
     def _catch_up(self) -> None:
-        """Wait until each coordinator has done what it was asked before now."""
-        for coordinator in self._replicas.coordinators:
+        """Wait until each engine core has done what it was asked before now."""
+        for core in self._core_client.cores:
             with contextlib.suppress(TpRuntimeError):
                 reached = threading.Event()
-                coordinator.call(reached.set)
+                core.call(reached.set)
                 reached.wait()
 
 
-def _tell_scheduler(coordinator: Coordinator, version: Version) -> None:
-    if coordinator.healthy:
-        coordinator.scheduler.retire(version)
+def _tell_scheduler(core: EngineCore, version: AdapterVersion) -> None:
+    if core.healthy:
+        core.scheduler.retire(version)
 
 
 def _unknown(name: object) -> UnknownAdapterError:

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from tp_runtime.frontend.adapter_registry import AdapterSource
 from tp_runtime.frontend.inputs import SCORING, Adapters, Conversations, Params, Prompts, chat_prompts, make_requests
-from tp_runtime.frontend.llm_engine import Prompt, Runtime
+from tp_runtime.frontend.llm_engine import LLMEngine, Prompt
 from tp_runtime.loader.engine_folder import options_for
 from tp_runtime.outputs import AdapterInfo, Completion, RankInfo
 from tp_runtime.sampling_params import SamplingParams
@@ -20,7 +20,7 @@ class AsyncLLM:
     """`LLM` with coroutines. The constructor blocks until the ranks are ready. A cancelled call ends its requests."""
 
     def __init__(self, model: str | os.PathLike[str], tensor_parallel_size: int | None = None, **options: Any) -> None:
-        self._runtime = Runtime(model, options_for(model, tensor_parallel_size, options))
+        self._engine = LLMEngine(model, options_for(model, tensor_parallel_size, options))
 
     async def generate(
         self, prompts: Prompts, sampling_params: Params = None, adapters: Adapters = None
@@ -28,24 +28,24 @@ class AsyncLLM:
         results: asyncio.Queue[tuple[int, Completion | Exception]] = asyncio.Queue()
         put = _threadsafe(results)
         requests = await asyncio.to_thread(
-            make_requests, self._runtime, prompts, sampling_params, adapters, lambda *item: put(item)
+            make_requests, self._engine, prompts, sampling_params, adapters, lambda *item: put(item)
         )
         answers = {}
         try:
-            self._runtime.submit(requests)
+            self._engine.submit(requests)
             for _ in requests:
                 index, answer = await results.get()
                 if isinstance(answer, Exception):
                     raise answer
                 answers[index] = answer
         finally:
-            self._runtime.cancel(requests)
+            self._engine.cancel(requests)
         return [answers[index] for index in range(len(requests))]
 
     async def chat(
         self, messages: Conversations, sampling_params: Params = None, adapters: Adapters = None
     ) -> list[Completion]:
-        prompts = await asyncio.to_thread(chat_prompts, self._runtime, messages, adapters)
+        prompts = await asyncio.to_thread(chat_prompts, self._engine, messages, adapters)
         return await self.generate(prompts, sampling_params, adapters)
 
     async def score(self, prompts: Prompts, adapters: Adapters = None) -> list[list[float]]:
@@ -56,34 +56,34 @@ class AsyncLLM:
     ) -> AsyncGenerator[Completion, None]:
         parts: asyncio.Queue[Completion | Exception] = asyncio.Queue()
         request = await asyncio.to_thread(
-            self._runtime.request, prompt, sampling_params or SamplingParams(), adapter, _threadsafe(parts), True
+            self._engine.request, prompt, sampling_params or SamplingParams(), adapter, _threadsafe(parts), True
         )
         try:
-            self._runtime.submit([request])
+            self._engine.submit([request])
             while not isinstance(part := await parts.get(), Exception):
                 yield part
                 if part.finish_reason:
                     return
             raise part
         finally:
-            self._runtime.cancel([request])
+            self._engine.cancel([request])
 
     async def load_adapter(
         self, name: str, source: AdapterSource, replace: bool = False, *, config: Any = None, pin: bool | None = None
     ) -> None:
-        await asyncio.to_thread(self._runtime.library.load, name, source, replace, config, pin)
+        await asyncio.to_thread(self._engine.adapter_registry.load, name, source, replace, config, pin)
 
     async def unload_adapter(self, name: str) -> None:
-        await asyncio.to_thread(self._runtime.library.unload, name)
+        await asyncio.to_thread(self._engine.adapter_registry.unload, name)
 
     def adapters(self) -> list[AdapterInfo]:
-        return self._runtime.library.describe()
+        return self._engine.adapter_registry.describe()
 
     def ranks(self) -> list[RankInfo]:
-        return self._runtime.replicas.ranks()
+        return self._engine.core_client.ranks()
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._runtime.close)
+        await asyncio.to_thread(self._engine.close)
 
     async def __aenter__(self) -> Self:
         return self

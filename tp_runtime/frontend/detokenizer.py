@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tp_runtime.tokenizer import Tokenizer, Utf8Decoder
 
 
-class TextStream:
+class IncrementalDetokenizer:
     """Decodes token by token. It holds back half a character, and text that may turn out to begin a stop string."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from tp_plugins.errors import RequestError
 from tp_runtime.core.request import Request
-from tp_runtime.frontend.llm_engine import Prompt, Runtime
+from tp_runtime.frontend.llm_engine import LLMEngine, Prompt
 from tp_runtime.outputs import Completion
 from tp_runtime.sampling_params import SamplingParams
 from tp_runtime.tokenizer import Conversation
@@ -23,7 +23,7 @@ SCORING = SamplingParams(max_tokens=0, prompt_logprobs=0)
 
 
 def make_requests(
-    runtime: Runtime, prompts: Prompts, params: Params, adapters: Adapters,
+    engine: LLMEngine, prompts: Prompts, params: Params, adapters: Adapters,
     deliver: Callable[[int, Completion | Exception], None],
 ) -> list[Request]:  # fmt: skip
     """Every prompt is checked before any runs. `deliver` gets each answer with its prompt's index."""
@@ -33,15 +33,15 @@ def make_requests(
     requests = []
     for index, arguments in enumerate(zip(listed, each_params, each_adapter, strict=True)):
         try:
-            requests.append(runtime.request(*arguments, functools.partial(deliver, index)))  # type: ignore[call-arg]
+            requests.append(engine.request(*arguments, functools.partial(deliver, index)))  # type: ignore[call-arg]
         except RequestError as error:
             raise RequestError(f"prompt {index}: {error}" if len(listed) > 1 else str(error)) from None
     return requests
 
 
-def chat_prompts(runtime: Runtime, messages: Conversations, adapters: Adapters) -> list[list[int]]:
+def chat_prompts(engine: LLMEngine, messages: Conversations, adapters: Adapters) -> list[list[int]]:
     conversations = _listed("messages", messages, Mapping)
-    return list(map(runtime.chat_prompt, conversations, _one_each("adapters", adapters, len(conversations))))
+    return list(map(engine.chat_prompt, conversations, _one_each("adapters", adapters, len(conversations))))
 
 
 def _listed(name: str, given: Any, item: type) -> list[Any]:

@@ -10,7 +10,7 @@ from typing import Any, Self
 from tp_runtime.core.request import Request
 from tp_runtime.frontend.adapter_registry import AdapterSource
 from tp_runtime.frontend.inputs import SCORING, Adapters, Conversations, Params, Prompts, chat_prompts, make_requests
-from tp_runtime.frontend.llm_engine import Prompt, Runtime
+from tp_runtime.frontend.llm_engine import LLMEngine, Prompt
 from tp_runtime.loader.engine_folder import options_for
 from tp_runtime.logger import progress_bar
 from tp_runtime.outputs import AdapterInfo, Completion, RankInfo
@@ -24,16 +24,16 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], tensor_parallel_size: int | None = None, **options: Any) -> None:
-        self._runtime = Runtime(model, options_for(model, tensor_parallel_size, options))
+        self._engine = LLMEngine(model, options_for(model, tensor_parallel_size, options))
 
     def generate(self, prompts: Prompts, sampling_params: Params = None, adapters: Adapters = None) -> list[Completion]:
         """An answer for each prompt, in order. Parameters and adapters are one for all, or one for each prompt."""
         results: queue.SimpleQueue[tuple[int, Completion | Exception]] = queue.SimpleQueue()
-        requests = make_requests(self._runtime, prompts, sampling_params, adapters, lambda *item: results.put(item))
+        requests = make_requests(self._engine, prompts, sampling_params, adapters, lambda *item: results.put(item))
         answers = {}
         try:
-            self._runtime.submit(requests)
-            with progress_bar("Generating", len(requests), self._runtime.options.progress) as advance:
+            self._engine.submit(requests)
+            with progress_bar("Generating", len(requests), self._engine.options.progress) as advance:
                 for _ in requests:
                     index, answer = results.get()
                     if isinstance(answer, Exception):
@@ -41,14 +41,14 @@ class LLM:
                     answers[index] = answer
                     advance(1)
         finally:
-            self._runtime.cancel(requests)
+            self._engine.cancel(requests)
         return [answers[index] for index in range(len(requests))]
 
     def chat(
         self, messages: Conversations, sampling_params: Params = None, adapters: Adapters = None
     ) -> list[Completion]:
         """The assistant's next turn in one conversation, or in each of several."""
-        return self.generate(chat_prompts(self._runtime, messages, adapters), sampling_params, adapters)
+        return self.generate(chat_prompts(self._engine, messages, adapters), sampling_params, adapters)
 
     def score(self, prompts: Prompts, adapters: Adapters = None) -> list[list[float]]:
         """For each prompt, the log-probability of every token after the first."""
@@ -59,7 +59,7 @@ class LLM:
     ) -> Iterator[Completion]:
         """One answer, a token at a time. Closing the iterator cancels the request."""
         parts: queue.SimpleQueue[Completion | Exception] = queue.SimpleQueue()
-        request = self._runtime.request(prompt, sampling_params or SamplingParams(), adapter, parts.put, streaming=True)
+        request = self._engine.request(prompt, sampling_params or SamplingParams(), adapter, parts.put, streaming=True)
         return self._drain(request, parts)
 
     def load_adapter(
@@ -70,21 +70,21 @@ class LLM:
         With `replace`, running requests finish on the old weights. `pin` keeps it in the GPU pool; by default a
         replacement is pinned if the old one was.
         """
-        self._runtime.library.load(name, source, replace, config, pin)
+        self._engine.adapter_registry.load(name, source, replace, config, pin)
 
     def unload_adapter(self, name: str) -> None:
         """Refuse new requests for the adapter, and wait for those under way."""
-        self._runtime.library.unload(name)
+        self._engine.adapter_registry.unload(name)
 
     def adapters(self) -> list[AdapterInfo]:
-        return self._runtime.library.describe()
+        return self._engine.adapter_registry.describe()
 
     def ranks(self) -> list[RankInfo]:
-        return self._runtime.replicas.ranks()
+        return self._engine.core_client.ranks()
 
     def close(self) -> None:
         """End the ranks. Requests that are still running fail."""
-        self._runtime.close()
+        self._engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -94,11 +94,11 @@ class LLM:
 
     def _drain(self, request: Request, parts: queue.SimpleQueue[Completion | Exception]) -> Iterator[Completion]:
         try:
-            self._runtime.submit([request])
+            self._engine.submit([request])
             while not isinstance(part := parts.get(), Exception):
                 yield part
                 if part.finish_reason:
                     return
             raise part
         finally:
-            self._runtime.cancel([request])
+            self._engine.cancel([request])

@@ -9,17 +9,17 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tp_plugins.batch import PAGE
+from tp_plugins.batch import BLOCK_SIZE
 from tp_plugins.errors import RequestError
 from tp_runtime.adapters.folders import AdapterDir
-from tp_runtime.adapters.version import Version
-from tp_runtime.core.client import Replicas
+from tp_runtime.adapters.version import AdapterVersion
+from tp_runtime.core.client import EngineCoreClient
 from tp_runtime.core.request import Request
-from tp_runtime.executor.launchers import seated
-from tp_runtime.frontend.adapter_registry import Library
-from tp_runtime.frontend.output_processor import Answer, Deliver
+from tp_runtime.executor.launchers import with_mpi_size
+from tp_runtime.frontend.adapter_registry import AdapterRegistry
+from tp_runtime.frontend.output_processor import Deliver, OutputProcessor
 from tp_runtime.loader.engine_folder import open_model, with_plans
-from tp_runtime.loader.executor_config import describe_shards, make_plan
+from tp_runtime.loader.executor_config import describe_shards, make_executor_config
 from tp_runtime.logger import log
 from tp_runtime.options import Options
 from tp_runtime.sampling_params import SamplingParams
@@ -30,9 +30,9 @@ Prompt = str | Sequence[int]
 _MAX_TOKEN_CHARACTERS = 256  # longer than any vocabulary's longest token, so that a huge text is refused unread
 
 
-class Runtime:
+class LLMEngine:
     def __init__(self, model: str | os.PathLike[str], options: Options) -> None:
-        self.options = options = seated(options)
+        self.options = options = with_mpi_size(options)
         self.checkpoint, prebuilt = open_model(model, options)
         describe_shards(self.checkpoint, options, "cpu")  # finds a bad checkpoint before anything starts
         AdapterDir(options.adapter_dir)  # likewise
@@ -40,22 +40,27 @@ class Runtime:
         self._eos_ids = frozenset(self.checkpoint.config.eos_token_id) or frozenset(self.tokenizer.eos_ids)
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(contextlib.closing(Janitor())).folder
-            self.replicas = Replicas(
-                options, lambda device: with_plans(make_plan(self.checkpoint, options, device), prebuilt), folder
+            self.core_client = EngineCoreClient(
+                options,
+                lambda device: with_plans(make_executor_config(self.checkpoint, options, device), prebuilt),
+                folder,
             )
-            stack.callback(self.replicas.close)
-            self.plan = self.replicas.plan
-            self.library = Library(self.checkpoint, self.plan, options, self.replicas, folder)
-            stack.callback(self.library.close)
+            stack.callback(self.core_client.close)
+            self.executor_config = self.core_client.executor_config
+            self.adapter_registry = AdapterRegistry(
+                self.checkpoint, self.executor_config, options, self.core_client, folder
+            )
+            stack.callback(self.adapter_registry.close)
             self._cleanup = stack.pop_all()
         atexit.register(self.close)
-        cached = min(coordinator.group.blocks for coordinator in self.replicas.coordinators) * PAGE
-        self.max_model_len = min(self.plan.max_model_len, cached)
-        if cached < self.plan.max_model_len:
+        cached = min(core.executor.blocks for core in self.core_client.cores) * BLOCK_SIZE
+        self.max_model_len = min(self.executor_config.max_model_len, cached)
+        if cached < self.executor_config.max_model_len:
             log.warning("The KV cache holds %d tokens, so that is the longest a request can be", cached)
         log.info(
             "Ready: %d ranks on the %s engine in %s, with a KV cache of %d tokens",
-            len(self.plan.builds), self.plan.engine, self.plan.builds[0].shard.dtype, cached,
+            len(self.executor_config.ranks), self.executor_config.engine, self.executor_config.ranks[0].shard.dtype,
+            cached,
         )  # fmt: skip
 
     def close(self) -> None:
@@ -65,11 +70,11 @@ class Runtime:
     def chat_prompt(
         self, conversation: Conversation, adapter: str | None, variables: Mapping[str, Any] | None = None
     ) -> list[int]:
-        version = None if adapter is None else self.library.get(adapter)
+        version = None if adapter is None else self.adapter_registry.get(adapter)
         tokenizer, template = self.tokenizer_for(version), version.chat_template if version else None
         return self._encode(tokenizer, tokenizer.render(conversation, template, variables), special=False)
 
-    def tokenizer_for(self, version: Version | None) -> Tokenizer:
+    def tokenizer_for(self, version: AdapterVersion | None) -> Tokenizer:
         """An adapter with tokens of its own may bring the tokenizer that spells them."""
         return version.tokenizer if version and version.tokenizer else self.tokenizer
 
@@ -79,7 +84,7 @@ class Runtime:
         """A checked request, not yet submitted. One with nothing to compute is answered here, and has `ended`."""
         if not isinstance(params, SamplingParams):
             raise RequestError(f"expected SamplingParams, not {type(params).__name__}")
-        version = None if adapter is None else self.library.get(adapter)
+        version = None if adapter is None else self.adapter_registry.get(adapter)
         tokenizer = self.tokenizer_for(version)
         size = version.description.vocabulary if version else self.checkpoint.config.vocab_size
         ids = self._encode(tokenizer, prompt) if isinstance(prompt, str) else _integers(prompt)
@@ -95,19 +100,19 @@ class Runtime:
         limit = self.max_model_len if params.max_tokens is None else len(ids) + int(params.max_tokens)
         eos_ids = self._eos_ids if tokenizer is self.tokenizer else self._eos_ids | tokenizer.eos_ids
         stop_ids = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else eos_ids)
-        answer = Answer(tokenizer, ids, params, deliver, streaming)
+        answer = OutputProcessor(tokenizer, ids, params, deliver, streaming)
         request = Request(ids, params, version, answer, min(limit, self.max_model_len), stop_ids)
-        if not request.wanted:
+        if not request.num_new_tokens:
             request.ended = True
             answer.finished()
         return request
 
     def submit(self, requests: Sequence[Request]) -> None:
-        self.replicas.submit([request for request in requests if not request.ended])
+        self.core_client.submit([request for request in requests if not request.ended])
 
     def cancel(self, requests: Sequence[Request]) -> None:
         if unfinished := [request for request in requests if not request.ended]:
-            self.replicas.cancel(unfinished)
+            self.core_client.cancel(unfinished)
 
     @property
     def _limit(self) -> str:

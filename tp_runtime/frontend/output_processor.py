@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tp_runtime.frontend.detokenizer import TextStream
+from tp_runtime.frontend.detokenizer import IncrementalDetokenizer
 from tp_runtime.outputs import Completion, FinishReason
 from tp_runtime.sampling_params import SamplingParams
 from tp_runtime.tokenizer import Tokenizer
@@ -12,33 +12,33 @@ from tp_runtime.tokenizer import Tokenizer
 Deliver = Callable[[Completion | Exception], None]
 
 
-class Answer:
+class OutputProcessor:
     """A request's listener. It delivers one completion at the end or, streaming, one for each token."""
 
     def __init__(
         self, tokenizer: Tokenizer, prompt: list[int], params: SamplingParams, deliver: Deliver, streaming: bool
     ) -> None:
         self._prompt, self._params, self._deliver, self._streaming = prompt, params, deliver, streaming
-        self._stream = TextStream(tokenizer, prompt, params._stop_strings) if tokenizer.present else None
+        self._stream = IncrementalDetokenizer(tokenizer, prompt, params._stop_strings) if tokenizer.present else None
         self._stepwise = streaming or bool(params.stop)
         self._reason: FinishReason = "length"
         self._scores: list[float] | None = None if params.prompt_logprobs is None else []
         self._score_tops: list[dict[int, float]] | None = [] if params.prompt_logprobs else None
         self._clear()
 
-    def scored(self, logprob: float, alternatives: dict[int, float] | None) -> None:
+    def scored(self, logprob: float, top_logprobs: dict[int, float] | None) -> None:
         if self._scores is not None:
             self._scores.append(logprob)
         if self._score_tops is not None:
-            self._score_tops.append(alternatives or {})
+            self._score_tops.append(top_logprobs or {})
 
     def generated(
-        self, token: int, logprob: float, alternatives: dict[int, float] | None, last: FinishReason | None
+        self, token: int, logprob: float, top_logprobs: dict[int, float] | None, last: FinishReason | None
     ) -> bool:
         self._ids.append(token)
         self._logprobs.append(logprob)
-        if alternatives:
-            self._tops.append(alternatives)
+        if top_logprobs:
+            self._tops.append(top_logprobs)
         if self._stream and (self._stepwise or last):
             fresh = [token] if self._stepwise else self._ids
             self._text += self._stream.push(fresh[:-1] if last == "stop" else fresh, last is not None)

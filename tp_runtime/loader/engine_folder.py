@@ -14,7 +14,7 @@ import msgspec
 from tp_plugins.errors import ConfigError, ModelError
 from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.checkpoints.files import read_json
-from tp_runtime.loader.executor_config import Plan, make_plan
+from tp_runtime.loader.executor_config import ExecutorConfig, make_executor_config
 from tp_runtime.logger import progress_bar
 from tp_runtime.options import Options
 from tp_workers.protocol.messages import Prebuilt, Toolchain
@@ -122,9 +122,11 @@ def open_model(model: Model, options: Options) -> tuple[Checkpoint, list[Prebuil
     return Checkpoint.open(model, dummy=options.load_format == "dummy"), []  # type: ignore[arg-type]
 
 
-def with_plans(plan: Plan, prebuilt: list[Prebuilt]) -> Plan:
-    builds = tuple(msgspec.structs.replace(plan.builds[rank], prebuilt=own) for rank, own in enumerate(prebuilt))
-    return dataclasses.replace(plan, builds=builds or plan.builds)
+def with_plans(executor_config: ExecutorConfig, prebuilt: list[Prebuilt]) -> ExecutorConfig:
+    builds = tuple(
+        msgspec.structs.replace(executor_config.ranks[rank], prebuilt=own) for rank, own in enumerate(prebuilt)
+    )
+    return dataclasses.replace(executor_config, ranks=builds or executor_config.ranks)
 
 
 def write_folder(model: Model, given: dict[str, Any], output: Path) -> Manifest:
@@ -138,7 +140,7 @@ def write_folder(model: Model, given: dict[str, Any], output: Path) -> Manifest:
         model, given = source.manifest.model, source.manifest.options | given
     options = Options.parse(given | {"engine": "tensorrt"})
     checkpoint, _ = open_model(model, options)
-    builds = make_plan(checkpoint, options, "cuda").builds
+    builds = make_executor_config(checkpoint, options, "cuda").ranks
     options = msgspec.structs.replace(options, dtype=builds[0].shard.dtype)
     needed = [needed_plans(build) for build in builds]
     recorded = {name: getattr(options, name) for name in (*_FIXED, *given)}

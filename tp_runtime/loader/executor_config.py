@@ -8,31 +8,31 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from tp_plugins.adapter_table import RANK_ALIGNMENT, USUAL_RANK
-from tp_plugins.batch import PAGE
+from tp_plugins.batch import BLOCK_SIZE
 from tp_plugins.errors import ConfigError
 from tp_plugins.metadata import Limits
 from tp_plugins.tensors import dtype_of
 from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.checkpoints.quantization import Quantization
 from tp_runtime.models import FAMILIES
-from tp_runtime.models.layers.builder import Builder
+from tp_runtime.models.layers.builder import GraphBuilder
 from tp_runtime.models.layers.sharding import split
 from tp_runtime.options import Options
-from tp_workers.ir.graph import Shard, Site
-from tp_workers.protocol.messages import Build
+from tp_workers.ir.graph import AdapterTarget, Shard
+from tp_workers.protocol.messages import LoadModel
 
 _STEP_TOKENS = {"cpu": 512, "cuda": 8192}
 
 
 @dataclass(frozen=True)
-class Plan:
-    builds: tuple[Build, ...]
+class ExecutorConfig:
+    ranks: tuple[LoadModel, ...]
     max_model_len: int
     limits: Limits
 
     @property
     def engine(self) -> str:
-        return self.builds[0].engine
+        return self.ranks[0].engine
 
 
 def context_length(checkpoint: Checkpoint, options: Options) -> int:
@@ -47,49 +47,49 @@ def describe_shards(checkpoint: Checkpoint, options: Options, device: str) -> li
     dtype = options.dtype if options.dtype != "auto" else "float32" if device == "cpu" else config.dtype
     group, shards = tuple(range(options.tensor_parallel_size)), []
     for rank in group:
-        net = Builder(rank, group, dtype, checkpoint.source, Quantization.of(checkpoint, options))
-        FAMILIES[config.model_type](net, config)
-        shards.append(net.shard())
+        builder = GraphBuilder(rank, group, dtype, checkpoint.source, Quantization.of(checkpoint, options))
+        FAMILIES[config.model_type](builder, config)
+        shards.append(builder.shard())
     return shards
 
 
-def make_plan(checkpoint: Checkpoint, options: Options, device: str) -> Plan:
+def make_executor_config(checkpoint: Checkpoint, options: Options, device: str) -> ExecutorConfig:
     """`device` is "cpu" or "cuda"."""
     length, ranks = context_length(checkpoint, options), options.tensor_parallel_size
     tokens = options.max_num_batched_tokens or max(_STEP_TOKENS[device], options.max_num_seqs)
-    limits = Limits(tokens, min(options.max_num_seqs, tokens), -(-length // PAGE))
+    limits = Limits(tokens, min(options.max_num_seqs, tokens), -(-length // BLOCK_SIZE))
     sharers = ranks * options.data_parallel_size if options.share_gpus or device == "cpu" else 1
     shards = describe_shards(checkpoint, options, device)
     adapter_bytes = options.adapter_gpu_bytes or max(_usual_pool(shard, options) for shard in shards)
     builds = tuple(
-        Build(
+        LoadModel(
             shard=shard,
             engine=device if options.engine == "auto" else options.engine,
             limits=Limits(
                 limits.tokens, limits.sequences, limits.blocks_each, shard.cache.kv_heads if shard.cache else 1
             ),
             vocabulary=split(checkpoint.config.vocab_size, ranks),
-            slots=options.max_loras,
+            max_loras=options.max_loras,
             max_lora_rank=options.max_lora_rank,
             adapter_bytes=adapter_bytes,
             memory_share=options.gpu_memory_utilization / sharers,
         )
         for shard in shards
     )
-    return Plan(builds, length, limits)
+    return ExecutorConfig(builds, length, limits)
 
 
 def _usual_pool(shard: Shard, options: Options) -> int:
     """Room for a rank-16 DoRA on every projection in each slot, or for the largest adapter that can load."""
 
-    def size(sites: Sequence[Site], rank: int, vectors: int) -> int:
+    def size(targets: Sequence[AdapterTarget], rank: int, vectors: int) -> int:
         padded = -(-rank // RANK_ALIGNMENT) * RANK_ALIGNMENT
-        sides = [(len(site.rows), len(site.columns) if site.columns else site.shape[-1]) for site in sites]
+        sides = [(len(target.rows), len(target.columns) if target.columns else target.shape[-1]) for target in targets]
         return sum(padded * (rows + columns) * itemsize + vectors * (4 * rows + 16) for rows, columns in sides)
 
-    itemsize, embedding = dtype_of(shard.dtype).itemsize, shard.sites[0]
-    projections = [site for site in shard.sites[:-1] if site.kind == "linear"]
-    largest = size([embedding, *projections, shard.sites[-1]], options.max_lora_rank, vectors=2)
+    itemsize, embedding = dtype_of(shard.dtype).itemsize, shard.targets[0]
+    projections = [target for target in shard.targets[:-1] if target.kind == "linear"]
+    largest = size([embedding, *projections, shard.targets[-1]], options.max_lora_rank, vectors=2)
     whole_copies = 2 * len(embedding.rows) * embedding.shape[1] * itemsize
     usual = size(projections, min(USUAL_RANK, options.max_lora_rank), vectors=1)
     return max(options.max_loras * usual, largest + whole_copies * 5 // 4)  # those may have added rows

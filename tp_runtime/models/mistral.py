@@ -2,10 +2,10 @@
 
 from tp_runtime.checkpoints.config import ModelConfig
 from tp_runtime.models.layers.attention import Attention
-from tp_runtime.models.layers.builder import Builder
+from tp_runtime.models.layers.builder import GraphBuilder
 from tp_runtime.models.layers.decoder import GatedMlp, decoder
 
 
-def describe(net: Builder, config: ModelConfig) -> None:
+def describe(builder: GraphBuilder, config: ModelConfig) -> None:
     attention = Attention(config, window=config.sliding_window or 0)
-    decoder(net, config, [attention] * config.num_hidden_layers, GatedMlp(config))
+    decoder(builder, config, [attention] * config.num_hidden_layers, GatedMlp(config))

@@ -2,13 +2,13 @@
 
 from tp_runtime.checkpoints.config import ModelConfig
 from tp_runtime.models.layers.attention import Attention
-from tp_runtime.models.layers.builder import Builder
+from tp_runtime.models.layers.builder import GraphBuilder
 from tp_runtime.models.layers.decoder import GatedMlp, decoder
 
 
-def describe(net: Builder, config: ModelConfig) -> None:
+def describe(builder: GraphBuilder, config: ModelConfig) -> None:
     attentions = [Attention(config, qkv_bias=True, window=window) for window in windows(config)]
-    decoder(net, config, attentions, GatedMlp(config))
+    decoder(builder, config, attentions, GatedMlp(config))
 
 
 def windows(config: ModelConfig) -> list[int]:

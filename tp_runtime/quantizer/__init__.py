@@ -20,7 +20,7 @@ from tp_runtime.quantizer.reading import Reader, Windows
 from tp_runtime.quantizer.schemes import SCHEMES
 from tp_runtime.quantizer.writing import Writer, new_folder
 from tp_runtime.tokenizer import Tokenizer
-from tp_workers.ir.graph import Site
+from tp_workers.ir.graph import AdapterTarget
 from tp_workers.weights.matrices.reading import Named
 from tp_workers.weights.sources import Files
 
@@ -74,15 +74,17 @@ def _write(checkpoint: Checkpoint, quantization: str, reader: Reader, writer: Wr
     """Each layer is calibrated on what the layers before it give once they are rounded."""
     scheme, left, done = SCHEMES[quantization], dict(checkpoint.tensors or {}), itertools.count(1)
 
-    def visit(sites: Sequence[Site], weight: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+    def visit(targets: Sequence[AdapterTarget], weight: Tensor, inputs: Sequence[Tensor]) -> Tensor:
         if not all(math.isfinite(tensor.abs().max()) for tensor in (weight, *inputs)):
-            raise ModelError(f"the weights or inputs of {', '.join(site.name for site in sites)} hold NaN or infinity")
-        modules, real = scheme.round(weight.float(), [len(site.rows) for site in sites], inputs)
-        for site, tensors in zip(sites, modules, strict=True):
-            del left[f"{site.name}.weight"]
+            raise ModelError(
+                f"the weights or inputs of {', '.join(target.name for target in targets)} hold NaN or infinity"
+            )
+        modules, real = scheme.round(weight.float(), [len(target.rows) for target in targets], inputs)
+        for target, tensors in zip(targets, modules, strict=True):
+            del left[f"{target.name}.weight"]
             for role, tensor in tensors.items():
-                writer.add(f"{site.name}.{role}", tensor)
-        if sites[0].name.endswith("down_proj"):
+                writer.add(f"{target.name}.{role}", tensor)
+        if targets[0].name.endswith("down_proj"):
             log.info("Quantised layer %d of %d", next(done), checkpoint.config.num_hidden_layers)
         return real.to(weight.dtype)
 

@@ -1,4 +1,4 @@
-"""LoRA and DoRA as layers of their own. The linear layers apply both themselves, fused with their product."""
+"""LoRA and DoRA as layers of their own. The linear layers apply both themselves, fused with their GEMM."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from typing import Literal
 from tp_plugins import dora, lora
 from tp_plugins.columns import Zeros
 from tp_plugins.errors import ConfigError
-from tp_runtime.models.layers.builder import Builder
+from tp_runtime.models.layers.builder import GraphBuilder
 from tp_runtime.toolkit import checks
 from tp_runtime.toolkit.layer import DType, Layer, Split
 from tp_runtime.toolkit.params import LoraRuntimeParams
 from tp_runtime.toolkit.tracing import Form, Value, trace_of
-from tp_workers.ir.graph import Site
+from tp_workers.ir.graph import AdapterTarget
 
 
 class Lora(Layer):
@@ -44,7 +44,7 @@ class Lora(Layer):
         adapters = self._assign(x, lora_runtime_params, is_cross_attention)
         name = self._accept(x, wanted)._name
 
-        def describe(net: Builder) -> str:
+        def describe(net: GraphBuilder) -> str:
             module, widths = _declare(net, form)
             y = net.add(lora.Lora(module, widths), x=name, y=net.add(Zeros(sum(widths)), x=name))
             return net.sum_over_ranks(y) if wanted.sharded else y
@@ -82,8 +82,11 @@ def _sizes(sizes: Sequence[int]) -> list[int]:
     return [checks.integer(size, "a width in out_hidden_sizes", 1) for size in sizes]
 
 
-def _declare(net: Builder, form: Form) -> tuple[int, tuple[int, ...]]:
+def _declare(net: GraphBuilder, form: Form) -> tuple[int, tuple[int, ...]]:
     """Number the modules. Returns the first number and the rank's widths."""
     parts = form.parts(net.rank)
-    numbers = [net.site(Site("", "linear", (width,), rows)) for width, rows in zip(form.sections, parts, strict=True)]
+    numbers = [
+        net.target(AdapterTarget("", "linear", (width,), rows))
+        for width, rows in zip(form.sections, parts, strict=True)
+    ]
     return numbers[0], tuple(map(len, parts))

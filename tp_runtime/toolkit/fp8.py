@@ -12,7 +12,7 @@ import torch
 from tp_plugins.errors import ConfigError
 from tp_plugins.quantize import FP8, Dequantize
 from tp_runtime.checkpoints.quantization import Quantization
-from tp_runtime.models.layers.builder import Builder
+from tp_runtime.models.layers.builder import GraphBuilder
 from tp_runtime.options import Fp8Route
 from tp_runtime.toolkit.weights import Weight
 from tp_workers.weights.loaders import InputScale
@@ -53,7 +53,7 @@ class Rounding:
         self.takes_fp8 = self._input_scale is not None
         self.name = "fp8" + "".join(f" {one and one.source.data.hex()}" for one in (*self._scales, self._input_scale))  # type: ignore[union-attr]
 
-    def apply(self, net: Builder, names: Sequence[str]) -> None:
+    def apply(self, net: GraphBuilder, names: Sequence[str]) -> None:
         """Have the builder round the projections of these names."""
         scales = dict(zip(names, self._scales, strict=True))
 
@@ -63,7 +63,7 @@ class Rounding:
 
         net.quantization = Quantization(matrix, self._route)
 
-    def widen(self, net: Builder, x: str) -> str:
+    def widen(self, net: GraphBuilder, x: str) -> str:
         """An input that arrives in FP8. Adapters read the result, which rounds back to the same codes."""
         assert self._input_scale
         return net.add(Dequantize(net.dtype), x=x, **net.store(self.name, InputScale((self._input_scale,))))

@@ -11,7 +11,7 @@ from tp_runtime.toolkit.tracing import Form, Value, trace_of
 
 
 def gemm(a: Value, b: Value, *, transa: bool = False, transb: bool = False, plugin: bool = True) -> Value:
-    """The matrix product of two whole values, on the ranks that have both.
+    """The GEMM of two whole values, on the ranks that have both.
 
     With `plugin=False`, the TensorRT engine computes it in a layer of its own.
     """

@@ -14,7 +14,7 @@ from tp_plugins.columns import Columns
 from tp_plugins.errors import ConfigError, RequestError
 from tp_plugins.norm import RmsNorm
 from tp_plugins.quantize import FP8
-from tp_runtime.models.layers.builder import Builder
+from tp_runtime.models.layers.builder import GraphBuilder
 from tp_runtime.models.layers.gemm import Projection, multiply
 from tp_runtime.models.layers.linear import adapt, add_bias
 from tp_runtime.toolkit import checks
@@ -23,7 +23,7 @@ from tp_runtime.toolkit.layer import DType, Layer, Split
 from tp_runtime.toolkit.params import LoraRuntimeParams
 from tp_runtime.toolkit.tracing import Form, Trace, Value, trace_of
 from tp_runtime.toolkit.weights import Weight
-from tp_workers.ir.graph import AllGather, Site
+from tp_workers.ir.graph import AdapterTarget, AllGather
 from tp_workers.weights.sources import Range, Slice
 
 
@@ -92,22 +92,22 @@ class _Linear(Layer):
             for index, (width, rows) in enumerate(zip(self._widths, y.parts(rank), strict=True))
         ]
 
-    def _product(self, trace: Trace, net: Builder, x: str, adapted: bool) -> str:
+    def _gemm(self, trace: Trace, net: GraphBuilder, x: str, adapted: bool) -> str:
         projections = self._projections(trace, net.rank, self._weights, "weight")
         if self._fp8:
             self._fp8.apply(net, [one.name for one in projections])
-        product = multiply(net, x, projections)
-        return adapt(net, x, projections, product) if adapted else product.output
+        gemm = multiply(net, x, projections)
+        return adapt(net, x, projections, gemm) if adapted else gemm.output
 
-    def _add_biases(self, trace: Trace, net: Builder, y: str, biases: Sequence[Weight]) -> str:
+    def _add_biases(self, trace: Trace, net: GraphBuilder, y: str, biases: Sequence[Weight]) -> str:
         return add_bias(net, y, self._projections(trace, net.rank, biases, "bias")) if biases else y
 
-    def _site(self, trace: Trace, rank: int, module: int) -> Site:
+    def _target(self, trace: Trace, rank: int, module: int) -> AdapterTarget:
         """Where the rank finds a module's weight, once it has what `trace` then says that it needs."""
         net = trace.builder(rank, self._forms(trace, ())[1])
-        net.close_network("call", (), [self._product(trace, net, "x", adapted=True)])
+        net.close_graph("call", (), [self._gemm(trace, net, "x", adapted=True)])
         trace.keep(net)
-        return net.sites[module - len(self._widths)]
+        return net.targets[module - len(self._widths)]
 
 
 class ColumnLinear(_Linear):
@@ -140,8 +140,8 @@ class ColumnLinear(_Linear):
         adapters = None if lora_runtime_params is None else self._assign(x, lora_runtime_params, is_cross_attention)
         name = self._input(x, wanted)
 
-        def describe(net: Builder) -> str:
-            y = self._add_biases(trace, net, self._product(trace, net, name, bool(adapters)), self._biases)
+        def describe(net: GraphBuilder) -> str:
+            y = self._add_biases(trace, net, self._gemm(trace, net, name, bool(adapters)), self._biases)
             return _gather(net, y, form) if self._gather and form.sharded else y
 
         return trace.emit(replace(form, sharded=form.sharded and not self._gather), describe, adapters)
@@ -185,8 +185,8 @@ class RowLinear(_Linear):
             residual = self._accept(residual, form, self._strict, "the residual")
         name = self._input(x, wanted)
 
-        def total(net: Builder) -> str:
-            y = self._product(trace, net, name, bool(adapters))
+        def total(net: GraphBuilder) -> str:
+            y = self._gemm(trace, net, name, bool(adapters))
             y = net.sum_over_ranks(y, overlapped=net.quantization.fp8_route == "overlapped")
             return self._add_biases(trace, net, y, biases)
 
@@ -194,11 +194,11 @@ class RowLinear(_Linear):
             h = trace.emit(form, total, adapters)
             return h if residual is None else h + residual
 
-        def normed(net: Builder) -> tuple[str, ...]:
+        def normed(net: GraphBuilder) -> tuple[str, ...]:
             inputs = {"x": total(net)} | ({} if residual is None else {"residual": residual._name})
             trace.declare(norm.name, norm)
             weight = net.stack(f"{norm.name} {form.dtype}", [Slice(net.source(norm.name, norm.shape))])
-            module = net.site(Site(norm.name, "norm", norm.shape, Range(0, norm.shape[0])))
+            module = net.target(AdapterTarget(norm.name, "norm", norm.shape, Range(0, norm.shape[0])))
             return net.add_many(RmsNorm(module, float(after.eps)), 2, weight=weight, **inputs)
 
         return trace.emit_many(form, 2, normed, adapters)
@@ -224,7 +224,7 @@ def _listed(tensors: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
     return tensors if isinstance(tensors, list | tuple) else [tensors]  # type: ignore[list-item]
 
 
-def _gather(net: Builder, y: str, form: Form) -> str:
+def _gather(net: GraphBuilder, y: str, form: Form) -> str:
     """The gather lays the ranks' parts side by side, so several sections must then be put together."""
     runs = [form.runs(rank) for rank in form.group]
     widths = tuple(own[-1][1] for own in runs)

@@ -19,9 +19,9 @@ from torch.nn import functional
 from tp_plugins.adapter_table import RANK_ALIGNMENT
 from tp_plugins.errors import AdapterError, RankError
 from tp_plugins.tensors import dtype_of
-from tp_runtime.executor import RankGroup
+from tp_runtime.executor import Executor
 from tp_runtime.executor.launchers import make_launcher
-from tp_runtime.executor.transport import Bell
+from tp_runtime.executor.transport import Wakeup
 from tp_runtime.logger import log
 from tp_runtime.options import Options
 from tp_runtime.toolkit import checks
@@ -115,7 +115,7 @@ class Session:
                 gain = None
                 if magnitude is not None:
                     parts = map(InlineTensor.of, (own[0][0], own[1][0], magnitude[rows.slice]))
-                    gain = Gain(pointers[2], layer._site(trace, member, module), *parts)  # type: ignore[attr-defined]
+                    gain = Gain(pointers[2], layer._target(trace, member, module), *parts)  # type: ignore[attr-defined]
                 commands[member] = Put(tensors, trace.needs(member), gain)
             self._ask(commands)
             for pointer, kind in zip(filter(None, pointers), ("A", "B", "DoRA scale"), strict=False):
@@ -158,8 +158,8 @@ class Session:
 
     def _launch(self, options: Options, folder: Path, stack: contextlib.ExitStack) -> tuple[str, Ask]:
         launcher = stack.enter_context(contextlib.closing(make_launcher(options)))
-        bell = stack.enter_context(contextlib.closing(Bell()))
-        group = stack.enter_context(contextlib.closing(RankGroup(launcher, self._size, folder, bell)))
+        wakeup = stack.enter_context(contextlib.closing(Wakeup()))
+        group = stack.enter_context(contextlib.closing(Executor(launcher, self._size, folder, wakeup)))
         group.launch()
         return launcher.device, functools.partial(group.ask, kind=Done)
 

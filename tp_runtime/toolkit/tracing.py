@@ -15,16 +15,16 @@ from tp_plugins.columns import Columns
 from tp_plugins.errors import ConfigError, RequestError
 from tp_plugins.quantize import FP8
 from tp_plugins.tensors import dtype_of, name_of
-from tp_runtime.models.layers.builder import Builder
+from tp_runtime.models.layers.builder import GraphBuilder
 from tp_runtime.models.layers.sharding import split
 from tp_runtime.toolkit import checks
 from tp_runtime.toolkit.params import Assignment
 from tp_runtime.toolkit.pool import Pool
 from tp_runtime.toolkit.weights import Weight, WeightFiles
 from tp_workers.distributed import Group
-from tp_workers.ir.graph import Network, Node, Site
+from tp_workers.ir.graph import AdapterTarget, Graph, Node
 from tp_workers.protocol.toolkit_messages import Entry, Needs, Run, Stage
-from tp_workers.weights.loaders import AnyRecipe
+from tp_workers.weights.loaders import AnyWeightLoader
 from tp_workers.weights.sources import InlineTensor, Range, Source
 
 
@@ -120,9 +120,9 @@ class _Stage:
 @dataclass
 class _Rank:
     stages: list[_Stage] = field(default_factory=list)
-    sites: list[Site] = field(default_factory=list)
+    targets: list[AdapterTarget] = field(default_factory=list)
     groups: dict[Group, None] = field(default_factory=dict)
-    weights: dict[str, AnyRecipe] = field(default_factory=dict)
+    weights: dict[str, AnyWeightLoader] = field(default_factory=dict)
 
     def stage(self, tokens: int, counts: list[int] | None, alone: bool) -> _Stage:
         """The last stage if its batch can serve these requests, or else a new one."""
@@ -165,27 +165,29 @@ class Trace:
         """Let the builders find a weight under this name."""
         self._sources[name] = self._files.source(weight)
 
-    def builder(self, rank: int, form: Form) -> Builder:
-        return Builder(rank, form.group, form.dtype, lambda name, _: self._sources[name], sites=self.ranks[rank].sites)
+    def builder(self, rank: int, form: Form) -> GraphBuilder:
+        return GraphBuilder(
+            rank, form.group, form.dtype, lambda name, _: self._sources[name], targets=self.ranks[rank].targets
+        )
 
-    def emit(self, form: Form, describe: Callable[[Builder], str], adapters: Assignment | None = None) -> Value:
+    def emit(self, form: Form, describe: Callable[[GraphBuilder], str], adapters: Assignment | None = None) -> Value:
         return self.emit_many(form, 1, lambda net: (describe(net),), adapters)[0]
 
     def emit_many(
         self,
         form: Form,
         count: int,
-        describe: Callable[[Builder], Sequence[str]],
+        describe: Callable[[GraphBuilder], Sequence[str]],
         adapters: Assignment | None = None,
         fixed: Sequence[str] = (),
     ) -> tuple[Value, ...]:
-        """Have every member of the group describe its part of a call, whose first sites are those of `adapters`."""
+        """Have every member of the group describe its part of a call, whose first targets are those of `adapters`."""
         values = tuple(self._value(form) for _ in range(count))
         for rank in form.group if form.tokens else ():
             state, net = self.ranks[rank], self.builder(rank, form)
-            first_module = len(state.sites)
+            first_module = len(state.targets)
             outputs = describe(net)
-            net.close_network("call", (), outputs)
+            net.close_graph("call", (), outputs)
             stage = state.stage(form.tokens, adapters.counts if adapters else None, alone=bool(fixed))
             nodes = self.keep(net).nodes
             names = {name: f"{values[0]._name}{name}" for node in nodes for name in node.outputs}
@@ -199,12 +201,12 @@ class Trace:
                 stage.max_rank = max(stage.max_rank, adapters.max_rank)
         return values
 
-    def keep(self, net: Builder) -> Network:
+    def keep(self, net: GraphBuilder) -> Graph:
         """Note what the builder's network `call` needs of its rank, and return that network."""
         shard, state = net.shard(), self.ranks[net.rank]
         state.groups[net.group] = None
         state.weights.update(shard.weights)
-        return shard.networks["call"]
+        return shard.graphs["call"]
 
     def needs(self, rank: int) -> Needs:
         return Needs(tuple(self.ranks[rank].groups), self.ranks[rank].weights)
@@ -217,8 +219,8 @@ class Trace:
             read = dict.fromkeys(name for node in stage.nodes for name in node.inputs.values())
             inputs = [name for name in read if name.startswith("$") and name not in made and name not in stage.fixed]
             outputs = [name for name in made if name in needed or name not in read]
-            network = Network(tuple(inputs), tuple(stage.nodes), tuple(outputs))
-            stages.append(Stage(network, stage.counts or [stage.tokens], stage.entries, stage.max_rank))
+            graph = Graph(tuple(inputs), tuple(stage.nodes), tuple(outputs))
+            stages.append(Stage(graph, stage.counts or [stage.tokens], stage.entries, stage.max_rank))
             needed.update(read)
         tensors = {name: InlineTensor.of(tensor) for name, tensor in self._inputs.items() if name in needed}
         return Run(engine, self.needs(rank), tensors, stages[::-1], wanted)

@@ -16,9 +16,9 @@ import torch
 
 from tp_workers.processes import Process, kill_local, machine
 from tp_workers.protocol.channel import Endpoint
-from tp_workers.weights.driver_files import DriverFiles, Question, Reply
+from tp_workers.weights.driver_files import DriverFiles, FileRequest, Reply
 from tp_workers.weights.sources import Files
-from tp_workers.worker import Rank, Seat
+from tp_workers.worker import Worker, WorkerContext
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Assignment:
 
 class RankActor:
     def __init__(self) -> None:
-        self._questions: queue.SimpleQueue[Question | str] = queue.SimpleQueue()
+        self._questions: queue.SimpleQueue[FileRequest | str] = queue.SimpleQueue()
         self._answers: queue.SimpleQueue[Reply] = queue.SimpleQueue()
         self._asking = threading.Lock()
 
@@ -48,26 +48,32 @@ class RankActor:
         name = f"{address}/{here['NodeID'][:8]}" if shares_address else address
         cores = min(psutil.cpu_count() or 1, int(here["Resources"].get("CPU", 1)))
         files = Files() if assignment.endpoint.machine == machine() else DriverFiles(self._ask)
-        arguments = Seat(assignment.rank, name, _device(), files), assignment.endpoint, cores // assignment.neighbours
+        arguments = (
+            WorkerContext(assignment.rank, name, _device(), files),
+            assignment.endpoint,
+            cores // assignment.neighbours,
+        )
         threading.Thread(target=self._serve, args=arguments, name="rank", daemon=True).start()
         return Process.local()
 
-    def attend(self, answer: numpy.ndarray | None) -> Question | str:
+    def attend(self, answer: numpy.ndarray | None) -> FileRequest | str:
         """Take the answer to the last question, and wait for the next one or for the reason why the rank ended."""
         if answer is not None:
             self._answers.put(answer.data)
         return self._questions.get()
 
-    def _ask(self, question: Question) -> Reply:
+    def _ask(self, question: FileRequest) -> Reply:
         with self._asking:
             self._questions.put(question)
             return self._answers.get()
 
-    def _serve(self, seat: Seat, endpoint: Endpoint, threads: int) -> None:
+    def _serve(self, context: WorkerContext, endpoint: Endpoint, threads: int) -> None:
         try:
             torch.set_num_threads(max(threads, 1))
-            self._rank = Rank(seat, endpoint)  # kept, so that after a failure its peers wait and do not fail as well
-            self._rank.serve()
+            self._worker = Worker(
+                context, endpoint
+            )  # kept, so that after a failure its peers wait and do not fail as well
+            self._worker.serve()
             self._questions.put("it stopped")
         except BaseException as error:
             self._questions.put(repr(error))

@@ -14,90 +14,92 @@ import torch
 from tp_plugins.errors import TpRuntimeError
 from tp_plugins.launcher import report_compilations
 from tp_workers import backends, distributed
-from tp_workers.distributed import Board, Communicator, Group
+from tp_workers.distributed import Communicator, Group, Store
 from tp_workers.protocol import messages
 from tp_workers.protocol.adapter_messages import AdapterCommand
-from tp_workers.protocol.channel import Endpoint, Link
+from tp_workers.protocol.channel import Endpoint, WorkerChannel
 from tp_workers.protocol.toolkit_messages import ToolkitCommand
-from tp_workers.runner.lm_head import Picks
-from tp_workers.runner.model_runner import Model
-from tp_workers.runner.toolkit_runner import Workbench
+from tp_workers.runner.lm_head import SamplerOutput
+from tp_workers.runner.model_runner import ModelRunner
+from tp_workers.runner.toolkit_runner import ToolkitRunner
 from tp_workers.weights.loaders import Context
 from tp_workers.weights.sources import Files
 
 
 @dataclass(frozen=True)
-class Seat:
+class WorkerContext:
     """What a launcher gives a rank."""
 
     rank: int
     node: str
     device: torch.device
     files: Files = field(default_factory=Files)
-    connect: Callable[[Group, int, torch.device, Board], Communicator] = distributed.connect
+    connect: Callable[[Group, int, torch.device, Store], Communicator] = distributed.connect
 
 
-class Rank:
-    def __init__(self, seat: Seat, endpoint: Endpoint) -> None:
-        self._seat = seat
-        self._link = Link(endpoint, seat.rank, messages.Hello(seat.node, os.getpid(), str(seat.device)))
+class Worker:
+    def __init__(self, context: WorkerContext, endpoint: Endpoint) -> None:
+        self._context = context
+        self._channel = WorkerChannel(
+            endpoint, context.rank, messages.Handshake(context.node, os.getpid(), str(context.device))
+        )
         self._reporter = ThreadPoolExecutor(1, "reporter")  # waits for the GPU, so that the loop never does
-        self._workbench = Workbench(seat.device, seat.files, self._connect)
-        self._model: Model
+        self._toolkit_runner = ToolkitRunner(context.device, context.files, self._connect)
+        self._model_runner: ModelRunner
 
     def serve(self) -> None:
-        """Obey commands until `Stop`, or until an error, which is reported and raised."""
+        """run commands until `Stop`, or until an error, which is reported and raised."""
         sys.setswitchinterval(2e-4)  # the default lets a staging thread hold up the loop for a whole step
         torch.set_grad_enabled(False)
         try:
-            if self._seat.device.type == "cuda":
-                torch.cuda.set_device(self._seat.device)
+            if self._context.device.type == "cuda":
+                torch.cuda.set_device(self._context.device)
                 torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
-            while not isinstance(command := self._link.receive(), messages.Stop):
-                self._obey(command)
+            while not isinstance(command := self._channel.receive(), messages.Stop):
+                self._dispatch(command)
         except Exception as error:
-            self._link.send(_failure(error))
+            self._channel.send(_failure(error))
             raise
         finally:
-            self._link.close()
+            self._channel.close()
 
-    def _obey(self, command: messages.Command) -> None:
+    def _dispatch(self, command: messages.Command) -> None:
         match command:
-            case messages.Step():
-                picks = self._model.step(command)
-                if self._seat.rank == 0:
+            case messages.SchedulerOutput():
+                picks = self._model_runner.step(command)
+                if self._context.rank == 0:
                     self._reporter.submit(self._report, picks)
             case _ if isinstance(command, AdapterCommand):
-                self._model.adapters.obey(command, self._link.send)
+                self._model_runner.adapters.dispatch(command, self._channel.send)
             case _ if isinstance(command, ToolkitCommand):
-                self._link.send(self._workbench.obey(command))
-            case messages.Build():
+                self._channel.send(self._toolkit_runner.dispatch(command))
+            case messages.LoadModel():
                 engine = backends.load(command.engine)
                 if command.prebuilt and (notice := engine.adopt(command.prebuilt)):
                     self._notify(notice)
                 connected = {group: self._connect(group) for group in command.shard.groups}
-                context = Context(self._seat.device, self._seat.files, connected)
-                self._model = Model(command, self._seat.rank, context, self._progress)
-                self._link.send(messages.Built(self._model.blocks_that_fit()))
-            case messages.Allocate():
-                self._link.send(messages.Ready(self._model.allocate(command.blocks)))
-                if self._seat.device.type == "cuda":
+                context = Context(self._context.device, self._context.files, connected)
+                self._model_runner = ModelRunner(command, self._context.rank, context, self._progress)
+                self._channel.send(messages.ModelLoaded(self._model_runner.profile_num_blocks()))
+            case messages.InitializeCache():
+                self._channel.send(messages.CacheInitialized(self._model_runner.allocate(command.blocks)))
+                if self._context.device.type == "cuda":
                     report_compilations(lambda name: self._notify(f"a step waited for the kernel {name} to compile"))
 
     def _notify(self, text: str) -> None:
-        self._link.send(messages.Notice(f"Rank {self._seat.rank}: {text}"))
+        self._channel.send(messages.LogMessage(f"Rank {self._context.rank}: {text}"))
 
     def _connect(self, group: Group) -> Communicator:
-        return self._seat.connect(group, self._seat.rank, self._seat.device, self._link)
+        return self._context.connect(group, self._context.rank, self._context.device, self._channel)
 
     def _progress(self, loaded: int) -> None:
-        self._link.send(messages.Progress(loaded))
+        self._channel.send(messages.Progress(loaded))
 
-    def _report(self, picks: Picks) -> None:
+    def _report(self, picks: SamplerOutput) -> None:
         try:
-            self._link.send(picks.read())
+            self._channel.send(picks.read())
         except Exception as error:
-            self._link.send(_failure(error))
+            self._channel.send(_failure(error))
 
 
 def _failure(error: Exception) -> messages.Failed:

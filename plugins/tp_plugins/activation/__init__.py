@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.nn import functional
 
-from tp_plugins.batch import Batch
+from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Plugin, Specs, Tensors, TensorSpec
 
 if TYPE_CHECKING:
@@ -22,16 +22,16 @@ class SiluMul(Plugin, frozen=True):
         y = inputs["y"]
         return (TensorSpec((y.shape[0], y.shape[1] // 2), y.dtype),)
 
-    def reference(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
+    def reference(self, batch: ForwardBatch, inputs: Tensors) -> tuple[Tensor, ...]:
         gate, up = inputs["y"].chunk(2, dim=1)
         return (functional.silu(gate) * up,)
 
-    def launch(self, batch: Batch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
+    def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
         from tp_plugins.epilogue.stages import Stages
 
         self.launch_after(batch, Stages(inputs["y"], (outputs[0].shape[1],) * 2), inputs, outputs)
 
-    def launch_after(self, batch: Batch, stages: Stages, inputs: Tensors, outputs: Sequence[Tensor]) -> None:
+    def launch_after(self, batch: ForwardBatch, stages: Stages, inputs: Tensors, outputs: Sequence[Tensor]) -> None:
         from tp_plugins.activation.kernels import silu_mul
 
         silu_mul(batch, stages, outputs[0])

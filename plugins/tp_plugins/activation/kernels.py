@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tp_plugins.batch import Batch
+from tp_plugins.batch import ForwardBatch
 from tp_plugins.epilogue.kernels import finish, load_tile
 from tp_plugins.epilogue.stages import COLUMNS, Stages, launch_options
 
@@ -22,16 +22,16 @@ def _silu_mul(
 ) -> None:  # fmt: skip
     """y [tokens, splits, 2 WIDTH] -> out [tokens, WIDTH]. A block finishes the same columns of gate and of up."""
     BN: tl.constexpr = HOW.columns
-    rows, live, slot, count = load_tile(tiles, HOW, PDL)
+    rows, live, adapter_slot, count = load_tile(tiles, HOW, PDL)
     if count > 0:
         first = tl.program_id(0) * chunks * BN
         finish(
-            (y, shrunk, bias), table, module, slot, (rows, live), ((0, 0, first), (1, WIDTH, first)),
+            (y, shrunk, bias), table, module, adapter_slot, (rows, live), ((0, 0, first), (1, WIDTH, first)),
             chunks, WIDTH, BN, BN, _store_gated, (out + rows * WIDTH,), HOW, PDL,
         )  # fmt: skip
 
 
-def silu_mul(batch: Batch, stages: Stages, out: Tensor) -> None:
+def silu_mul(batch: ForwardBatch, stages: Stages, out: Tensor) -> None:
     total = triton.cdiv(out.shape[1], COLUMNS)
     chunks = stages.chunks_each(batch, total)
     batch.launcher(

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tp_plugins.batch import Batch
+from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Plugin, Specs, Tensors, TensorSpec
 
 
 class PagedAttention(Plugin, frozen=True):
-    """`q` [tokens, heads head_dim], `keys` and `values` [blocks, kv_heads, PAGE, head_dim] -> the shape of `q`.
+    """`q` [tokens, heads head_dim], `keys` and `values` [blocks, kv_heads, BLOCK_SIZE, head_dim] -> the shape of `q`.
 
     The cache already holds this batch's own keys and values. A token sees at most `window` tokens, itself included;
     0 means no limit.
@@ -24,18 +24,18 @@ class PagedAttention(Plugin, frozen=True):
     def outputs(self, inputs: Specs) -> tuple[TensorSpec, ...]:
         return (inputs["q"],)
 
-    def workspace(self, batch: Batch, inputs: Specs) -> int:
+    def workspace(self, batch: ForwardBatch, inputs: Specs) -> int:
         """For each split of a context: its float32 result, and one log-sum for each head."""
         width = inputs["q"].shape[1]
         return 4 * len(batch.decodes) * (width + width // inputs["keys"].shape[3])
 
-    def reference(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
+    def reference(self, batch: ForwardBatch, inputs: Tensors) -> tuple[Tensor, ...]:
         q = inputs["q"].unflatten(1, (-1, inputs["keys"].shape[3]))
         result = torch.zeros_like(q)
         for span in batch.sequences.spans():
             end = span.start + span.rows.stop - span.rows.start
             keys, values = (
-                inputs[role][span.blocks].transpose(0, 1).flatten(1, 2)[None, :, :end].to(q.dtype)
+                inputs[role][span.block_table].transpose(0, 1).flatten(1, 2)[None, :, :end].to(q.dtype)
                 for role in ("keys", "values")
             )
             distance = torch.arange(span.start, end, device=q.device)[:, None] - torch.arange(end, device=q.device)
@@ -45,7 +45,7 @@ class PagedAttention(Plugin, frozen=True):
             )[0].transpose(0, 1)
         return (result.flatten(1),)
 
-    def launch(self, batch: Batch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
+    def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
         from tp_plugins.attention.kernels import decode, prefill
 
         decode(batch, inputs, outputs[0], workspace, self.window)

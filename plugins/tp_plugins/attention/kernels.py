@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tp_plugins.batch import PAGE, QUERY_BLOCK, Batch
+from tp_plugins.batch import BLOCK_SIZE, QUERY_BLOCK, ForwardBatch
 from tp_plugins.contract import Tensors
 from tp_plugins.primitives import only_if, prefetch_bytes, release, wait
 
@@ -23,15 +23,17 @@ def _attend(
     """Fold a range of pages into the running (sum of values, largest score, sum of weights) of each query."""
     KV_HEADS: tl.constexpr = SHAPE[0]
     D: tl.constexpr = SHAPE[1]
-    PAGE: tl.constexpr = SHAPE[2]
+    BLOCK_SIZE: tl.constexpr = SHAPE[2]
     WINDOW: tl.constexpr = SHAPE[3]
     SCALE: tl.constexpr = SHAPE[4]
     total, top, weight = state
     keys, values, blocks, head = cache
-    p, d = tl.arange(0, PAGE), tl.arange(0, q.shape[1])
+    p, d = tl.arange(0, BLOCK_SIZE), tl.arange(0, q.shape[1])
     for page in range(first_page, end_page):
-        offset = (tl.load(blocks + page).to(tl.int64) * KV_HEADS + head) * (PAGE * D) + (p[:, None] * D + d[None, :])
-        seen = page * PAGE + p
+        offset = (tl.load(blocks + page).to(tl.int64) * KV_HEADS + head) * (BLOCK_SIZE * D) + (
+            p[:, None] * D + d[None, :]
+        )
+        seen = page * BLOCK_SIZE + p
         if MASKED or q.shape[1] != D:
             written = (seen[:, None] < length) & (d[None, :] < D)
             k, v = tl.load(keys + offset, written, 0.0), tl.load(values + offset, written, 0.0)
@@ -93,7 +95,7 @@ def _decode(
     """
     KV_HEADS: tl.constexpr = SHAPE[0]
     D: tl.constexpr = SHAPE[1]
-    PAGE: tl.constexpr = SHAPE[2]
+    BLOCK_SIZE: tl.constexpr = SHAPE[2]
     WINDOW: tl.constexpr = SHAPE[3]
     HEADS: tl.constexpr = KV_HEADS * GROUP
     ROWS: tl.constexpr = max(BG, 16)
@@ -102,14 +104,14 @@ def _decode(
     row, length, table = tl.load(items + item * 8), tl.load(items + item * 8 + 1), tl.load(items + item * 8 + 2)
     split, splits = tl.load(items + item * 8 + 3), tl.load(items + item * 8 + 4)
     if length > 0:
-        oldest = tl.maximum(length - WINDOW, 0) // PAGE if WINDOW > 0 else 0
-        pages = tl.cdiv(length, PAGE) - oldest
+        oldest = tl.maximum(length - WINDOW, 0) // BLOCK_SIZE if WINDOW > 0 else 0
+        pages = tl.cdiv(length, BLOCK_SIZE) - oldest
         first_page, end_page = oldest + pages * split // splits, oldest + pages * (split + 1) // splits
         size: tl.constexpr = D * keys.dtype.element_ty.primitive_bitwidth // 8
         for page in range(first_page, tl.minimum(end_page, first_page + early)):
-            offset = (tl.load(blocks + table + page).to(tl.int64) * KV_HEADS + head) * (PAGE * D)
-            prefetch_bytes(keys + offset, tl.minimum(length - page * PAGE, PAGE) * size, PDL)
-            prefetch_bytes(values + offset, tl.minimum(length - page * PAGE, PAGE) * size, PDL)
+            offset = (tl.load(blocks + table + page).to(tl.int64) * KV_HEADS + head) * (BLOCK_SIZE * D)
+            prefetch_bytes(keys + offset, tl.minimum(length - page * BLOCK_SIZE, BLOCK_SIZE) * size, PDL)
+            prefetch_bytes(values + offset, tl.minimum(length - page * BLOCK_SIZE, BLOCK_SIZE) * size, PDL)
         wait(PDL)
         g, d = tl.arange(0, ROWS), tl.arange(0, BD)
         mask = (g[:, None] < GROUP) & (d[None, :] < D)
@@ -144,7 +146,7 @@ def _prefill(
 ) -> None:  # fmt: skip
     """A block takes ROWS queries of one head. Pages that all of them see whole go through without masks."""
     D: tl.constexpr = SHAPE[1]
-    PAGE: tl.constexpr = SHAPE[2]
+    BLOCK_SIZE: tl.constexpr = SHAPE[2]
     WINDOW: tl.constexpr = SHAPE[3]
     release(PDL)
     head, item = tl.program_id(0), items + tl.program_id(1) * 4
@@ -159,18 +161,20 @@ def _prefill(
         cache, length = (keys, values, blocks + table, head // GROUP), start + count
         state = _empty_state(ROWS, BD)
         if WINDOW > 0:
-            masked_from = tl.maximum(start + 1 - WINDOW, 0) // PAGE
+            masked_from = tl.maximum(start + 1 - WINDOW, 0) // BLOCK_SIZE
         else:
-            masked_from = start // PAGE
+            masked_from = start // BLOCK_SIZE
             state = _attend(q, state, cache, 0, masked_from, start + t, length, SHAPE, False)
-        total, _, weight = _attend(q, state, cache, masked_from, tl.cdiv(length, PAGE), start + t, length, SHAPE, True)
+        total, _, weight = _attend(
+            q, state, cache, masked_from, tl.cdiv(length, BLOCK_SIZE), start + t, length, SHAPE, True
+        )
         tl.store(out + offset, total / tl.maximum(weight, 1e-30)[:, None], mask)
 
 
 def _constants(inputs: Tensors, window: int) -> dict[str, object]:
     _, kv_heads, _, head_dim = inputs["keys"].shape
     return {
-        "SHAPE": (kv_heads, head_dim, PAGE, window, math.log2(math.e) / math.sqrt(head_dim)),
+        "SHAPE": (kv_heads, head_dim, BLOCK_SIZE, window, math.log2(math.e) / math.sqrt(head_dim)),
         "GROUP": inputs["q"].shape[1] // (kv_heads * head_dim),
         "BD": max(16, triton.next_power_of_2(head_dim)),
     }
@@ -181,7 +185,7 @@ def _stages(inputs: Tensors) -> int:
     return 4 if inputs["keys"].shape[3] * inputs["q"].element_size() <= 256 else 1
 
 
-def decode(batch: Batch, inputs: Tensors, out: Tensor, workspace: Tensor, window: int) -> None:
+def decode(batch: ForwardBatch, inputs: Tensors, out: Tensor, workspace: Tensor, window: int) -> None:
     q, keys, items = inputs["q"], inputs["keys"], len(batch.decodes)
     if not items:
         return
@@ -189,15 +193,15 @@ def decode(batch: Batch, inputs: Tensors, out: Tensor, workspace: Tensor, window
     scratch, constants = workspace.view(torch.float32), _constants(inputs, window)
     batch.launcher(
         _decode, (keys.shape[1], items), q, keys, inputs["values"], out, scratch, scratch[items * q.shape[1] :],
-        batch.decodes, batch.blocks, batch.counters, early,
+        batch.decodes, batch.block_table, batch.counters, early,
         **constants, BG=triton.next_power_of_2(constants["GROUP"]), num_warps=4, num_stages=min(3, _stages(inputs)),
     )  # fmt: skip
 
 
-def prefill(batch: Batch, inputs: Tensors, out: Tensor, window: int) -> None:
+def prefill(batch: ForwardBatch, inputs: Tensors, out: Tensor, window: int) -> None:
     q, keys = inputs["q"], inputs["keys"]
     batch.launcher(
         _prefill, (q.shape[1] // keys.shape[3], len(batch.prefills)), q, keys, inputs["values"], out,
-        batch.prefills, batch.blocks,
+        batch.prefills, batch.block_table,
         **_constants(inputs, window), ROWS=QUERY_BLOCK, num_warps=4, num_stages=_stages(inputs),
     )  # fmt: skip

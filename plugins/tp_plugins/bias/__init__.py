@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from tp_plugins.batch import Batch
+from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Plugin, Specs, Tensors, TensorSpec
 
 
@@ -16,10 +16,10 @@ class Bias(Plugin, frozen=True):
     def outputs(self, inputs: Specs) -> tuple[TensorSpec, ...]:
         return (inputs["y"],)
 
-    def reference(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
+    def reference(self, batch: ForwardBatch, inputs: Tensors) -> tuple[Tensor, ...]:
         return (inputs["y"] + inputs["bias"],)
 
-    def launch(self, batch: Batch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
+    def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
         from tp_plugins.epilogue.plain import store_plain
         from tp_plugins.epilogue.stages import Stages
 

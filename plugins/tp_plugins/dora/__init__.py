@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from tp_plugins.batch import Batch
+from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Plugin, Specs, Tensors, TensorSpec
 from tp_plugins.lora import sections
 
@@ -23,18 +23,18 @@ class Dora(Plugin, frozen=True):
     def outputs(self, inputs: Specs) -> tuple[TensorSpec, ...]:
         return (inputs["y"],)
 
-    def reference(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
+    def reference(self, batch: ForwardBatch, inputs: Tensors) -> tuple[Tensor, ...]:
         y = inputs["y"].clone()
         for span in batch.sequences.spans():
             for module, columns in sections(self.module, self.widths):
-                weights = batch.adapters.get(span.slot, module)
+                weights = batch.adapters.get(span.adapter_slot, module)
                 if weights.gain is not None:
                     y[span.rows, columns] *= weights.gain
                 if weights.shift is not None:
                     y[span.rows, columns] += weights.shift
         return (y,)
 
-    def launch(self, batch: Batch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
+    def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
         from tp_plugins.epilogue.plain import store_plain
         from tp_plugins.epilogue.stages import Stages
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tp_plugins.batch import Batch
+from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Plugin, Specs, Tensors, TensorSpec
 
 
@@ -26,13 +26,13 @@ class Embedding(Plugin, frozen=True):
         weight = inputs["weight"]
         return (TensorSpec((inputs["rows"].shape[0], weight.shape[1]), weight.dtype),)
 
-    def reference(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
+    def reference(self, batch: ForwardBatch, inputs: Tensors) -> tuple[Tensor, ...]:
         weight, ids = inputs["weight"], batch.tokens
-        local = torch.where(ids < 0, batch.previous[(-1 - ids).clamp(min=0)], ids) - self.first_id
+        local = torch.where(ids < 0, batch.prev_sampled_token_ids[(-1 - ids).clamp(min=0)], ids) - self.first_id
         owned = (local >= 0) & ((local < len(weight)) | self.last)
         local, result = local * owned, weight.new_zeros(len(ids), weight.shape[1])
         for span in batch.sequences.spans():
-            adapter, index = batch.adapters.get(span.slot, self.module), local[span.rows]
+            adapter, index = batch.adapters.get(span.adapter_slot, self.module), local[span.rows]
             whole = weight if adapter.weight is None else adapter.weight
             rows = whole[index.clamp(max=len(whole) - 1)]  # an id past the end is one of `token_rows`
             if adapter.token_map is not None and adapter.token_rows is not None:
@@ -43,7 +43,7 @@ class Embedding(Plugin, frozen=True):
             result[span.rows] = rows if adapter.gain is None else rows * adapter.gain
         return (torch.where(owned[:, None], result, 0),)
 
-    def launch(self, batch: Batch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
+    def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
         from tp_plugins.embedding.kernels import look_up
 
         look_up(batch, inputs["weight"], outputs[0], self.module, self.first_id, self.last)

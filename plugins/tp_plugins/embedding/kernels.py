@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tp_plugins import adapter_table
-from tp_plugins.batch import Batch
+from tp_plugins.batch import ForwardBatch
 from tp_plugins.primitives import GAIN, RANK, SCALE, WEIGHT, A, B, as_pointer, only_if, release, table_entry, wait
 
 _TOKEN_ROWS = tl.constexpr(adapter_table.TOKEN_ROWS)
@@ -15,9 +15,9 @@ _RANK_STEP = tl.constexpr(adapter_table.RANK_ALIGNMENT)
 
 @triton.jit
 def _look_up(
-    weight: tl.tensor, out: tl.tensor, tokens: tl.tensor, previous: tl.tensor, slots: tl.tensor, table: tl.tensor,
-    MODULE: tl.constexpr, MODULES: tl.constexpr, FIRST_ID: tl.constexpr, LAST: tl.constexpr, V: tl.constexpr,
-    N: tl.constexpr, BN: tl.constexpr, PDL: tl.constexpr,
+    weight: tl.tensor, out: tl.tensor, tokens: tl.tensor, previous: tl.tensor, adapter_slots: tl.tensor,
+    table: tl.tensor, MODULE: tl.constexpr, MODULES: tl.constexpr, FIRST_ID: tl.constexpr, LAST: tl.constexpr,
+    V: tl.constexpr, N: tl.constexpr, BN: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """weight [V, N] -> out [tokens, N]. A token whose adapter leaves the embedding alone reads one table entry more."""
     wait(PDL)
@@ -25,7 +25,7 @@ def _look_up(
     row, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * BN + tl.arange(0, BN)
     dtype = weight.dtype.element_ty
     token = tl.load(tokens + row)
-    entry = table_entry(table, tl.load(slots + row), MODULE, MODULES)
+    entry = table_entry(table, tl.load(adapter_slots + row), MODULE, MODULES)
     local = tl.where(token < 0, tl.load(previous - 1 - token, token < 0, 0), token).to(tl.int64) - FIRST_ID
     owned = local >= 0 if LAST else (local >= 0) & (local < V)
     saved, token_map, gain = tl.load(entry + WEIGHT), tl.load(entry + _TOKEN_MAP), tl.load(entry + GAIN)
@@ -50,10 +50,10 @@ def _look_up(
     tl.store(out + row * N + n, values, n < N)
 
 
-def look_up(batch: Batch, weight: Tensor, out: Tensor, module: int, first_id: int, last: bool) -> None:
+def look_up(batch: ForwardBatch, weight: Tensor, out: Tensor, module: int, first_id: int, last: bool) -> None:
     tokens, width = out.shape
     batch.launcher(
-        _look_up, (tokens, triton.cdiv(width, 1024)), weight, out, batch.tokens, batch.previous, batch.slots,
-        batch.adapters.entries, MODULE=module, MODULES=batch.adapters.modules, FIRST_ID=first_id, LAST=last,
-        V=len(weight), N=width, BN=1024,
+        _look_up, (tokens, triton.cdiv(width, 1024)), weight, out, batch.tokens, batch.prev_sampled_token_ids,
+        batch.adapter_slots, batch.adapters.entries, MODULE=module, MODULES=batch.adapters.modules, FIRST_ID=first_id,
+        LAST=last, V=len(weight), N=width, BN=1024,
     )  # fmt: skip

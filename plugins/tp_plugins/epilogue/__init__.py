@@ -1,4 +1,4 @@
-"""Everything between a matrix product and the next one, in a single pass over the product's output."""
+"""Everything between a GEMM and the next one, in a single pass over the GEMM's output."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from tp_plugins.activation import SiluMul
-from tp_plugins.batch import Batch
+from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Plugin, Specs, Tensors, TensorSpec
 from tp_plugins.dora import Dora
 from tp_plugins.lora import Lora, shrunk_bytes
@@ -27,10 +27,10 @@ class Epilogue(Plugin, frozen=True):
         y = TensorSpec((x.shape[0], sum(self.widths)), x.dtype)
         return self.tail.outputs({**inputs, "y": y}) if self.tail else (y,)
 
-    def workspace(self, batch: Batch, inputs: Specs) -> int:
+    def workspace(self, batch: ForwardBatch, inputs: Specs) -> int:
         return shrunk_bytes(batch, inputs["x"].shape, len(self.widths))
 
-    def reference(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
+    def reference(self, batch: ForwardBatch, inputs: Tensors) -> tuple[Tensor, ...]:
         x, y = inputs["x"], inputs["y"]
         y = y.sum(1).to(x.dtype) if y.dim() == 3 else y
         (y,) = Lora(self.module, self.widths).reference(batch, {"x": x, "y": y})
@@ -40,13 +40,13 @@ class Epilogue(Plugin, frozen=True):
             y = y + inputs["bias"]
         return self.tail.reference(batch, {**inputs, "y": y}) if self.tail else (y,)
 
-    def launch(self, batch: Batch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
+    def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
         from tp_plugins.lora.kernels import shrink
 
         shrunk = shrink(batch, inputs["x"], self.module, len(self.widths), workspace, in_shadow=inputs["y"].dim() == 3)
         self.finish(batch, shrunk, inputs, outputs)
 
-    def finish(self, batch: Batch, shrunk: Tensor, inputs: Tensors, outputs: Sequence[Tensor]) -> None:
+    def finish(self, batch: ForwardBatch, shrunk: Tensor, inputs: Tensors, outputs: Sequence[Tensor]) -> None:
         """Launch what follows the shrink."""
         from tp_plugins.epilogue.plain import store_plain
         from tp_plugins.epilogue.stages import Stages

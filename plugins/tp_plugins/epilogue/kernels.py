@@ -16,15 +16,15 @@ def load_tile(tiles: tl.tensor, HOW: tl.constexpr, PDL: tl.constexpr) -> tuple[t
     """The rows of this block's tile, which of them exist, their slot and their number."""
     release(PDL)
     tile = tiles + tl.program_id(1) * 4
-    first, count, slot = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
+    first, count, adapter_slot = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
     t = tl.arange(0, tl.constexpr(HOW.tile))
-    return (first + t).to(tl.int64), t < count, slot, count
+    return (first + t).to(tl.int64), t < count, adapter_slot, count
 
 
 @triton.jit
-def _look_up(table: tl.tensor, slot: tl.tensor, module: tl.tensor, HOW: tl.constexpr) -> tuple[tl.tensor, ...]:
+def _look_up(table: tl.tensor, adapter_slot: tl.tensor, module: tl.tensor, HOW: tl.constexpr) -> tuple[tl.tensor, ...]:
     """Rank, B, gain and shift. Without LoRA and DoRA, `module` means nothing and may lie outside the table."""
-    entry, lora = table_entry(table, slot, module, HOW.modules), HOW.shrink_splits > 0
+    entry, lora = table_entry(table, adapter_slot, module, HOW.modules), HOW.shrink_splits > 0
     rank = tl.multiple_of(tl.load(entry + RANK, lora, 0).to(tl.int32), 8)
     return rank, tl.load(entry + B, lora, 0), tl.load(entry + GAIN, HOW.dora, 0), tl.load(entry + SHIFT, HOW.dora, 0)
 
@@ -64,7 +64,7 @@ def _load_factors(
 
 
 @triton.jit
-def _load_product(y: tl.tensor, tile: tl.tuple, n: tl.tensor, inside: tl.tensor, HOW: tl.constexpr) -> tl.tensor:
+def _load_gemm_output(y: tl.tensor, tile: tl.tuple, n: tl.tensor, inside: tl.tensor, HOW: tl.constexpr) -> tl.tensor:
     """Columns `n` of y, summed over its splits."""
     rows, live = tile
     at, exists = y + rows[None, :] * (HOW.splits * HOW.width) + n[:, None], inside[:, None] & live[None, :]
@@ -80,10 +80,10 @@ def _adapt(
     inside: tl.tensor, HOW: tl.constexpr, MORE: tl.constexpr, PDL: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """A side for the tail. With MORE, the adapter may have ranks beyond the block that is `loaded`."""
-    product, u, factors = loaded
+    gemm, u, factors = loaded
     _, shrunk, bias = inputs
     dtype: tl.constexpr = bias.dtype.element_ty
-    total = product.to(tl.float32)
+    total = gemm.to(tl.float32)
     if HOW.shrink_splits > 0:
         total = tl.dot(factors[0], u.to(dtype), total, input_precision="ieee")
         if MORE:
@@ -115,10 +115,10 @@ def _sweep(
     for chunk in tl.range(0, chunks, num_stages=1 if MORE else 2):
         n0, n1 = runs[0][2] + chunk * STEP + c, runs[1][2] + chunk * STEP + c
         inside0, inside1 = (c < USED) & (n0 < end), (c < USED) & (n1 < end)
-        y0 = _load_product(inputs[0], tile, runs[0][1] + n0, inside0, HOW)
+        y0 = _load_gemm_output(inputs[0], tile, runs[0][1] + n0, inside0, HOW)
         loaded0 = y0, u0, _load_factors(adapters[0], n0, inside0, dtype, HOW)
         left = _adapt(loaded0, inputs, tile, runs[0], adapters[0], n0, inside0, HOW, MORE, PDL)
-        y1 = _load_product(inputs[0], tile, runs[1][1] + n1, inside1, HOW)
+        y1 = _load_gemm_output(inputs[0], tile, runs[1][1] + n1, inside1, HOW)
         loaded1 = y1, u1, _load_factors(adapters[1], n1, inside1, dtype, HOW)
         right = _adapt(loaded1, inputs, tile, runs[1], adapters[1], n1, inside1, HOW, MORE, PDL)
         TAIL(tail, chunk, left, right)
@@ -129,7 +129,7 @@ def _finish_one(
     inputs: tl.tuple, tile: tl.tuple, runs: tl.tuple, adapters: tl.tuple, end: tl.tensor, USED: tl.constexpr,
     TAIL: tl.constexpr, tail: tl.tuple, HOW: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One chunk. The adapter is in registers before the product exists, and one round of loads brings the rest."""
+    """One chunk. The adapter is in registers before the GEMM exists, and one round of loads brings the rest."""
     dtype: tl.constexpr = inputs[2].dtype.element_ty
     c = tl.arange(0, tl.constexpr(HOW.columns))
     n0, n1 = runs[0][2] + c, runs[1][2] + c
@@ -139,8 +139,8 @@ def _finish_one(
     wait(PDL)
     u0 = _load_shrunk(inputs[1], tile, runs[0][0], adapters[0][0], 0, HOW)
     u1 = _load_shrunk(inputs[1], tile, runs[1][0], adapters[1][0], 0, HOW)
-    y0 = _load_product(inputs[0], tile, runs[0][1] + n0, inside0, HOW)
-    y1 = _load_product(inputs[0], tile, runs[1][1] + n1, inside1, HOW)
+    y0 = _load_gemm_output(inputs[0], tile, runs[0][1] + n0, inside0, HOW)
+    y1 = _load_gemm_output(inputs[0], tile, runs[1][1] + n1, inside1, HOW)
     loaded0, loaded1 = (opaque(y0, PDL), opaque(u0, PDL), factors0), (opaque(y1, PDL), opaque(u1, PDL), factors1)
     left = _adapt(loaded0, inputs, tile, runs[0], adapters[0], n0, inside0, HOW, HOW.general, PDL)
     right = _adapt(loaded1, inputs, tile, runs[1], adapters[1], n1, inside1, HOW, HOW.general, PDL)
@@ -149,7 +149,7 @@ def _finish_one(
 
 @triton.jit
 def finish(
-    inputs: tl.tuple, table: tl.tensor, module: tl.tensor, slot: tl.tensor, tile: tl.tuple, runs: tl.tuple,
+    inputs: tl.tuple, table: tl.tensor, module: tl.tensor, adapter_slot: tl.tensor, tile: tl.tuple, runs: tl.tuple,
     chunks: tl.tensor, end: tl.tensor, STEP: tl.constexpr, USED: tl.constexpr, TAIL: tl.constexpr, tail: tl.tuple,
     HOW: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -158,7 +158,10 @@ def finish(
     `inputs` is (y, shrunk, bias) and `tile` is (rows, which exist). A run is (section, the section's first column in y,
     the run's first column within the section). Its chunks lie STEP apart, have USED columns and stop at `end`.
     """
-    adapters = _look_up(table, slot, module + runs[0][0], HOW), _look_up(table, slot, module + runs[1][0], HOW)
+    adapters = (
+        _look_up(table, adapter_slot, module + runs[0][0], HOW),
+        _look_up(table, adapter_slot, module + runs[1][0], HOW),
+    )
     if HOW.one_chunk:
         _finish_one(inputs, tile, runs, adapters, end, USED, TAIL, tail, HOW, PDL)
     elif HOW.general and tl.maximum(adapters[0][0], adapters[1][0]) > HOW.rank_block:

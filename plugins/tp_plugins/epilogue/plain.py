@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tp_plugins.batch import Batch
+from tp_plugins.batch import ForwardBatch
 from tp_plugins.epilogue.kernels import finish, load_tile
 from tp_plugins.epilogue.stages import COLUMNS, Stages, launch_options
 
@@ -23,17 +23,17 @@ def _store_plain(
 ) -> None:  # fmt: skip
     """One section of y [tokens, splits, N] -> the same columns of out [tokens, N]."""
     BN: tl.constexpr = HOW.columns
-    rows, live, slot, count = load_tile(tiles, HOW, PDL)
+    rows, live, adapter_slot, count = load_tile(tiles, HOW, PDL)
     if count > 0:
         first = tl.program_id(0) * chunks * (2 * BN)
         finish(
-            (y, shrunk, bias), table, module, slot, (rows, live),
+            (y, shrunk, bias), table, module, adapter_slot, (rows, live),
             ((SECTION, OFFSET, first), (SECTION, OFFSET, first + BN)), chunks, WIDTH, 2 * BN, BN,
             _store_both, (out + rows * HOW.width + OFFSET,), HOW, PDL,
         )  # fmt: skip
 
 
-def store_plain(batch: Batch, stages: Stages, out: Tensor) -> None:
+def store_plain(batch: ForwardBatch, stages: Stages, out: Tensor) -> None:
     offset = 0
     for section, width in enumerate(stages.widths):
         total = triton.cdiv(width, 2 * COLUMNS)

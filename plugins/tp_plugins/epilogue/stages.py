@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tp_plugins.batch import Batch
+from tp_plugins.batch import ForwardBatch
 
 COLUMNS = 64  # in a chunk, unless the tail decides
 _MOST_CHUNKS = 16
@@ -32,7 +32,7 @@ class How(NamedTuple):
     one_chunk: bool  # for each block
 
 
-def launch_options(batch: Batch) -> dict[str, int]:
+def launch_options(batch: ForwardBatch) -> dict[str, int]:
     return {"num_warps": 2 if batch.decoding else 4, "num_stages": 1}
 
 
@@ -51,14 +51,14 @@ class Stages:
     def splits(self) -> int:
         return self.y.shape[1] if self.y.dim() == 3 else 1
 
-    def chunks_each(self, batch: Batch, chunks: int) -> int:
+    def chunks_each(self, batch: ForwardBatch, chunks: int) -> int:
         """Of the chunks in a row, how many one block sweeps. Partials and large ranks go badly through a pipeline."""
         if batch.decoding and (self.splits > 1 or batch.general):
             return 1
         blocks = _WARPS * batch.launcher.multiprocessors // launch_options(batch)["num_warps"]
         return min(_MOST_CHUNKS, -(-chunks * len(batch.tiles) // blocks))
 
-    def arguments(self, batch: Batch, out: Tensor, chunks: int, columns: int = COLUMNS) -> tuple[Any, ...]:
+    def arguments(self, batch: ForwardBatch, out: Tensor, chunks: int, columns: int = COLUMNS) -> tuple[Any, ...]:
         """chunks, y, shrunk, bias, tiles, table, module and HOW. Without a bias, `out` stands in to give the type."""
         how = How(
             width=self.y.shape[-1],

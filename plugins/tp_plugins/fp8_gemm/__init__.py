@@ -1,4 +1,4 @@
-"""The matrix product with FP8 weights."""
+"""The GEMM with FP8 weights."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from tp_plugins.batch import Batch
-from tp_plugins.contract import MatrixProduct, Specs, Tensors, TensorSpec
+from tp_plugins.batch import ForwardBatch
+from tp_plugins.contract import BaseGemm, Specs, Tensors, TensorSpec
 from tp_plugins.errors import ConfigError
 from tp_plugins.gemm.tiling import Tiling
 from tp_plugins.quantize import FP8
@@ -19,7 +19,7 @@ from tp_plugins.quantize.tiling import FEW_TOKENS, fp8_tiling
 Route = Literal["auto", "low-latency", "general", "dequantize"]
 
 
-class Fp8Gemm(MatrixProduct, frozen=True):
+class Fp8Gemm(BaseGemm, frozen=True):
     """`x` and `act_scales` from `Quantize`, `weight` [N, padded K] and `weight_scales` -> x weight^T in `dtype`.
 
     `weight_scales` is float32 [groups, N]: one row, or one for each 128 inputs. The real inputs are the `features`
@@ -42,13 +42,13 @@ class Fp8Gemm(MatrixProduct, frozen=True):
         splits = self._tiling(inputs).splits
         return (TensorSpec((tokens, splits, width), torch.float32 if splits > 1 else dtype),)
 
-    def reference(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
+    def reference(self, batch: ForwardBatch, inputs: Tensors) -> tuple[Tensor, ...]:
         x = inputs["x"].float()
         if "act_scales" in inputs:
             x = self._real(x, inputs["act_scales"])
         return ((x @ self.dense_rows(inputs, 0, len(inputs["weight"])).T).to(getattr(torch, self.dtype)),)
 
-    def launch(self, batch: Batch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
+    def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
         from tp_plugins.fp8_gemm.kernels import fp8_gemm
 
         x, weight, (y,) = inputs["x"], inputs["weight"], outputs

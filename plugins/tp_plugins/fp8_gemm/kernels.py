@@ -1,4 +1,4 @@
-"""The FP8 product on tensor cores, for every kind of scale."""
+"""The FP8 GEMM on tensor cores, for every kind of scale."""
 
 import dataclasses
 
@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tp_plugins.batch import Batch
+from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Tensors
 from tp_plugins.gemm.tiling import Tiling
 from tp_plugins.quantize.kernels import GROUP, decode_fp8
@@ -27,7 +27,7 @@ def _fp8_gemm(
     """x [tokens, X_WIDTH], whose first column is input X_OFFSET, and weight [N, K] -> y [tokens, SPLITS, N].
 
     The weight is the tensor core's tall operand, so few tokens waste little of it. Scales by group are applied to each
-    step's product, and the others once at the end. With WIDE, the operands are bytes, to be multiplied in that type.
+    step's GEMM, and the others once at the end. With WIDE, the operands are bytes, to be multiplied in that type.
     """
     n, t = start(weight, flags, tokens, N, K, SPAN, BT, BN, PDL)
     first, live = tl.program_id(1) * SPAN, t < tokens
@@ -60,7 +60,9 @@ def _fp8_gemm(
     store(y, total * channel_scale[:, None] * token_scale[None, :], n, t, tokens, N, SPLITS)
 
 
-def fp8_gemm(batch: Batch, inputs: Tensors, y: Tensor, tiling: Tiling, offset: int, wide: torch.dtype | None) -> None:
+def fp8_gemm(
+    batch: ForwardBatch, inputs: Tensors, y: Tensor, tiling: Tiling, offset: int, wide: torch.dtype | None
+) -> None:
     """With `wide`, the operands are multiplied in that type."""
     x, act_scales, weight = inputs["x"], inputs.get("act_scales"), inputs["weight"]
     if wide:

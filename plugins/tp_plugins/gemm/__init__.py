@@ -1,4 +1,4 @@
-"""The 16- and 32-bit matrix product."""
+"""The 16- and 32-bit GEMM."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tp_plugins.batch import Batch
-from tp_plugins.contract import MatrixProduct, Specs, Tensors, TensorSpec
+from tp_plugins.batch import ForwardBatch
+from tp_plugins.contract import BaseGemm, Specs, Tensors, TensorSpec
 from tp_plugins.gemm.tiling import skinny_tiling
 
 
-class Gemm(MatrixProduct, frozen=True):
+class Gemm(BaseGemm, frozen=True):
     """`x` [tokens, K] and `weight` [N, K] -> x weight^T.
 
     A few tokens go through a split-K kernel when an epilogue follows to sum its partials; the rest through cuBLAS.
@@ -26,10 +26,10 @@ class Gemm(MatrixProduct, frozen=True):
             return (TensorSpec((tokens, width), x.dtype),)
         return (TensorSpec((tokens, tiling.splits, width), torch.float32 if tiling.splits > 1 else x.dtype),)
 
-    def reference(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
+    def reference(self, batch: ForwardBatch, inputs: Tensors) -> tuple[Tensor, ...]:
         return (inputs["x"] @ inputs["weight"].T,)
 
-    def launch(self, batch: Batch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
+    def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
         from tp_plugins.gemm.kernels import skinny_gemm
 
         if outputs[0].dim() == 3:

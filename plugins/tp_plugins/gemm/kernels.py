@@ -1,10 +1,10 @@
-"""A matrix product for a few tokens, where the time is that of reading the weight once."""
+"""A GEMM for a few tokens, where the time is that of reading the weight once."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tp_plugins.batch import Batch
+from tp_plugins.batch import ForwardBatch
 from tp_plugins.gemm.tiling import skinny_tiling
 from tp_plugins.gemm.waiting import await_input
 
@@ -38,7 +38,7 @@ def _skinny_gemm(
     tl.store(y + (t[None, :] * SPLITS + split) * N + n[:, None], total, (t[None, :] < tokens) & (n[:, None] < N))
 
 
-def skinny_gemm(batch: Batch, x: Tensor, weight: Tensor, y: Tensor) -> None:
+def skinny_gemm(batch: ForwardBatch, x: Tensor, weight: Tensor, y: Tensor) -> None:
     tokens, (width, depth) = x.shape[0], weight.shape
     tiling = skinny_tiling(tokens, width, depth, x.element_size())
     assert tiling is not None

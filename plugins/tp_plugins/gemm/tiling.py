@@ -1,4 +1,4 @@
-"""How the split-K kernel divides a product."""
+"""How the split-K kernel divides a GEMM."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How a product waits for its input: it keeps memory busy while the small kernels before it run.
+"""How a GEMM waits for its input: it keeps memory busy while the small kernels before it run.
 
 Its blocks start early. Until the input exists they have their weights brought into L2, a little slower than memory can
 deliver. Asked for all at once, the weights would hold up the small kernels' own reads by as long as they save.

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tp_plugins.batch import Batch
+from tp_plugins.batch import ForwardBatch
 from tp_plugins.primitives import release, wait
 
 
@@ -40,7 +40,7 @@ def _pick(
     tl.store(logprobs + row, -tl.log(tl.sum(tl.load(at + 2, inside, 0.0) * tl.exp(tops - top))))
 
 
-def summarise(batch: Batch, logits: Tensor, out: Tensor, first_id: int) -> None:
+def summarise(batch: ForwardBatch, logits: Tensor, out: Tensor, first_id: int) -> None:
     (rows, width), parts = logits.shape, out.shape[1]
     span = triton.cdiv(width, parts)
     batch.launcher(
@@ -48,7 +48,7 @@ def summarise(batch: Batch, logits: Tensor, out: Tensor, first_id: int) -> None:
     )
 
 
-def pick(batch: Batch, summaries: Tensor, ids: Tensor, logprobs: Tensor) -> None:
+def pick(batch: ForwardBatch, summaries: Tensor, ids: Tensor, logprobs: Tensor) -> None:
     ranks, rows, parts, _ = summaries.shape
     block = triton.next_power_of_2(ranks * parts)
     batch.launcher(_pick, (rows,), summaries, ids, logprobs, RANKS=ranks, PARTS=parts, BN=block, num_warps=1)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from tp_plugins.batch import Batch
+from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Plugin, Specs, Tensors, TensorSpec
 
 
@@ -30,19 +30,19 @@ class Lora(Plugin, frozen=True):
     def outputs(self, inputs: Specs) -> tuple[TensorSpec, ...]:
         return (inputs["y"],)
 
-    def workspace(self, batch: Batch, inputs: Specs) -> int:
+    def workspace(self, batch: ForwardBatch, inputs: Specs) -> int:
         return shrunk_bytes(batch, inputs["x"].shape, len(self.widths))
 
-    def reference(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
+    def reference(self, batch: ForwardBatch, inputs: Tensors) -> tuple[Tensor, ...]:
         x, y = inputs["x"], inputs["y"].clone()
         for span in batch.sequences.spans():
             for module, columns in sections(self.module, self.widths):
-                weights = batch.adapters.get(span.slot, module)
+                weights = batch.adapters.get(span.adapter_slot, module)
                 if weights.a is not None and weights.b is not None:
                     y[span.rows, columns] += (x[span.rows] @ weights.a.T * weights.scale) @ weights.b.T
         return (y,)
 
-    def launch(self, batch: Batch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
+    def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
         from tp_plugins.epilogue.plain import store_plain
         from tp_plugins.epilogue.stages import Stages
         from tp_plugins.lora.kernels import shrink
@@ -51,11 +51,11 @@ class Lora(Plugin, frozen=True):
         store_plain(batch, Stages(inputs["y"], self.widths, self.module, shrunk=shrunk), outputs[0])
 
 
-def shrink_splits(batch: Batch, depth: int) -> int:
-    """Small batches split K, so that the shrink has enough blocks to end before the base product does."""
+def shrink_splits(batch: ForwardBatch, depth: int) -> int:
+    """Small batches split K, so that the shrink has enough blocks to end before the base GEMM does."""
     return max(1, min(8 if batch.general else 16, depth // 512)) if batch.decoding else 1
 
 
-def shrunk_bytes(batch: Batch, x_shape: tuple[int, ...], modules: int) -> int:
+def shrunk_bytes(batch: ForwardBatch, x_shape: tuple[int, ...], modules: int) -> int:
     """The size of x A^T: float32 [tokens, modules, splits, max_rank]."""
     return 4 * x_shape[0] * modules * shrink_splits(batch, x_shape[1]) * batch.max_rank

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tp_plugins.batch import Batch
+from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import TensorSpec
 from tp_plugins.lora import shrink_splits
 from tp_plugins.primitives import RANK, SCALE, A, as_pointer, release, table_entry, wait
@@ -34,7 +34,7 @@ def _shrink(
     """x [tokens, K] -> shrunk [tokens, SECTIONS, SPLITS, MAX_RANK], already times the adapter's scale.
 
     An item is a tile of tokens and BR ranks, so an adapter costs its own rank and each A is read once a tile. In
-    the SHADOW of the base product, which has itself waited for x, it runs at once and only one block waits, at its end.
+    the SHADOW of the base GEMM, which has itself waited for x, it runs at once and only one block waits, at its end.
     """
     section, split = tl.program_id(0), tl.program_id(1)
     release(PDL)
@@ -42,8 +42,8 @@ def _shrink(
         wait(PDL)
     for item in range(1 + tl.program_id(2), 1 + tl.load(items), tl.num_programs(2)):
         first, count = tl.load(items + item * 4), tl.load(items + item * 4 + 1)
-        slot, first_rank = tl.load(items + item * 4 + 2), tl.load(items + item * 4 + 3)
-        rank, a, scale = _look_up(table_entry(table, slot, module + section, MODULES), x)
+        adapter_slot, first_rank = tl.load(items + item * 4 + 2), tl.load(items + item * 4 + 3)
+        rank, a, scale = _look_up(table_entry(table, adapter_slot, module + section, MODULES), x)
         if first_rank < rank:
             t, r = tl.arange(0, TILE), first_rank + tl.arange(0, BR)
             rows = (first + t).to(tl.int64)[None, :]
@@ -61,14 +61,14 @@ def _shrink(
         wait(PDL)
 
 
-def pipeline(batch: Batch) -> tuple[int, int]:
+def pipeline(batch: ForwardBatch) -> tuple[int, int]:
     """The bytes of each row in a stage, and the stages. A few blocks can only be fast with much in flight."""
     if batch.general:
         return 128, 4
     return (512, 5) if len(batch.tiles) <= _FEW_TILES and batch.decoding else (256, 4)
 
 
-def shrink(batch: Batch, x: Tensor, module: int, sections: int, workspace: Tensor, in_shadow: bool) -> Tensor:
+def shrink(batch: ForwardBatch, x: Tensor, module: int, sections: int, workspace: Tensor, in_shadow: bool) -> Tensor:
     (tokens, depth), max_rank = x.shape, batch.max_rank
     splits = shrink_splits(batch, depth)
     shrunk = TensorSpec((tokens, sections, splits, max_rank), torch.float32).inside(workspace)
@@ -86,7 +86,7 @@ def shrink(batch: Batch, x: Tensor, module: int, sections: int, workspace: Tenso
 
 
 class Pieces(NamedTuple):
-    """The compile-time shape of a shrink that runs in a product's kernel. A block takes `ranks` by `span` of A."""
+    """The compile-time shape of a shrink that runs in a GEMM's kernel. A block takes `ranks` by `span` of A."""
 
     modules: int
     sections: int
@@ -97,13 +97,13 @@ class Pieces(NamedTuple):
     max_rank: int
 
 
-class ShrinkInProduct(NamedTuple):
+class ShrinkInGemm(NamedTuple):
     shrunk: Tensor
     blocks: int
     arguments: tuple[Any, ...]  # for `shrink_piece`
 
 
-def shrink_in_product(batch: Batch, x: Tensor, module: int, sections: int, workspace: Tensor) -> ShrinkInProduct:
+def shrink_in_gemm(batch: ForwardBatch, x: Tensor, module: int, sections: int, workspace: Tensor) -> ShrinkInGemm:
     """For a few tokens of a batch that is not `general`."""
     (tokens, depth), max_rank = x.shape, batch.max_rank
     splits = min(shrink_splits(batch, depth), triton.cdiv(depth, _PIECE_SPAN))
@@ -111,14 +111,14 @@ def shrink_in_product(batch: Batch, x: Tensor, module: int, sections: int, works
     span = triton.next_power_of_2(triton.cdiv(depth, splits))
     ranks = max(1, min(max_rank, _PIECE_BYTES // (span * x.element_size())))
     how = Pieces(batch.adapters.modules, sections, depth, splits, span, ranks, max_rank)
-    return ShrinkInProduct(
-        shrunk, shrunk.numel() // ranks, (x, shrunk, batch.slots, batch.adapters.entries, module, how)
+    return ShrinkInGemm(
+        shrunk, shrunk.numel() // ranks, (x, shrunk, batch.adapter_slots, batch.adapters.entries, module, how)
     )
 
 
 @triton.jit
 def shrink_piece(
-    index: tl.tensor, x: tl.tensor, shrunk: tl.tensor, slots: tl.tensor, table: tl.tensor, module: tl.tensor,
+    index: tl.tensor, x: tl.tensor, shrunk: tl.tensor, adapter_slots: tl.tensor, table: tl.tensor, module: tl.tensor,
     HOW: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """The values of `shrunk` from `index * HOW.ranks` on. They belong to one token, so no tensor core is needed."""
@@ -126,7 +126,7 @@ def shrink_piece(
     vector = first // HOW.max_rank
     row, section = vector // (HOW.splits * HOW.sections), vector // HOW.splits % HOW.sections
     r, k = first % HOW.max_rank + each, vector % HOW.splits * HOW.span + tl.arange(0, tl.constexpr(HOW.span))
-    rank, a, scale = _look_up(table_entry(table, tl.load(slots + row), module + section, HOW.modules), x)
+    rank, a, scale = _look_up(table_entry(table, tl.load(adapter_slots + row), module + section, HOW.modules), x)
     w = tl.load(a + r[:, None] * HOW.depth + k[None, :], (r[:, None] < rank) & (k[None, :] < HOW.depth), 0.0)
     wait(PDL)
     release(PDL)

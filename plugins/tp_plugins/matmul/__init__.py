@@ -1,4 +1,4 @@
-"""The product of two matrices, either of which may be transposed."""
+"""The GEMM of two matrices, either of which may be transposed."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tp_plugins.batch import Batch
+from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Plugin, Specs, Tensors, TensorSpec
 
 
 class MatMul(Plugin, frozen=True):
     """`a` [M, K] and `b` [K, N] -> a b, through cuBLAS. With `transa`, `a` is [K, M]; with `transb`, `b` is [N, K].
 
-    With `native`, an engine that has a matrix product of its own uses that.
+    With `native`, an engine that has a GEMM of its own uses that.
     """
 
     transa: bool = False
@@ -25,10 +25,10 @@ class MatMul(Plugin, frozen=True):
         a, b = inputs["a"], inputs["b"]
         return (TensorSpec((a.shape[self.transa], b.shape[not self.transb]), a.dtype),)
 
-    def reference(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
+    def reference(self, batch: ForwardBatch, inputs: Tensors) -> tuple[Tensor, ...]:
         return (torch.mm(*self._operands(inputs)),)
 
-    def launch(self, batch: Batch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
+    def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
         torch.mm(*self._operands(inputs), out=outputs[0])
 
     def _operands(self, inputs: Tensors) -> tuple[Tensor, Tensor]:

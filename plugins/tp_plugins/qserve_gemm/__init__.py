@@ -1,4 +1,4 @@
-"""QServe's matrix product: 4-bit weights and int8 activations, summed in int32."""
+"""QServe's GEMM: 4-bit weights and int8 activations, summed in int32."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tp_plugins.batch import Batch
-from tp_plugins.contract import MatrixProduct, Specs, Tensors, TensorSpec
+from tp_plugins.batch import ForwardBatch
+from tp_plugins.contract import BaseGemm, Specs, Tensors, TensorSpec
 from tp_plugins.errors import ModelError
 from tp_plugins.qserve_gemm.packing import unpack, unpack_groups
 from tp_plugins.quantize import GROUP
@@ -18,7 +18,7 @@ VERSION = 1  # of the operands' layout
 VECTOR_TOKENS = 4
 
 
-class QServeGemm(MatrixProduct, frozen=True):
+class QServeGemm(BaseGemm, frozen=True):
     """`x`, `act_scales` and `act_sums` from `Quantize`, and `weight` [N, padded K / 2] -> x W^T in `dtype`.
 
     Per channel, W = code * `s1_scales` - `s1_szeros`, both float32 [N]. With `groups` [N, padded K / 128] in place of
@@ -42,13 +42,13 @@ class QServeGemm(MatrixProduct, frozen=True):
         splits = 1 if tokens <= VECTOR_TOKENS else qserve_tiling(tokens, width, depth, True).splits
         return (TensorSpec((tokens, splits, width), torch.float32 if splits > 1 else dtype),)
 
-    def reference(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
+    def reference(self, batch: ForwardBatch, inputs: Tensors) -> tuple[Tensor, ...]:
         y = inputs["x"].float() @ _integers(inputs, slice(None)).T * inputs["s1_scales"] * inputs["act_scales"]
         if "s1_szeros" in inputs:
             y -= torch.outer(inputs["act_sums"], inputs["s1_szeros"])
         return (y.to(getattr(torch, self.dtype)),)
 
-    def launch(self, batch: Batch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
+    def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
         from tp_plugins.qserve_gemm.kernels import qserve_gemm
         from tp_plugins.qserve_gemm.vector import qserve_gemv
 

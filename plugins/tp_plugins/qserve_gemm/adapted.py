@@ -1,4 +1,4 @@
-"""A W4A8 product together with its epilogue."""
+"""A W4A8 GEMM together with its epilogue."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from tp_plugins.batch import Batch
+from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Plugin, Specs, Tensors, TensorSpec
 from tp_plugins.epilogue import Epilogue
 from tp_plugins.qserve_gemm import VECTOR_TOKENS, QServeGemm
@@ -16,38 +16,38 @@ T = TypeVar("T")
 
 
 class AdaptedQServeGemm(Plugin, frozen=True):
-    """It takes the inputs of both, with the product's `x` as `codes`.
+    """It takes the inputs of both, with the GEMM's `x` as `codes`.
 
-    For a few tokens the product ends sooner than a shrink that starts after it can. So the shrink of usual adapters
-    becomes extra blocks of the product's kernel, which fetch A while they wait.
+    For a few tokens the GEMM ends sooner than a shrink that starts after it can. So the shrink of usual adapters
+    becomes extra blocks of the GEMM's kernel, which fetch A while they wait.
     """
 
-    product: QServeGemm
+    gemm: QServeGemm
     epilogue: Epilogue
 
     def outputs(self, inputs: Specs) -> tuple[TensorSpec, ...]:
         return self.epilogue.outputs(inputs)
 
-    def workspace(self, batch: Batch, inputs: Specs) -> int:
-        """The epilogue's, then the product's output."""
-        return self.epilogue.workspace(batch, inputs) + self.product.outputs(_operands(inputs))[0].nbytes
+    def workspace(self, batch: ForwardBatch, inputs: Specs) -> int:
+        """The epilogue's, then the GEMM's output."""
+        return self.epilogue.workspace(batch, inputs) + self.gemm.outputs(_operands(inputs))[0].nbytes
 
-    def reference(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
-        (y,) = self.product.reference(batch, _operands(inputs))
+    def reference(self, batch: ForwardBatch, inputs: Tensors) -> tuple[Tensor, ...]:
+        (y,) = self.gemm.reference(batch, _operands(inputs))
         return self.epilogue.reference(batch, {**inputs, "y": y})
 
-    def launch(self, batch: Batch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
-        from tp_plugins.lora.kernels import shrink_in_product
+    def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
+        from tp_plugins.lora.kernels import shrink_in_gemm
         from tp_plugins.qserve_gemm.vector import qserve_gemv
 
         specs = {role: TensorSpec.of(tensor) for role, tensor in inputs.items()}
-        (spec,), start = self.product.outputs(_operands(specs)), self.epilogue.workspace(batch, specs)
+        (spec,), start = self.gemm.outputs(_operands(specs)), self.epilogue.workspace(batch, specs)
         y = spec.inside(workspace, start)
         if len(y) > VECTOR_TOKENS or batch.general:
-            self.product.launch(batch, _operands(inputs), [y], workspace[:0])
+            self.gemm.launch(batch, _operands(inputs), [y], workspace[:0])
             self.epilogue.launch(batch, {**inputs, "y": y}, outputs, workspace)
         else:
-            shrink = shrink_in_product(batch, inputs["x"], self.epilogue.module, len(self.epilogue.widths), workspace)
+            shrink = shrink_in_gemm(batch, inputs["x"], self.epilogue.module, len(self.epilogue.widths), workspace)
             qserve_gemv(batch, _operands(inputs), y, shrink)
             self.epilogue.finish(batch, shrink.shrunk, {**inputs, "y": y}, outputs)
 

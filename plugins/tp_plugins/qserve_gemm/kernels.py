@@ -1,10 +1,10 @@
-"""The W4A8 product on tensor cores. It widens four weights at a time, in registers, with a few 32-bit instructions."""
+"""The W4A8 GEMM on tensor cores. It widens four weights at a time, in registers, with a few 32-bit instructions."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tp_plugins.batch import Batch
+from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Tensors
 from tp_plugins.gemm.tiling import Tiling
 from tp_plugins.quantize.kernels import GROUP
@@ -87,7 +87,7 @@ def _qserve_gemm(
     store(y, result, n, t, tokens, N, SPLITS)
 
 
-def qserve_gemm(batch: Batch, inputs: Tensors, y: Tensor, tiling: Tiling) -> None:
+def qserve_gemm(batch: ForwardBatch, inputs: Tensors, y: Tensor, tiling: Tiling) -> None:
     (tokens, depth), width = inputs["x"].shape, len(inputs["weight"])
     batch.launcher(
         _qserve_gemm, tiling.grid(tokens, width), *map(inputs.get, OPERANDS), y, batch.flags, tokens,

@@ -1,14 +1,14 @@
-"""The W4A8 product for a few tokens, without tensor cores."""
+"""The W4A8 GEMM for a few tokens, without tensor cores."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tp_plugins.batch import Batch
+from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Tensors
 from tp_plugins.gemm.waiting import BLOCKS, RUN_BYTES, await_input
-from tp_plugins.lora.kernels import ShrinkInProduct, shrink_piece
+from tp_plugins.lora.kernels import ShrinkInGemm, shrink_piece
 from tp_plugins.qserve_gemm.kernels import INTERPRETED, OPERANDS
 
 _REGISTERS = 56 << 10  # of a multiprocessor's 64K, which leaves room for the kernels that follow
@@ -17,7 +17,7 @@ _REACH = tl.constexpr(48 << 20)  # into a weight; what lies further would leave 
 
 @triton.jit
 def _dot4(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """total plus the dot product of the four signed bytes of each pair of words."""
+    """total plus the dot GEMM of the four signed bytes of each pair of words."""
     if INTERPRETED:
         for shift in tl.static_range(0, 32, 8):
             total += (a << shift >> 24) * (b << shift >> 24)
@@ -45,7 +45,7 @@ def _load_pieces(
 def _multiply_pieces(
     x: tl.tensor, words: tl.tensor, entry: tl.tensor, piece: tl.tensor, PIECES: tl.constexpr, GROUPED: tl.constexpr
 ) -> tl.tensor:
-    """One token's int32 product with each piece [pieces, rows]."""
+    """One token's int32 GEMM with each piece [pieces, rows]."""
     at = x + (piece // 4 * 32 + piece % 4 * 4)[:, None, None] + tl.arange(0, 4)[None, None, :]
     first, second = tl.load(at, piece[:, None, None] < PIECES, 0), tl.load(at + 16, piece[:, None, None] < PIECES, 0)
     low = _dot4(words & 0x0F0F0F0F, first, tl.zeros_like(words))
@@ -105,20 +105,20 @@ def _multiply_rows(
 def _qserve_gemv(
     x: tl.tensor, act_scales: tl.tensor, act_sums: tl.tensor, weight: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
     groups: tl.tensor, y: tl.tensor, flags: tl.tensor,
-    unrounded: tl.tensor, shrunk: tl.tensor, slots: tl.tensor, table: tl.tensor, module: tl.int32, SHRINK: tl.constexpr,
-    TOKENS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BN: tl.constexpr, BP: tl.constexpr, GRID: tl.constexpr,
-    PDL: tl.constexpr,
+    unrounded: tl.tensor, shrunk: tl.tensor, adapter_slots: tl.tensor, table: tl.tensor, module: tl.int32,
+    SHRINK: tl.constexpr, TOKENS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BN: tl.constexpr, BP: tl.constexpr,
+    GRID: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Blocks past the GRID do the LoRA shrink."""
     if shrunk is not None and tl.program_id(0) >= GRID:
-        shrink_piece(tl.program_id(0) - GRID, unrounded, shrunk, slots, table, module, SHRINK, PDL)
+        shrink_piece(tl.program_id(0) - GRID, unrounded, shrunk, adapter_slots, table, module, SHRINK, PDL)
     else:
         _multiply_rows(
             x, act_scales, act_sums, weight, scales, zeros, groups, y, flags, TOKENS, N, K, BN, BP, GRID, PDL
         )
 
 
-def qserve_gemv(batch: Batch, inputs: Tensors, y: Tensor, shrink: ShrinkInProduct | None = None) -> None:
+def qserve_gemv(batch: ForwardBatch, inputs: Tensors, y: Tensor, shrink: ShrinkInGemm | None = None) -> None:
     (tokens, depth), width = inputs["x"].shape, len(inputs["weight"])
     words = {**inputs, "x": inputs["x"].view(torch.int32), "weight": inputs["weight"].view(torch.int32)}
     rows, threads, resident = 4, 64, 8 if tokens == 1 else 4  # `resident` blocks share a multiprocessor

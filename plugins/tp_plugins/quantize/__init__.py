@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tp_plugins.activation import SiluMul
-from tp_plugins.batch import Batch
+from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Plugin, Specs, Tensors, TensorSpec
 
 FP8 = torch.float8_e4m3fn
@@ -45,7 +45,7 @@ class Quantize(Plugin, frozen=True):
 
     @property
     def roles(self) -> tuple[str, ...]:
-        """What a product calls the outputs."""
+        """What a GEMM calls the outputs."""
         return ("x", "act_scales", "act_sums") if self.kind == "int8" else ("x", "act_scales")
 
     def outputs(self, inputs: Specs) -> tuple[TensorSpec, ...]:
@@ -57,7 +57,7 @@ class Quantize(Plugin, frozen=True):
             TensorSpec((tokens,), torch.float32),
         )[: len(self.roles)]
 
-    def reference(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
+    def reference(self, batch: ForwardBatch, inputs: Tensors) -> tuple[Tensor, ...]:
         x = (SiluMul().reference(batch, {"y": inputs["x"]})[0] if self.gated else inputs["x"]).float()
         depth = padded_depth(self.offset, x.shape[1])
         x = functional.pad(x, (self.offset, depth - self.offset - x.shape[1]))
@@ -72,7 +72,7 @@ class Quantize(Plugin, frozen=True):
         codes = steps.round().clamp(-127, 127)
         return codes.to(torch.int8), scales, codes.sum(1) * scales[:, 0]
 
-    def launch(self, batch: Batch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
+    def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
         from tp_plugins.quantize.kernels import quantize
 
         quantize(batch, self, inputs, outputs)
@@ -89,10 +89,10 @@ class Dequantize(Plugin, frozen=True):
     def outputs(self, inputs: Specs) -> tuple[TensorSpec, ...]:
         return (TensorSpec(inputs["x"].shape, getattr(torch, self.dtype)),)
 
-    def reference(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
+    def reference(self, batch: ForwardBatch, inputs: Tensors) -> tuple[Tensor, ...]:
         return ((inputs["x"].float() * inputs["input_scale"]).to(getattr(torch, self.dtype)),)
 
-    def launch(self, batch: Batch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
+    def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
         from tp_plugins.quantize.kernels import dequantize
 
         dequantize(batch, inputs["x"], inputs["input_scale"], outputs[0])

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tp_plugins import quantize as definition
-from tp_plugins.batch import Batch
+from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Tensors
 from tp_plugins.primitives import release, wait
 
@@ -107,7 +107,7 @@ def _quantize(
     store_rounded(values, row, input_scale, codes, scales, sums, HOW, PDL)
 
 
-def quantize(batch: Batch, plugin: definition.Quantize, inputs: Tensors, outputs: Sequence[Tensor]) -> None:
+def quantize(batch: ForwardBatch, plugin: definition.Quantize, inputs: Tensors, outputs: Sequence[Tensor]) -> None:
     x, block = inputs["x"], triton.next_power_of_2(outputs[0].shape[1])
     batch.launcher(
         _quantize, (len(x),), x, *rounding_arguments(plugin, inputs, outputs),
@@ -126,6 +126,6 @@ def _dequantize(
     tl.store(out + at, decode_fp8(tl.load(codes + at, at < count, 0), tl.float32, PDL) * tl.load(scale), at < count)
 
 
-def dequantize(batch: Batch, codes: Tensor, scale: Tensor, out: Tensor) -> None:
+def dequantize(batch: ForwardBatch, codes: Tensor, scale: Tensor, out: Tensor) -> None:
     count = codes.numel()
     batch.launcher(_dequantize, (triton.cdiv(count, 1024),), codes.view(torch.int8), scale, out, count, BLOCK=1024)

@@ -1,4 +1,4 @@
-"""How the tensor-core kernels for quantised weights divide a product."""
+"""How the tensor-core kernels for quantised weights divide a GEMM."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ FEW_TOKENS = 256
 def fp8_tiling(tokens: int, width: int, depth: int, grouped: bool, narrow: bool, partials: bool) -> Tiling:
     """A `narrow` tiling aims at the time of reading the weight once, and the other at the tensor cores' rate.
 
-    A product that is rescaled group by group needs registers for two sums.
+    A GEMM that is rescaled group by group needs registers for two sums.
     """
     if not narrow:
         return Tiling(128 if grouped else 256, 128, GROUP, splits=1, stages=3, warps=8)

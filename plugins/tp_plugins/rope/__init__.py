@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from tp_plugins.batch import PAGE, Batch
+from tp_plugins.batch import BLOCK_SIZE, ForwardBatch
 from tp_plugins.contract import Plugin, Specs, Tensors, TensorSpec
 from tp_plugins.norm import rms_norm
 
@@ -20,7 +20,7 @@ class Rope(Plugin, frozen=True):
     """`y` [tokens, (heads + 2 kv_heads) head_dim], as q, k, v -> the rotated queries.
 
     `angles` is float32 [positions, head_dim], cosines then sines. The rotated keys and the values go to `keys` and
-    `values` [blocks, kv_heads, PAGE, head_dim], saturating at the cache type's range. With `q_norm` and `k_norm`
+    `values` [blocks, kv_heads, BLOCK_SIZE, head_dim], saturating at the cache type's range. With `q_norm` and `k_norm`
     [head_dim], each head is normalised first; they are modules `norm_module` and `norm_module + 1`.
     """
 
@@ -38,25 +38,25 @@ class Rope(Plugin, frozen=True):
         y = inputs["y"]
         return (TensorSpec((y.shape[0], self.widths[0]), y.dtype),)
 
-    def reference(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
+    def reference(self, batch: ForwardBatch, inputs: Tensors) -> tuple[Tensor, ...]:
         q, k, v = (part.unflatten(1, (-1, self.head_dim)) for part in inputs["y"].split(list(self.widths), dim=1))
         if "q_norm" in inputs:
             q = rms_norm(batch, q, inputs["q_norm"], self.norm_module, self.eps)
             k = rms_norm(batch, k, inputs["k_norm"], self.norm_module + 1, self.eps)
         cos, sin = inputs["angles"][batch.positions].unsqueeze(1).chunk(2, dim=2)
         used = len(batch.sequences.tokens)
-        rows = batch.cache_rows[:used]
+        rows = batch.slot_mapping[:used]
         for cache, new in ((inputs["keys"], _rotate(k, cos, sin)), (inputs["values"], v)):
             limit = torch.finfo(cache.dtype).max
-            cache[rows // PAGE, :, rows % PAGE] = new[:used].clamp(-limit, limit).to(cache.dtype)
+            cache[rows // BLOCK_SIZE, :, rows % BLOCK_SIZE] = new[:used].clamp(-limit, limit).to(cache.dtype)
         return (_rotate(q, cos, sin).flatten(1),)
 
-    def launch(self, batch: Batch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
+    def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
         from tp_plugins.epilogue.stages import Stages
 
         self.launch_after(batch, Stages(inputs["y"], self.widths), inputs, outputs)
 
-    def launch_after(self, batch: Batch, stages: Stages, inputs: Tensors, outputs: Sequence[Tensor]) -> None:
+    def launch_after(self, batch: ForwardBatch, stages: Stages, inputs: Tensors, outputs: Sequence[Tensor]) -> None:
         from tp_plugins.rope.kernels import rotate_and_cache
 
         rotate_and_cache(batch, stages, self, inputs, outputs[0])

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tp_plugins.batch import Batch
+from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Plugin, Specs, Tensors, TensorSpec
 
 
-class Draw(Plugin, frozen=True):
+class TopKTopPSample(Plugin, frozen=True):
     """Float32 `logits` [rows, V] and float64 `settings` [rows, 4] -> int64 ids [rows].
 
     A row's settings are its temperature (above 0), top_k (1 to V), top_p and noise in [0, 1). Where equal logits
@@ -22,7 +22,7 @@ class Draw(Plugin, frozen=True):
     def outputs(self, inputs: Specs) -> tuple[TensorSpec, ...]:
         return (TensorSpec(inputs["logits"].shape[:1], torch.int64),)
 
-    def reference(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
+    def reference(self, batch: ForwardBatch, inputs: Tensors) -> tuple[Tensor, ...]:
         logits, width = inputs["logits"], inputs["logits"].shape[1]
         temperature, top_k, top_p, noise = inputs["settings"].split(1, dim=1)
         weights = ((logits - logits.amax(1, keepdim=True)) / temperature).exp()
@@ -35,7 +35,7 @@ class Draw(Plugin, frozen=True):
         running = weights.cumsum(1)
         return (torch.searchsorted(running, noise * running[:, -1:], right=True)[:, 0].clamp(max=width - 1),)
 
-    def launch(self, batch: Batch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
+    def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
         from tp_plugins.sampling.kernels import draw
 
         draw(batch, inputs["logits"], inputs["settings"], outputs[0])

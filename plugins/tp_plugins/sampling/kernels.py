@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tp_plugins.batch import Batch
+from tp_plugins.batch import ForwardBatch
 from tp_plugins.primitives import release, wait
 
 _LOG2_E, _INF = tl.constexpr(math.log2(math.e)), tl.constexpr(math.inf)
@@ -144,5 +144,5 @@ def _draw(
     tl.store(out + tl.program_id(0), _invert(row, cut, ties, noise))
 
 
-def draw(batch: Batch, logits: Tensor, settings: Tensor, out: Tensor) -> None:
+def draw(batch: ForwardBatch, logits: Tensor, settings: Tensor, out: Tensor) -> None:
     batch.launcher(_draw, (len(logits),), logits, settings, out, logits.shape[1], BLOCK=_BLOCK, num_warps=32)

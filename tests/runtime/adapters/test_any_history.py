@@ -27,21 +27,21 @@ def greedy(tokens):
 
 def test_every_answer_is_that_of_the_request_alone_and_nothing_leaks(cramped, tiny_llm, zoo, monkeypatch):
     (llm, tenants), folders, seen = cramped, zoo.adapters("llama"), Counter()
-    library, scheduler = llm._runtime.library, llm._runtime.replicas.coordinators[0].scheduler
-    residency, send, slot_ranks = scheduler.residency, scheduler.residency._send, {}
+    library, scheduler = llm._engine.adapter_registry, llm._engine.core_client.cores[0].scheduler
+    adapter_manager, send, slot_ranks = scheduler.adapter_manager, scheduler.adapter_manager._send, {}
     for name, folder in folders.items():
         shutil.copytree(folder, tenants / name)
 
     def watch(command):
         if isinstance(command, Commit):
-            rank = next(one.description.rank for one in residency._entries if one.number == command.version)
-            seen["a slot that held a larger rank"] += slot_ranks.get(command.slot, 0) > rank
-            seen["a swap beside running requests"] += command.slot in slot_ranks and bool(scheduler.running)
-            slot_ranks[command.slot] = rank
+            rank = next(one.description.rank for one in adapter_manager._entries if one.number == command.version)
+            seen["a slot that held a larger rank"] += slot_ranks.get(command.adapter_slot, 0) > rank
+            seen["a swap beside running requests"] += command.adapter_slot in slot_ranks and bool(scheduler.running)
+            slot_ranks[command.adapter_slot] = rank
         seen["a return from host memory"] += isinstance(command, Stage) and not command.path
         send(command)
 
-    monkeypatch.setattr(residency, "_send", watch)
+    monkeypatch.setattr(adapter_manager, "_send", watch)
 
     @functools.cache
     def alone(weights, prompt):
@@ -61,7 +61,7 @@ def test_every_answer_is_that_of_the_request_alone_and_nothing_leaks(cramped, ti
 
         @rule(name=NAMES, weights=WEIGHTS)
         def load(self, name, weights):
-            seen["a replacement in use"] += name in self.loaded and library.get(name) in residency.demand
+            seen["a replacement in use"] += name in self.loaded and library.get(name) in adapter_manager.demand
             llm.load_adapter(name, folders[weights], replace=name in self.loaded)
             self.loaded[name] = weights
 
@@ -106,17 +106,17 @@ def test_every_answer_is_that_of_the_request_alone_and_nothing_leaks(cramped, ti
                 check(parts, *request)
             for name in (*self.loaded, *folders):
                 llm.unload_adapter(name)
-            assert scheduler.blocks.free == scheduler.blocks.count
-            assert (len(residency.free_slots), residency.gpu_bytes, residency.host_bytes) == (2, 0, 0)
-            assert not residency.demand
+            assert scheduler.kv_cache_manager.num_free_blocks == scheduler.kv_cache_manager.num_blocks
+            assert (len(adapter_manager.free_slots), adapter_manager.gpu_bytes, adapter_manager.host_bytes) == (2, 0, 0)
+            assert not adapter_manager.demand
 
     limits = settings(
         max_examples=6, stateful_step_count=16, deadline=None, database=None, phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )  # fmt: skip
-    reused, evictions = scheduler.blocks.reused_tokens, residency.evictions
+    reused, evictions = scheduler.kv_cache_manager.reused_tokens, adapter_manager.evictions
     run_state_machine_as_test(seed(0)(Tenants), settings=limits)
     assert len(seen) == 5 and all(seen.values()), seen
-    assert scheduler.blocks.reused_tokens > reused and residency.evictions > evictions
+    assert scheduler.kv_cache_manager.reused_tokens > reused and adapter_manager.evictions > evictions
     gc.collect()
     assert not list(Path(library._disk._folder).glob("adapter-*"))

@@ -18,11 +18,11 @@ EMBEDDING = "base_model.model.model.embed_tokens.weight"
 @pytest.fixture
 def refused(llm):
     def check(source, cause, **keywords):
-        before = [(info.name, info.rank) for info in llm.adapters()], llm._runtime.library.get("lora")
+        before = [(info.name, info.rank) for info in llm.adapters()], llm._engine.adapter_registry.get("lora")
         for name in ("new", "lora"):
             with pytest.raises(AdapterError, match=cause):
                 llm.load_adapter(name, source, replace=True, **keywords)
-        assert ([(info.name, info.rank) for info in llm.adapters()], llm._runtime.library.get("lora")) == before
+        assert ([(info.name, info.rank) for info in llm.adapters()], llm._engine.adapter_registry.get("lora")) == before
 
     return check
 

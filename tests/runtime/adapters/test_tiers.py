@@ -64,7 +64,7 @@ def test_the_ranks_refuse_a_bad_number_in_a_subfolder_until_it_is_mended(cramped
 def test_a_subfolder_is_read_again_only_after_unloading(cramped, edited, zoo):
     llm, tenants = cramped
     edited(folder=tenants / "a")
-    version = llm._runtime.library.get("a")
+    version = llm._engine.adapter_registry.get("a")
     while not version.copy:
         time.sleep(0.01)
     edited("partial", folder=tenants / "a")
@@ -77,7 +77,7 @@ def test_the_disk_budget_drops_only_what_can_be_read_again(cramped, edited, zoo,
     llm, _ = cramped
     for index in range(9):
         llm.load_adapter(f"t{index}", edited("dora", folder=tmp_path / str(index)))
-    folder = Path(llm._runtime.library.get("t8").file.path).parent
+    folder = Path(llm._engine.adapter_registry.get("t8").file.path).parent
     assert sum(os.lstat(path).st_size for path in folder.glob("adapter-*") if not path.is_symlink()) <= 1_500_000
     shutil.rmtree(tmp_path / "1")
     with pytest.raises(AdapterError, match="left the disk tier"):
@@ -122,8 +122,8 @@ def test_running_requests_finish_on_the_old_weights_and_unloading_waits_for_them
     llm.load_adapter("a", new, replace=True)
     assert_gives(llm, "a", zoo, "partial")
     llm.unload_adapter("a")
-    scheduler = llm._runtime.replicas.coordinators[0].scheduler
-    assert not scheduler.unfinished() and scheduler.residency.gpu_bytes == 0
+    scheduler = llm._engine.core_client.cores[0].scheduler
+    assert not scheduler.unfinished() and scheduler.adapter_manager.gpu_bytes == 0
     parts += stream
     theirs = token_logprobs(zoo.reference("llama", "lora"), PROMPT + [part.token_ids[0] for part in parts])
     torch.testing.assert_close(torch.tensor([part.logprobs[0] for part in parts]), theirs[-40:], atol=1e-3, rtol=0)

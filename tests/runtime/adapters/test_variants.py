@@ -9,7 +9,7 @@ import torch
 from tests.support.models import all_logprobs, token_logprobs
 from tests.support.variants import VARIANTS, variant_prompt, variant_reference, write_variant
 from tp_runtime import LLM, SamplingParams
-from tp_runtime.loader.executor_config import make_plan
+from tp_runtime.loader.executor_config import make_executor_config
 
 ROOMY = dict(max_loras=len(VARIANTS), adapter_gpu_bytes=1 << 26, max_model_len=128, max_num_seqs=64)
 
@@ -56,12 +56,12 @@ def test_the_interpreted_kernels_are_within_a_thousandth_of_peft(ray_session, zo
     """The interpreter takes seconds for each request, so these few have the rare features between them."""
 
     def with_kernels(*arguments):
-        plan = make_plan(*arguments)
-        builds = tuple(msgspec.structs.replace(build, engine="cuda") for build in plan.builds)
-        return dataclasses.replace(plan, builds=builds)
+        executor_config = make_executor_config(*arguments)
+        builds = tuple(msgspec.structs.replace(build, engine="cuda") for build in executor_config.ranks)
+        return dataclasses.replace(executor_config, ranks=builds)
 
     # The public options refuse this without a GPU.
-    monkeypatch.setattr("tp_runtime.frontend.llm_engine.make_plan", with_kernels)
+    monkeypatch.setattr("tp_runtime.frontend.llm_engine.make_executor_config", with_kernels)
     names = ["patterns-dora", "ends-added-dora", "saved-added", "tokens-and-head", "lora-bias-and-all"]
     _check_float32(zoo, "llama", tmp_path, names, ranks=2, generated=2)
 

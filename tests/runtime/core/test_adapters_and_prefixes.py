@@ -5,50 +5,52 @@ from unittest.mock import Mock
 
 import pytest
 
-from tp_plugins.batch import PAGE
+from tp_plugins.batch import BLOCK_SIZE
 from tp_runtime import SamplingParams
-from tp_runtime.adapters.version import Description, File, Version
+from tp_runtime.adapters.version import AdapterVersion, Description, File
 from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.core.request import Request
 from tp_runtime.core.scheduler import PATIENCE, Scheduler
-from tp_runtime.loader.executor_config import make_plan
+from tp_runtime.loader.executor_config import make_executor_config
 from tp_runtime.options import Options
 from tp_workers.protocol.adapter_messages import Commit, Drop, Forget, Stage, Staged
-from tp_workers.protocol.messages import Sampled
+from tp_workers.protocol.messages import ModelRunnerOutput
 
 NUMBERS = itertools.count(1)
-PROMPT = list(range(2 * PAGE + 5))
+PROMPT = list(range(2 * BLOCK_SIZE + 5))
 
 
 def adapter(size=10, name="tenant", pinned=False):
     description = Description(b"", "lora", 8, (), size, 301, False)
-    return Version(next(NUMBERS), name, description, File("path", size), None, pinned=pinned)
+    return AdapterVersion(next(NUMBERS), name, description, File("path", size), None, pinned=pinned)
 
 
 class Bench:
-    """Stands where the coordinator and two ranks would."""
+    """Stands where the engine core and two ranks would."""
 
     def __init__(self, zoo, blocks=64, **options):
         options = Options(tensor_parallel_size=2, **options)
         self.sent, self._heard, self.tokens_run = [], 0, 0
-        plan = make_plan(Checkpoint.open(zoo.model("llama")), options, "cpu")
-        self.scheduler = Scheduler(plan, options, blocks, self.sent.append)
-        self.tier = self.scheduler.residency.tier
+        executor_config = make_executor_config(Checkpoint.open(zoo.model("llama")), options, "cpu")
+        self.scheduler = Scheduler(executor_config, options, blocks, self.sent.append)
+        self.tier = self.scheduler.adapter_manager.tier
 
     def add(self, version, prompt=(1,), tokens=1, **params):
         listener = Mock(**{"generated.side_effect": lambda token, logprob, others, last: last is not None})
         request = Request(list(prompt), SamplingParams(**params), version, listener, len(prompt) + tokens, frozenset())
-        self.scheduler.add(request)
+        self.scheduler.add_request(request)
         return request
 
     def step(self, errors=("", ""), staging=True):
         if step := self.scheduler.schedule():
             self.tokens_run += len(step.sequences.tokens)
-            self.scheduler.hear(0, Sampled([7] * len(step.rows), [0.0] * len(step.rows)))
+            self.scheduler.update_from_output(
+                0, ModelRunnerOutput([7] * len(step.logits_indices), [0.0] * len(step.logits_indices))
+            )
         while staging and self._heard < len(self.sent):
             command, self._heard = self.sent[self._heard], self._heard + 1
             for rank, error in enumerate(errors if isinstance(command, Stage) else ()):
-                self.scheduler.hear(rank, Staged(command.version, error))
+                self.scheduler.update_from_output(rank, Staged(command.version, error))
 
     def run(self, *arguments, **keywords):
         """The number of tokens that a request has to compute."""
@@ -124,9 +126,9 @@ def test_a_failure_of_host_memory_falls_back_on_the_file(zoo):
 def test_a_prefix_is_shared_only_by_one_version(zoo):
     bench, version = Bench(zoo), adapter()
     assert [bench.run(one, PROMPT) for one in (version, version, adapter(), None, None)] == [133, 5, 133, 133, 5]
-    assert bench.run(version, PROMPT[: 2 * PAGE]) == PAGE  # the last token must run
+    assert bench.run(version, PROMPT[: 2 * BLOCK_SIZE]) == BLOCK_SIZE  # the last token must run
     assert bench.run(version, [9, *PROMPT[1:]]) == 133  # the second block follows another first one
-    assert bench.scheduler.blocks.free == 64
+    assert bench.scheduler.kv_cache_manager.num_free_blocks == 64
 
 
 def test_generated_tokens_are_cached_for_the_next_turn(zoo):

@@ -12,8 +12,8 @@ from tp_runtime.core.quarantine import Quarantine
 class Job:
     limit: int
     fatal_at: int | None
-    known: int = 0
-    scores_known: int = 0
+    num_tokens: int = 0
+    num_scored_tokens: int = 0
     ended: bool = False
 
 
@@ -29,9 +29,9 @@ def test_exactly_the_fatal_requests_are_blamed_within_the_allowed_restarts(max_r
             scheduled = [job for job in scheduled if not job.ended] + list(quarantine.release())
             if not scheduled:
                 break
-            if all(job.known != job.fatal_at for job in scheduled[:batch]):
+            if all(job.num_tokens != job.fatal_at for job in scheduled[:batch]):
                 for job in scheduled[:batch]:
-                    job.known, job.ended, in_a_row = job.known + 1, job.known + 1 == job.limit, 0
+                    job.num_tokens, job.ended, in_a_row = job.num_tokens + 1, job.num_tokens + 1 == job.limit, 0
             elif culprit := quarantine.ranks_lost(scheduled):
                 del quarantine.held[culprit]
                 culprit.ended, scheduled, in_a_row = True, [], 0

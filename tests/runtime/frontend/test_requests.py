@@ -25,13 +25,13 @@ def drawing_from(characters, **settings):
 
 
 def scheduler_of(llm):
-    return llm._runtime.replicas.coordinators[0].scheduler
+    return llm._engine.core_client.cores[0].scheduler
 
 
 def assert_cancelled(llm, request):
     wait_until(lambda: not scheduler_of(llm).running)
-    assert request.ended and request.known < request.limit
-    assert scheduler_of(llm).blocks.free == scheduler_of(llm).blocks.count
+    assert request.ended and request.num_tokens < request.limit
+    assert scheduler_of(llm).kv_cache_manager.num_free_blocks == scheduler_of(llm).kv_cache_manager.num_blocks
 
 
 def test_prompts_may_be_text_lists_or_arrays(tiny_llm):

@@ -160,7 +160,7 @@ def test_a_rank_uses_the_folders_plans_or_rebuilds_them_with_a_notice(
     (prebuilt,) = open_model(tmp_path / "engine", options_for(tmp_path / "engine", None, {}))[1]
     notice = tensorrt.adopt(prebuilt)
     rank = LocalRank(zoo.model("qwen3"), kernel_device, **SMALL)
-    batch = rank.planner.plan(Sequences([1, 2], [2], [0], [0], [[0]]))
+    batch = rank.metadata_builder.build(Sequences([1, 2], [2], [0], [0], [[0]]))
     rank.program("tensorrt", "head")(batch, *rank.program("tensorrt")(batch, batch.tokens))
     assert f"the {differs} was another and is now" in notice if differs else notice is None
     assert len(rebuilt) == (len(plans._loaded) if differs else 0)

@@ -6,7 +6,7 @@ from tests.support.plans import run_plans_on_the_cpu
 from tp_runtime.toolkit import Session
 from tp_workers.distributed import Communicator
 from tp_workers.protocol.toolkit_messages import ToolkitCommand
-from tp_workers.runner.toolkit_runner import Workbench
+from tp_workers.runner.toolkit_runner import ToolkitRunner
 from tp_workers.weights.sources import Files
 
 
@@ -15,10 +15,12 @@ class LocalSession(Session):
 
     def _launch(self, options, folder, stack):
         device = torch.device("cuda" if torch.cuda.is_available() and options.engine != "cpu" else "cpu")
-        self.bench = Workbench(device, Files(), lambda group: Communicator())
+        self.bench = ToolkitRunner(device, Files(), lambda group: Communicator())
 
         def ask(commands):
-            return [self.bench.obey(msgspec.msgpack.decode(msgspec.msgpack.encode(commands[0]), type=ToolkitCommand))]
+            return [
+                self.bench.dispatch(msgspec.msgpack.decode(msgspec.msgpack.encode(commands[0]), type=ToolkitCommand))
+            ]
 
         return device.type, ask
 

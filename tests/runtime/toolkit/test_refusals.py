@@ -209,7 +209,7 @@ def test_any_damage_to_the_parameters_gives_a_result_or_our_error(sessions):
 def test_a_dead_rank_ends_the_session_with_an_error(ray_session):
     with Session(engine="cpu") as session:
         group = session._ranks.func.__self__
-        os.kill(group._hellos[0].pid, signal.SIGKILL)
+        os.kill(group._handshakes[0].pid, signal.SIGKILL)
         with pytest.raises(RankError, match=r"rank 0 .* died"):
             session.run(LAYER, X)
         with pytest.raises(RankError, match="closed"):

@@ -12,7 +12,7 @@ from tp_runtime import AdapterError
 from tp_runtime.adapters.disk import Disk
 from tp_runtime.adapters.reader import Reader
 from tp_runtime.checkpoints import Checkpoint
-from tp_runtime.loader.executor_config import make_plan
+from tp_runtime.loader.executor_config import make_executor_config
 from tp_runtime.options import Options
 from tp_workers.adapters import host, reading
 from tp_workers.adapters.layout import Layout
@@ -25,11 +25,11 @@ CPU = torch.device("cpu")
 @pytest.mark.parametrize("name", ["patterns-dora", "lora-bias-and-all", "ends-added-dora", "tokens-added"])
 def test_kernels_are_pointed_at_what_references_see_however_the_file_is_cut(zoo, tmp_path, monkeypatch, name):
     checkpoint = Checkpoint.open(zoo.model("llama"))
-    plan = make_plan(checkpoint, Options(tensor_parallel_size=2, dtype="bfloat16"), "cpu")
+    executor_config = make_executor_config(checkpoint, Options(tensor_parallel_size=2, dtype="bfloat16"), "cpu")
     folder = write_variant(zoo.model("llama"), tmp_path / name, name)
-    version = Reader(checkpoint, plan, Disk(tmp_path, None, bool, print)).from_folder(name, folder)
-    for build in plan.builds:
-        layout = Layout(Contents.decode(version.description.contents), build.shard.sites, torch.bfloat16)
+    version = Reader(checkpoint, executor_config, Disk(tmp_path, None, bool, print)).from_folder(name, folder)
+    for build in executor_config.ranks:
+        layout = Layout(Contents.decode(version.description.contents), build.shard.targets, torch.bfloat16)
         packed = reading.Reader(CPU).read(reading.Schedule(layout, CPU), Files(), version.file.path)
         entries = layout.entries(packed.buffer.data_ptr())
         assert {number: weights.entry() for number, weights in packed.items()} == {n: list(entries[n]) for n in packed}
@@ -45,7 +45,7 @@ def test_kernels_are_pointed_at_what_references_see_however_the_file_is_cut(zoo,
 
 def test_tied_factors_that_have_come_apart_are_refused(zoo, tmp_path):
     checkpoint = Checkpoint.open(zoo.model("llama-tied"))
-    reader = Reader(checkpoint, make_plan(checkpoint, Options(), "cpu"), Disk(tmp_path, None, bool, print))
+    reader = Reader(checkpoint, make_executor_config(checkpoint, Options(), "cpu"), Disk(tmp_path, None, bool, print))
     tensors = load_file(write_variant(zoo.model("llama-tied"), tmp_path, "ends-tied") / "adapter_model.safetensors")
     assert reader.from_memory("tied", tensors, VARIANTS["ends-tied"].config).description.rank == 4
     tensors["base_model.model.lm_head.lora_A.weight"] = torch.ones(4, 96)

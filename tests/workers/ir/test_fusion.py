@@ -8,7 +8,7 @@ from tp_workers.ir.fusion import fuse
 
 
 def test_a_layer_becomes_four_products_each_with_one_epilogue(zoo):
-    body = LocalRank(zoo.model("llama"), torch.device("cpu")).build.shard.networks["body"]
+    body = LocalRank(zoo.model("llama"), torch.device("cpu")).build.shard.graphs["body"]
     attention = ["RmsNorm", "Gemm", "Epilogue", "PagedAttention", "Gemm", "Epilogue"]
     mlp = ["RmsNorm", "Gemm", "Epilogue", "Gemm", "Epilogue"]
     assert [type(node.op).__name__ for node in fuse(body).nodes] == ["Embedding", *(attention + mlp) * 2, "RmsNorm"]
@@ -18,19 +18,19 @@ def test_a_layer_becomes_four_products_each_with_one_epilogue(zoo):
 def test_the_fused_kernels_give_the_unfused_references_answer(kernel_device, zoo, family):
     torch.manual_seed(0)
     rank = LocalRank(zoo.model(family), kernel_device, dtype="float32", max_lora_rank=32)
-    for slot, size in ((1, 8), (2, 24)):
+    for adapter_slot, size in ((1, 8), (2, 24)):
         weights = {
             module: ModuleWeights(
-                a=0.1 * torch.randn(size, site.shape[1], device=kernel_device),
-                b=0.1 * torch.randn(site.shape[0], size, device=kernel_device),
-                gain=torch.rand(site.shape[0], device=kernel_device) + 0.5 if slot == 2 else None,
+                a=0.1 * torch.randn(size, target.shape[1], device=kernel_device),
+                b=0.1 * torch.randn(target.shape[0], size, device=kernel_device),
+                gain=torch.rand(target.shape[0], device=kernel_device) + 0.5 if adapter_slot == 2 else None,
             )
-            for module, site in enumerate(rank.build.shard.sites)
-            if site.kind == "linear"
+            for module, target in enumerate(rank.build.shard.targets)
+            if target.kind == "linear"
         }
-        rank.table.assign(slot, weights)
+        rank.table.assign(adapter_slot, weights)
     for counts, starts in (([5, 70, 2], [0, 0, 0]), ([1, 1, 1], [5, 70, 2])):
         tokens = torch.randint(300, (sum(counts),)).tolist()
-        batch = rank.planner.plan(Sequences(tokens, counts, starts, [0, 1, 2], [[3], [1, 0], [2]]))
+        batch = rank.metadata_builder.build(Sequences(tokens, counts, starts, [0, 1, 2], [[3], [1, 0], [2]]))
         fused, unfused = (rank.program(engine)(batch, batch.tokens)[0] for engine in ("cuda", "cpu"))
         torch.testing.assert_close(fused, unfused, atol=1e-4, rtol=1e-4)

@@ -141,9 +141,9 @@ class CompressedTensors(_Fp8):
         places = {applied.location for transform in transforms for applied in transform.apply}
         if online := sorted(places - {"weight_input", "weight_output"}):
             raise ModelError(f"{folder} needs transforms at run time (at {', '.join(online)}), which are not supported")
-        recipe = folder / "recipe.yaml"
+        loader = folder / "recipe.yaml"
         self.changed_basis = bool(places) or (
-            recipe.is_file() and bool(re.search(rb"(SmoothQuant|AWQ|SpinQuant)Modifier", recipe.read_bytes()))
+            loader.is_file() and bool(re.search(rb"(SmoothQuant|AWQ|SpinQuant)Modifier", loader.read_bytes()))
         )
         targets = [(target, group) for group in settings.config_groups.values() for target in group.targets]
         targets.sort(key=lambda pair: (pair[0] == "Linear", pair[0].startswith("re:")))  # the most exact wins

@@ -29,7 +29,7 @@ class Launcher(Protocol):
         """Give back what the launcher holds."""
 
 
-def take_seat(launcher: str | None) -> int | None:
+def join_mpi_job(launcher: str | None) -> int | None:
     """Under the mpi launcher, the number of ranks. There every process but the first serves in here, and then exits."""
     if launcher != "mpi":
         return None
@@ -37,12 +37,12 @@ def take_seat(launcher: str | None) -> int | None:
         from tp_runtime.executor.launchers import mpi
     except (ImportError, RuntimeError) as error:  # mpi4py raises the second where it finds no MPI library
         raise ConfigError(f"the mpi launcher needs an MPI library and tp-runtime's `mpi` extra: {error}") from error
-    return mpi.take_seat().size
+    return mpi.join_mpi_job().size
 
 
-def seated(options: Options) -> Options:
+def with_mpi_size(options: Options) -> Options:
     """The options, with the number of ranks that mpirun started if it did."""
-    ranks = take_seat(options.launcher)
+    ranks = join_mpi_job(options.launcher)
     if ranks is None:
         return options
     if options.data_parallel_size > 1:

@@ -22,9 +22,9 @@ from tp_runtime.options import Options
 from tp_workers.distributed.mpi import connect
 from tp_workers.processes import machine
 from tp_workers.protocol.channel import Endpoint
-from tp_workers.weights.driver_files import DriverFiles, Question, answer
+from tp_workers.weights.driver_files import DriverFiles, FileRequest, answer
 from tp_workers.weights.sources import Files
-from tp_workers.worker import Rank, Seat
+from tp_workers.worker import Worker, WorkerContext
 
 _STOP_TIMEOUT = 20.0  # seconds for the ranks to finish the steps that they were sent
 _LAST_RESORT = 30.0  # seconds that a failed rank leaves the driver to report the cause and end the job
@@ -80,7 +80,9 @@ class _World:
         torch.set_num_threads(max(cores, 1))
         files = Files() if order.endpoint.machine == machine() else DriverFiles(self._asker())
         joins = functools.partial(connect, self._collectives)
-        Rank(Seat(self.rank, MPI.Get_processor_name(), self._device(order), files, joins), order.endpoint).serve()
+        Worker(
+            WorkerContext(self.rank, MPI.Get_processor_name(), self._device(order), files, joins), order.endpoint
+        ).serve()
 
     def follow(self) -> NoReturn:
         """Serve each `LLM` that the driver opens, and exit when the driver does."""
@@ -102,10 +104,10 @@ class _World:
         for rank in range(1, self.size):
             self.send(rank, _Tag.ORDER, None)
 
-    def _asker(self) -> Callable[[Question], bytes]:
+    def _asker(self) -> Callable[[FileRequest], bytes]:
         lock = threading.Lock()
 
-        def ask(question: Question) -> bytes:
+        def ask(question: FileRequest) -> bytes:
             with lock:
                 self.send(0, _Tag.QUESTION, question)
                 return self.receive(0, _Tag.ANSWER, bytes)
@@ -125,7 +127,7 @@ class _World:
 
 
 @functools.cache
-def take_seat() -> _World:
+def join_mpi_job() -> _World:
     """Returns in process 0 alone."""
     world = _World()
     return world.follow() if world.rank else world
@@ -135,7 +137,7 @@ class MpiLauncher:
     replaces_ranks = False
 
     def __init__(self, options: Options) -> None:
-        self._world, self._share_gpus = take_seat(), options.share_gpus
+        self._world, self._share_gpus = join_mpi_job(), options.share_gpus
         if self._world.in_use:
             raise ConfigError("the MPI ranks belong to another LLM, which is still open or has failed")
         on_cpu = options.engine == "cpu" or (options.engine == "auto" and not torch.cuda.is_available())
@@ -144,27 +146,27 @@ class MpiLauncher:
         self._serving: set[int] = set()
         self._failed = False
         self._stopped = threading.Event()
-        self._attendant: threading.Thread | None = None
+        self._monitor: threading.Thread | None = None
 
     def start(self, endpoint: Endpoint, died: Callable[[int, str], None], check: Callable[[], None]) -> None:
-        if self._attendant:
+        if self._monitor:
             raise RankError("ranks that mpirun started cannot be replaced")
         world, order = self._world, _Order(endpoint, self.device, self._share_gpus)
         world.in_use, self._serving = True, set(range(world.size))
         for rank in range(1, world.size):
             world.send(rank, _Tag.ORDER, order)
         threading.Thread(target=self._serve, args=(order, died), name="rank", daemon=True).start()
-        self._attendant = threading.Thread(target=self._attend, args=(died,), name="attendant", daemon=True)
-        self._attendant.start()
+        self._monitor = threading.Thread(target=self._attend, args=(died,), name="attendant", daemon=True)
+        self._monitor.start()
 
     def stop(self) -> None:
         """A rank cannot be killed without ending the job, so those that do not stop are ended as the driver exits."""
-        if self._attendant and not self._stopped.is_set():
+        if self._monitor and not self._stopped.is_set():
             deadline = time.monotonic() + _STOP_TIMEOUT
             while self._serving and not self._failed and time.monotonic() < deadline:
                 time.sleep(0.01)
             self._stopped.set()
-            self._attendant.join()
+            self._monitor.join()
             self._world.in_use = self._failed or bool(self._serving)
 
     def close(self) -> None:
@@ -183,7 +185,7 @@ class MpiLauncher:
         world, asked = self._world, 0.0
         while not self._stopped.wait(0.001 if time.monotonic() - asked < 1 else 0.05):
             while status := world.waiting(_Tag.QUESTION):
-                world.send(status.source, _Tag.ANSWER, answer(world.receive(status.source, _Tag.QUESTION, Question)))
+                world.send(status.source, _Tag.ANSWER, answer(world.receive(status.source, _Tag.QUESTION, FileRequest)))
                 asked = time.monotonic()
             while status := world.waiting(_Tag.DONE):
                 if cause := world.receive(status.source, _Tag.DONE, str):

@@ -24,13 +24,13 @@ from tp_runtime.options import Options
 from tp_workers.actor import Assignment, RankActor
 from tp_workers.processes import Process, kill_local
 from tp_workers.protocol.channel import Endpoint
-from tp_workers.weights.driver_files import Question, answer
+from tp_workers.weights.driver_files import FileRequest, answer
 
 _SHARE = 0.01  # what a rank claims of a device that ranks divide among themselves
 _Actor = ray.remote(RankActor)
 
 
-class _Attendant:
+class _ActorMonitor:
     """A thread that watches one actor, and answers its questions about the driver's files through the object store."""
 
     def __init__(self, actor: Any, assignment: Assignment, died: Callable[[int, str], None]) -> None:
@@ -56,7 +56,7 @@ class _Attendant:
                 return
             RaySession.adopt(self.process)
             heard, announced = self._result(self.actor.attend.remote(None)), False
-            while isinstance(heard, Question):
+            while isinstance(heard, FileRequest):
                 if heard.count and not announced:
                     log.info("Rank %d cannot see %s, so files go through the object store", assignment.rank, heard.path)
                     announced = True
@@ -73,7 +73,7 @@ class RayLauncher:
     def __init__(self, options: Options) -> None:
         self._options, self._ranks = options, options.tensor_parallel_size
         self._everyone = self._ranks * options.data_parallel_size
-        self._attendants: list[_Attendant] = []
+        self._monitors: list[_ActorMonitor] = []
         self._predecessors: list[Process] = []
         self._placement: PlacementGroup | None = None
         RaySession.enter()
@@ -97,20 +97,20 @@ class RayLauncher:
                 strategy = PlacementGroupSchedulingStrategy(placement, rank)
                 actor = _Actor.options(**needs, scheduling_strategy=strategy).remote()
                 assignment = Assignment(rank, endpoint, self._environment(rank), self._everyone, (*self._predecessors,))
-                self._attendants.append(_Attendant(actor, assignment, died))
+                self._monitors.append(_ActorMonitor(actor, assignment, died))
         except RayError as error:
             raise RankError(f"Ray did not start the ranks: {error}") from error
 
     def stop(self) -> None:
-        attendants, placement, self._attendants, self._placement = self._attendants, self._placement, [], None
-        for attendant in attendants:
-            attendant.dismiss()
-        processes = [attendant.process for attendant in attendants if attendant.process]
+        monitors, placement, self._monitors, self._placement = self._monitors, self._placement, [], None
+        for monitor in monitors:
+            monitor.dismiss()
+        processes = [monitor.process for monitor in monitors if monitor.process]
         self._predecessors = [*self._predecessors, *processes][-4 * self._ranks :]
         if ray.is_initialized():
             with contextlib.suppress(RayError):
-                for attendant in attendants:
-                    ray.kill(attendant.actor)
+                for monitor in monitors:
+                    ray.kill(monitor.actor)
                 if placement:
                     remove_placement_group(placement)
         kill_local(processes)

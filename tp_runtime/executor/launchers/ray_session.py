@@ -80,7 +80,7 @@ class RaySession:
     @classmethod
     def _connect(cls) -> None:
         address = os.environ.get("RAY_ADDRESS")
-        # Ray prints news of dead workers on stdout, which belongs to the caller. The coordinator logs the same news.
+        # Ray prints news of dead workers on stdout, which belongs to the caller. The engine core logs the same news.
         cls._cleanup.enter_context(mock.patch("ray._private.worker._worker_logs_enabled", False, create=True))
         try:
             address = services.get_ray_address_from_environment(None, None)  # type: ignore[arg-type]

@@ -1,1 +1,1 @@
-"""Layers. Calling one adds its nodes to a rank's `Builder` and returns the name of its output."""
+"""Layers. Calling one adds its nodes to a rank's `GraphBuilder` and returns the name of its output."""

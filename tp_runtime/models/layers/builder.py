@@ -8,24 +8,24 @@ from dataclasses import dataclass, field
 from tp_plugins.registry import AnyPlugin
 from tp_runtime.checkpoints.quantization import Quantization
 from tp_workers.distributed import Group
-from tp_workers.ir.graph import AllGather, AllReduce, Cache, Network, Node, Shard, Site
-from tp_workers.weights.loaders import AnyRecipe, Stacked
+from tp_workers.ir.graph import AdapterTarget, AllGather, AllReduce, Graph, KVCacheSpec, Node, Shard
+from tp_workers.weights.loaders import AnyWeightLoader, Stacked
 from tp_workers.weights.sources import Slice, Source
 
 
 @dataclass
-class Builder:
-    """Collects nodes, weights and sites. It holds no tensors."""
+class GraphBuilder:
+    """Collects nodes, weights and targets. It holds no tensors."""
 
     rank: int
     group: Group
     dtype: str
     source: Callable[[str, tuple[int, ...]], Source]  # a tensor, by its name and whole shape
     quantization: Quantization = field(default_factory=Quantization)
-    cache: Cache | None = None
-    sites: list[Site] = field(default_factory=list)
-    _weights: dict[str, AnyRecipe] = field(default_factory=dict)
-    _networks: dict[str, Network] = field(default_factory=dict)
+    cache: KVCacheSpec | None = None
+    targets: list[AdapterTarget] = field(default_factory=list)
+    _weights: dict[str, AnyWeightLoader] = field(default_factory=dict)
+    _graphs: dict[str, Graph] = field(default_factory=dict)
     _nodes: list[Node] = field(default_factory=list)
 
     def add(self, op: AnyPlugin | AllReduce | AllGather, **inputs: str) -> str:
@@ -38,22 +38,22 @@ class Builder:
     def sum_over_ranks(self, x: str, overlapped: bool = False) -> str:
         return self.add(AllReduce(self.group, overlapped), x=x) if len(self.group) > 1 else x
 
-    def store(self, name: str, recipe: AnyRecipe) -> dict[str, str]:
-        """The values that the recipe makes, by role. Layers that give one name share one copy."""
-        return {role: f"{name}:{role}" for role in self._weights.setdefault(name, recipe).specs()}
+    def store(self, name: str, loader: AnyWeightLoader) -> dict[str, str]:
+        """The values that the loader makes, by role. Layers that give one name share one copy."""
+        return {role: f"{name}:{role}" for role in self._weights.setdefault(name, loader).specs()}
 
     def stack(self, name: str, parts: Sequence[Slice]) -> str:
         """A tensor in the model's type."""
         return self.store(name, Stacked(tuple(parts), self.dtype))["weight"]
 
-    def site(self, site: Site) -> int:
-        self.sites.append(site)
-        return len(self.sites) - 1
+    def target(self, target: AdapterTarget) -> int:
+        self.targets.append(target)
+        return len(self.targets) - 1
 
-    def close_network(self, name: str, inputs: Sequence[str], outputs: Sequence[str]) -> None:
-        """The nodes added since the last call become a network."""
-        self._networks[name] = Network(tuple(inputs), tuple(self._nodes), tuple(outputs))
+    def close_graph(self, name: str, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+        """The nodes added since the last call become a graph."""
+        self._graphs[name] = Graph(tuple(inputs), tuple(self._nodes), tuple(outputs))
         self._nodes = []
 
     def shard(self) -> Shard:
-        return Shard(self.dtype, self._networks, self._weights, tuple(self.sites), (self.group,), self.cache)
+        return Shard(self.dtype, self._graphs, self._weights, tuple(self.targets), (self.group,), self.cache)

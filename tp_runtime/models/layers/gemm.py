@@ -12,7 +12,7 @@ from tp_plugins.gemm import Gemm
 from tp_plugins.qserve_gemm import QServeGemm
 from tp_plugins.quantize import GROUP, Quantize
 from tp_plugins.registry import AnyPlugin
-from tp_runtime.models.layers.builder import Builder
+from tp_runtime.models.layers.builder import GraphBuilder
 from tp_workers.weights.loaders import Fp8Weights, InputScale, QServeWeights
 from tp_workers.weights.matrices.fp8 import Fp8Matrix
 from tp_workers.weights.matrices.w4a8 import W4A8Matrix
@@ -31,7 +31,7 @@ class Projection:
 
 
 @dataclass(frozen=True)
-class Product:
+class GemmOutput:
     """x W^T for some stacked projections, before adapters and bias."""
 
     output: str
@@ -39,42 +39,46 @@ class Product:
     weights: dict[str, str]
 
 
-def multiply(net: Builder, x: str, projections: Sequence[Projection]) -> Product:
-    matrices = [net.quantization.matrix(one.name, one.shape) for one in projections]
+def multiply(builder: GraphBuilder, x: str, projections: Sequence[Projection]) -> GemmOutput:
+    matrices = [builder.quantization.matrix(one.name, one.shape) for one in projections]
     schemes = [matrix.scheme if matrix else "unquantised" for matrix in matrices]
     if len(set(schemes)) > 1:
         found = "; ".join(f"{one.name}.weight is {scheme}" for one, scheme in zip(projections, schemes, strict=True))
         raise ModelError(f"layers that read one input must be quantised alike, but {found}")
     build = next(build for kind, build in _SCHEMES.items() if isinstance(matrices[0], kind))
-    return build(net, x, projections, matrices)
+    return build(builder, x, projections, matrices)
 
 
-def _plain(net: Builder, x: str, projections: Sequence[Projection], matrices: Sequence[None]) -> Product:
-    parts = [Slice(net.source(f"{one.name}.weight", one.shape), one.rows, one.columns) for one in projections]
-    weights = {"weight": net.stack(f"{projections[0].name}.weight", parts)}
-    return Product(net.add(Gemm(), x=x, **weights), Gemm(), weights)
+def _plain(builder: GraphBuilder, x: str, projections: Sequence[Projection], matrices: Sequence[None]) -> GemmOutput:
+    parts = [Slice(builder.source(f"{one.name}.weight", one.shape), one.rows, one.columns) for one in projections]
+    weights = {"weight": builder.stack(f"{projections[0].name}.weight", parts)}
+    return GemmOutput(builder.add(Gemm(), x=x, **weights), Gemm(), weights)
 
 
-def _fp8(net: Builder, x: str, projections: Sequence[Projection], matrices: Sequence[Fp8Matrix]) -> Product:
-    name, activations, route = projections[0].name, matrices[0].activations, net.quantization.fp8_route
+def _fp8(builder: GraphBuilder, x: str, projections: Sequence[Projection], matrices: Sequence[Fp8Matrix]) -> GemmOutput:
+    name, activations, route = projections[0].name, matrices[0].activations, builder.quantization.fp8_route
     columns, offset = _columns(projections[0], matrices[0].grouped or activations == "group")
     parts = tuple((matrix, one.rows) for matrix, one in zip(matrices, projections, strict=True))
-    weights = net.store(f"{name}.weight", Fp8Weights(columns, offset, parts))
+    weights = builder.store(f"{name}.weight", Fp8Weights(columns, offset, parts))
     inputs = {"x": x}
     if scales := tuple(matrix.input_scale for matrix in matrices if matrix.input_scale):
-        inputs |= net.store(f"{name}.input_scale", InputScale(scales))
+        inputs |= builder.store(f"{name}.input_scale", InputScale(scales))
     if activations != "none":
-        inputs = _rounded(net, Quantize("fp8", activations == "group", offset), inputs)
-    op = Fp8Gemm(net.dtype, len(columns), offset, "auto" if route == "overlapped" else route)
-    return Product(net.add(op, **inputs, **weights), op, weights)
+        inputs = _rounded(builder, Quantize("fp8", activations == "group", offset), inputs)
+    op = Fp8Gemm(builder.dtype, len(columns), offset, "auto" if route == "overlapped" else route)
+    return GemmOutput(builder.add(op, **inputs, **weights), op, weights)
 
 
-def _w4a8(net: Builder, x: str, projections: Sequence[Projection], matrices: Sequence[AnyW4A8Matrix]) -> Product:
+def _w4a8(
+    builder: GraphBuilder, x: str, projections: Sequence[Projection], matrices: Sequence[AnyW4A8Matrix]
+) -> GemmOutput:
     columns, offset = _columns(projections[0], matrices[0].grouped)
     parts = tuple((matrix, one.rows) for matrix, one in zip(matrices, projections, strict=True))
-    weights = net.store(f"{projections[0].name}.weight", QServeWeights(columns, offset, parts))
-    op = QServeGemm(net.dtype, len(columns), offset)
-    return Product(net.add(op, **_rounded(net, Quantize("int8", offset=offset), {"x": x}), **weights), op, weights)
+    weights = builder.store(f"{projections[0].name}.weight", QServeWeights(columns, offset, parts))
+    op = QServeGemm(builder.dtype, len(columns), offset)
+    return GemmOutput(
+        builder.add(op, **_rounded(builder, Quantize("int8", offset=offset), {"x": x}), **weights), op, weights
+    )
 
 
 def _columns(projection: Projection, grouped: bool) -> tuple[Range, int]:
@@ -83,11 +87,11 @@ def _columns(projection: Projection, grouped: bool) -> tuple[Range, int]:
     return columns, columns.start % GROUP if grouped else 0
 
 
-def _rounded(net: Builder, op: Quantize, inputs: dict[str, str]) -> dict[str, str]:
-    return dict(zip(op.roles, net.add_many(op, len(op.roles), **inputs), strict=True))
+def _rounded(builder: GraphBuilder, op: Quantize, inputs: dict[str, str]) -> dict[str, str]:
+    return dict(zip(op.roles, builder.add_many(op, len(op.roles), **inputs), strict=True))
 
 
-_SCHEMES: dict[type, Callable[[Builder, str, Sequence[Projection], Any], Product]] = {
+_SCHEMES: dict[type, Callable[[GraphBuilder, str, Sequence[Projection], Any], GemmOutput]] = {
     type(None): _plain,
     Fp8Matrix: _fp8,
     W4A8Matrix: _w4a8,

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tp_plugins.norm import RmsNorm
-from tp_runtime.models.layers.builder import Builder
-from tp_workers.ir.graph import Site
+from tp_runtime.models.layers.builder import GraphBuilder
+from tp_workers.ir.graph import AdapterTarget
 from tp_workers.weights.sources import Range, Slice
 
 
@@ -16,15 +16,15 @@ class Norm:
     size: int
     eps: float
 
-    def declare(self, net: Builder) -> tuple[int, str]:
+    def declare(self, builder: GraphBuilder) -> tuple[int, str]:
         """The module's number and its weight."""
         name, shape = f"{self.name}.weight", (self.size,)
-        module = net.site(Site(self.name, "norm", shape, Range(0, self.size)))
-        return module, net.stack(name, [Slice(net.source(name, shape))])
+        module = builder.target(AdapterTarget(self.name, "norm", shape, Range(0, self.size)))
+        return module, builder.stack(name, [Slice(builder.source(name, shape))])
 
-    def __call__(self, net: Builder, x: str, residual: str | None) -> tuple[str, str]:
+    def __call__(self, builder: GraphBuilder, x: str, residual: str | None) -> tuple[str, str]:
         """norm(x + residual), and that sum."""
-        module, weight = self.declare(net)
+        module, weight = self.declare(builder)
         added = {"residual": residual} if residual else {}
-        normed, total = net.add_many(RmsNorm(module, self.eps), 2, x=x, weight=weight, **added)
+        normed, total = builder.add_many(RmsNorm(module, self.eps), 2, x=x, weight=weight, **added)
         return normed, total

@@ -35,15 +35,15 @@ class _Running:
 
 class Job:
     def __init__(self, llm: LLM, base: Sequence[str], source: Source, output: Output) -> None:
-        self._llm, self._runtime, self._source, self._output = llm, llm._runtime, source, output
-        self._models = Models(self._runtime, base)
+        self._llm, self._engine, self._source, self._output = llm, llm._engine, source, output
+        self._models = Models(self._engine, base)
         self._results: queue.SimpleQueue[tuple[int, int, Completion | Exception]] = queue.SimpleQueue()
         self._running: dict[int, _Running] = {}
         self._sequences = 0  # of the running lines
         self._shown, self._logged = 0, time.monotonic()
 
     def run(self) -> None:
-        options = self._runtime.options
+        options = self._engine.options
         window = 2 * options.max_num_seqs * options.data_parallel_size
         try:
             with progress_bar("Answering", self._source.count, options.progress) as advance:
@@ -57,7 +57,7 @@ class Job:
                     self._collect()
                     self._show(advance)
         finally:
-            self._runtime.cancel([request for line in self._running.values() for request in line.requests])
+            self._engine.cancel([request for line in self._running.values() for request in line.requests])
         self._source.check_unchanged()
 
     def _start(self, number: int, data: bytes) -> None:
@@ -78,7 +78,7 @@ class Job:
             return
         self._running[number] = _Running(custom_id, body, requests)
         self._sequences += len(requests)
-        self._runtime.submit(requests)
+        self._engine.submit(requests)
 
     def _deliver(self, number: int, index: int, result: Completion | Exception) -> None:
         self._results.put((number, index, result))
@@ -88,7 +88,7 @@ class Job:
         if (line := self._running.get(number)) is None:  # another of its choices failed
             return
         if isinstance(result, Exception):
-            self._runtime.cancel(line.requests)
+            self._engine.cancel(line.requests)
             if not isinstance(result, RequestError | AdapterError):
                 self._check_ranks()
             self._output.error(number, line.custom_id, ApiError.of(result))

@@ -66,7 +66,7 @@ class Generation(Body, kw_only=True):
         return self.n
 
     @property
-    def alternatives(self) -> int | None:
+    def num_top_logprobs(self) -> int | None:
         """How many of the likeliest tokens to report at each position. None asks for no log-probabilities."""
         raise NotImplementedError
 
@@ -76,7 +76,7 @@ class Generation(Body, kw_only=True):
 
     def sampling_params(self, choice: int) -> SamplingParams:
         """Each of the `n` choices has a seed of its own."""
-        scores = self.alternatives if self.echo else None
+        scores = self.num_top_logprobs if self.echo else None
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         try:
             return SamplingParams(
@@ -88,7 +88,7 @@ class Generation(Body, kw_only=True):
                 stop=[stop for stop in stops if stop],
                 stop_token_ids=self.stop_token_ids,
                 ignore_eos=self.ignore_eos,
-                logprobs=self.alternatives,
+                logprobs=self.num_top_logprobs,
                 prompt_logprobs=(scores or 0) if self.token_limit == 0 else scores,
                 presence_penalty=self.presence_penalty,
                 frequency_penalty=self.frequency_penalty,
@@ -129,7 +129,7 @@ class CompletionBody(Generation, kw_only=True):
         return self.n * len(self.prompts)
 
     @property
-    def alternatives(self) -> int | None:
+    def num_top_logprobs(self) -> int | None:
         return self.logprobs
 
     @property
@@ -190,7 +190,7 @@ class ChatBody(Generation, kw_only=True):
             raise unsupported("echo", " in a chat")
 
     @property
-    def alternatives(self) -> int | None:
+    def num_top_logprobs(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
     @property

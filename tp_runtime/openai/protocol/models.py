@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from tp_plugins.errors import ConfigError, RequestError, UnknownAdapterError
 from tp_runtime.core.request import Request
-from tp_runtime.frontend.llm_engine import Runtime
+from tp_runtime.frontend.llm_engine import LLMEngine
 from tp_runtime.openai.protocol.bodies import ChatBody, CompletionBody
 from tp_runtime.openai.protocol.errors import ApiError
 from tp_runtime.outputs import Completion
@@ -22,11 +22,11 @@ def base_names(model: str, given: Sequence[str] | None, adapters: Iterable[str])
 
 
 class Models:
-    def __init__(self, runtime: Runtime, base: Sequence[str]) -> None:
-        self.runtime, self.base = runtime, base
+    def __init__(self, engine: LLMEngine, base: Sequence[str]) -> None:
+        self.engine, self.base = engine, base
 
     def names(self) -> list[str]:
-        return list(dict.fromkeys([*self.base, *self.runtime.library.names()]))
+        return list(dict.fromkeys([*self.base, *self.engine.adapter_registry.names()]))
 
     def adapter(self, model: str) -> str | None:
         return None if not model or model in self.base else model
@@ -39,22 +39,22 @@ class Models:
         self, body: CompletionBody | ChatBody, deliver: Callable[[int, Completion | Exception], None], streaming: bool
     ) -> list[Request]:
         """One for each choice, checked but not submitted. This may take long: it tokenises, and may read an adapter."""
-        runtime, adapter, chat = self.runtime, self.adapter(body.model), isinstance(body, ChatBody)
+        engine, adapter, chat = self.engine, self.adapter(body.model), isinstance(body, ChatBody)
         choices = [body.sampling_params(choice) for choice in range(body.n)]
-        if body.alternatives is not None:
-            runtime.tokenizer.require("logprobs")
+        if body.num_top_logprobs is not None:
+            engine.tokenizer.require("logprobs")
         requests: list[Request] = []
         try:
             if isinstance(body, ChatBody):
                 turns = [message.turn() for message in body.messages]
-                prompts = [runtime.chat_prompt(turns, adapter, body.chat_template_kwargs)]
+                prompts = [engine.chat_prompt(turns, adapter, body.chat_template_kwargs)]
             else:
                 prompts = body.prompts
             for prompt in prompts:
                 for params in choices:
                     listener = functools.partial(deliver, len(requests))
-                    requests.append(runtime.request(prompt, params, adapter, listener, streaming))
-                    prompt = requests[-1].tokens  # so that it is tokenised once
+                    requests.append(engine.request(prompt, params, adapter, listener, streaming))
+                    prompt = requests[-1].token_ids  # so that it is tokenised once
         except UnknownAdapterError:
             raise self.not_found(body.model) from None
         except RequestError as error:

@@ -20,8 +20,8 @@ class Reply:
     """The reply to one body. It counts the tokens that pass through it."""
 
     def __init__(self, models: Models, body: CompletionBody | ChatBody, requests: Sequence[Request]) -> None:
-        self._body, self._tokenizer = body, models.runtime.tokenizer_for(requests[0].adapter)
-        self._chat, self._scored = isinstance(body, ChatBody), body.alternatives is not None
+        self._body, self._tokenizer = body, models.engine.tokenizer_for(requests[0].adapter)
+        self._chat, self._scored = isinstance(body, ChatBody), body.num_top_logprobs is not None
         self._prompts = body.prompts if isinstance(body, CompletionBody) else []
         chat_kind = "chat.completion.chunk" if body.stream else "chat.completion"
         self._head: Json = {

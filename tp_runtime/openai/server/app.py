@@ -20,8 +20,8 @@ from tp_runtime.openai.protocol.parsing import Body, parse_object
 from tp_runtime.openai.server.adapter_routes import AdapterRoutes, LoadBody, UnloadBody
 from tp_runtime.openai.server.guard import Guard, read_body
 from tp_runtime.openai.server.metrics import Metrics
-from tp_runtime.openai.server.responses import CallResponse, json_response
-from tp_runtime.openai.server.serving import Desk
+from tp_runtime.openai.server.responses import ServingResponse, json_response
+from tp_runtime.openai.server.serving import ServingState
 from tp_runtime.openai.server.settings import Settings
 
 _SMALL_BODY = 64 << 10  # larger ones are parsed on another thread, so that streams keep flowing
@@ -29,25 +29,25 @@ Handlers = dict[str, tuple[type[Body], Callable[[Any], Awaitable[Response]]]]
 
 
 def make_app(llm: AsyncLLM, settings: Settings) -> FastAPI:
-    runtime, started = llm._runtime, int(time.time())
-    models, metrics = Models(runtime, settings.base_names), Metrics(runtime)
-    desk = Desk(models, metrics, settings.max_queue)
+    engine, started = llm._engine, int(time.time())
+    models, metrics = Models(engine, settings.base_names), Metrics(engine)
+    serving = ServingState(models, metrics, settings.max_queue)
     app = FastAPI(title="tp-runtime", version="1", docs_url=None, redoc_url=None)
-    app.state.desk = desk
+    app.state.serving = serving
     app.add_middleware(Guard, api_key=settings.api_key, metrics=metrics)
     app.add_exception_handler(HTTPException, _no_route)
 
     def card(name: str) -> dict[str, Any]:
         return {
             "id": name, "object": "model", "created": started, "owned_by": "tp-runtime",
-            "parent": models.adapter(name) and models.base[0], "max_model_len": runtime.max_model_len,
+            "parent": models.adapter(name) and models.base[0], "max_model_len": engine.max_model_len,
         }  # fmt: skip
 
     @app.api_route("/health", methods=["HEAD"], include_in_schema=False)
     @app.get("/health")
     async def health() -> Response:
         """200 while every rank is up, else 503."""
-        if not all(coordinator.healthy for coordinator in runtime.replicas.coordinators):
+        if not all(core.healthy for core in engine.core_client.cores):
             raise ApiError("ranks are down or recovering", 503, "unavailable")
         return json_response({"status": "ok"})
 
@@ -68,7 +68,7 @@ def make_app(llm: AsyncLLM, settings: Settings) -> FastAPI:
 
     async def complete(body: CompletionBody | ChatBody) -> Response:
         """Generate with the base model or the adapter that `model` names."""
-        return CallResponse(desk, body)
+        return ServingResponse(serving, body)
 
     handlers: Handlers = {path: (kind, complete) for path, kind in ROUTES.items()}
     if settings.loadable:

@@ -27,7 +27,7 @@ class Server(uvicorn.Server):
 
     def __init__(self, llm: AsyncLLM, settings: Settings) -> None:
         app = make_app(llm, settings)
-        self._desk, self._drain_timeout = app.state.desk, settings.drain_timeout
+        self._serving, self._drain_timeout = app.state.serving, settings.drain_timeout
         config = uvicorn.Config(
             app, lifespan="off", ws="none", log_level="warning", access_log=False, server_header=False,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS, timeout_graceful_shutdown=self._drain_timeout + _LAST_WORDS_SECONDS,
@@ -35,8 +35,8 @@ class Server(uvicorn.Server):
         super().__init__(config)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        log.info("Shutting down: %d sequences get %d s to finish", self._desk.accepted, self._drain_timeout)
-        asyncio.get_running_loop().call_later(self._drain_timeout, self._desk.give_up)
+        log.info("Shutting down: %d sequences get %d s to finish", self._serving.accepted, self._drain_timeout)
+        asyncio.get_running_loop().call_later(self._drain_timeout, self._serving.give_up)
         await super().shutdown(sockets)
 
 

@@ -10,12 +10,12 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metr
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from tp_runtime.core.engine_core import Coordinator
-from tp_runtime.frontend.llm_engine import Runtime
+from tp_runtime.core.engine_core import EngineCore
+from tp_runtime.frontend.llm_engine import LLMEngine
 
 _PREFIX = "tp_runtime"
 _SECONDS = (0.002, 0.004, 0.007, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
-_GAUGES: dict[str, tuple[str, Callable[[Coordinator], float]]] = {
+_GAUGES: dict[str, tuple[str, Callable[[EngineCore], float]]] = {
     "ranks_healthy": ("1 while the ranks are up.", attrgetter("healthy")),
     "requests_waiting": (
         "Sequences that wait for room in the batch.",
@@ -24,21 +24,24 @@ _GAUGES: dict[str, tuple[str, Callable[[Coordinator], float]]] = {
     "requests_running": ("Sequences in the batch.", lambda one: len(one.scheduler.running)),
     "kv_cache_usage_ratio": (
         "The share of KV blocks that requests hold.",
-        lambda one: 1 - one.scheduler.blocks.free / one.scheduler.blocks.count,
+        lambda one: 1 - one.scheduler.kv_cache_manager.num_free_blocks / one.scheduler.kv_cache_manager.num_blocks,
     ),
 }
-_COUNTERS: dict[str, tuple[str, Callable[[Coordinator], float]]] = {
+_COUNTERS: dict[str, tuple[str, Callable[[EngineCore], float]]] = {
     "rank_restarts": ("Times that the ranks were replaced.", attrgetter("restarts")),
     "preemptions": ("Sequences that gave up their KV blocks.", attrgetter("scheduler.preemptions")),
-    "prefix_cache_tokens": ("Prompt tokens found in the KV cache.", attrgetter("scheduler.blocks.reused_tokens")),
-    "adapter_hits": ("Sequences whose adapter was on the ranks.", attrgetter("scheduler.residency.hits")),
-    "adapter_loads": ("Adapters sent to the ranks.", attrgetter("scheduler.residency.loads")),
-    "adapter_evictions": ("Adapters that made room for another.", attrgetter("scheduler.residency.evictions")),
+    "prefix_cache_tokens": (
+        "Prompt tokens found in the KV cache.",
+        attrgetter("scheduler.kv_cache_manager.reused_tokens"),
+    ),
+    "adapter_hits": ("Sequences whose adapter was on the ranks.", attrgetter("scheduler.adapter_manager.hits")),
+    "adapter_loads": ("Adapters sent to the ranks.", attrgetter("scheduler.adapter_manager.loads")),
+    "adapter_evictions": ("Adapters that made room for another.", attrgetter("scheduler.adapter_manager.evictions")),
 }
 
 
 class Metrics:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, engine: LLMEngine) -> None:
         self.registry = CollectorRegistry()
         common: dict[str, Any] = {"namespace": _PREFIX, "registry": self.registry}
         self.first_token = Histogram(
@@ -51,20 +54,20 @@ class Metrics:
         self.generated_tokens = Counter("generated_tokens", "Tokens generated.", **common)
         self.accepted = Gauge("requests_accepted", "Unfinished sequences, which --max-queue limits.", **common)
         self.responses = Counter("http_responses", "Responses that began.", ["route", "status"], **common)
-        self.registry.register(_Groups(runtime))
+        self.registry.register(_Groups(engine))
         ProcessCollector(registry=self.registry)
 
 
 class _Groups(Collector):
     """Reads each tensor-parallel group's own counts when it is scraped."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, engine: LLMEngine) -> None:
+        self._engine = engine
 
     def collect(self) -> Iterator[Metric]:
         for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, (meaning, read) in table.items():
                 family = kind(f"{_PREFIX}_{name}", meaning, labels=["group"])
-                for group, coordinator in enumerate(self._runtime.replicas.coordinators):
-                    family.add_metric([str(group)], read(coordinator))
+                for group, core in enumerate(self._engine.core_client.cores):
+                    family.add_metric([str(group)], read(core))
                 yield family

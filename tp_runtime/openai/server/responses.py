@@ -13,7 +13,7 @@ from tp_plugins.errors import TpRuntimeError
 from tp_runtime.openai.protocol.bodies import ChatBody, CompletionBody
 from tp_runtime.openai.protocol.errors import ApiError
 from tp_runtime.openai.protocol.replies import Reply
-from tp_runtime.openai.server.serving import Call, Desk
+from tp_runtime.openai.server.serving import ServingRequest, ServingState
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -32,12 +32,12 @@ def error_response(error: ApiError) -> Response:
     return json_response(error.body(), error.status, _ERROR_HEADERS.get(error.status))
 
 
-class CallResponse(Response):
+class ServingResponse(Response):
     """Nothing is sent before the first token, so that a request which fails early gets a status that says so."""
 
-    def __init__(self, desk: Desk, body: CompletionBody | ChatBody) -> None:
+    def __init__(self, serving: ServingState, body: CompletionBody | ChatBody) -> None:
         super().__init__()
-        self._desk, self._body = desk, body
+        self._serving, self._body = serving, body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answering = asyncio.ensure_future(self._answer(scope, receive, send))
@@ -51,7 +51,7 @@ class CallResponse(Response):
             answering.result()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        call = Call(self._desk, self._body)
+        call = ServingRequest(self._serving, self._body)
         try:
             reply = await call.start()
             if self._body.stream:
@@ -61,13 +61,13 @@ class CallResponse(Response):
         finally:
             call.close()
 
-    async def _whole(self, call: Call, reply: Reply) -> Response:
+    async def _whole(self, call: ServingRequest, reply: Reply) -> Response:
         answers = [answer for _, answer in sorted((await call.take()).items())]
-        if self._body.alternatives is None:
+        if self._body.num_top_logprobs is None:
             return json_response(reply.whole(answers))
         return json_response(await asyncio.to_thread(reply.whole, answers))  # log-probabilities are bulky
 
-    async def _stream(self, call: Call, reply: Reply, send: Send) -> None:
+    async def _stream(self, call: ServingRequest, reply: Reply, send: Send) -> None:
         events = await _events(call, reply)
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
@@ -81,7 +81,7 @@ class CallResponse(Response):
         await send({"type": "http.response.body", "body": events + b"data: [DONE]\n\n"})
 
 
-async def _events(call: Call, reply: Reply) -> bytes:
+async def _events(call: ServingRequest, reply: Reply) -> bytes:
     parts = await call.take()
     return b"".join([_event(chunk) for new in parts.items() for chunk in reply.chunks(*new)])
 

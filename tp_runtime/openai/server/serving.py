@@ -19,13 +19,13 @@ from tp_runtime.openai.server.metrics import Metrics
 from tp_runtime.outputs import Completion
 
 
-class Desk:
+class ServingState:
     """What calls share. It belongs to the event loop."""
 
     def __init__(self, models: Models, metrics: Metrics, max_queue: int) -> None:
         self.models, self.metrics, self._max_queue = models, metrics, max_queue
         self.accepted = 0
-        self.calls: set[Call] = set()
+        self.calls: set[ServingRequest] = set()
         self.threads = ThreadPoolExecutor(8, "tp-runtime prompts")  # the loop's own may all be waiting on adapters
         metrics.accepted.set_function(lambda: self.accepted)
 
@@ -46,13 +46,13 @@ class Desk:
             call.fail(ApiError("the server is shutting down, and its drain timeout has passed", 503, "unavailable"))
 
 
-class Call:
+class ServingRequest:
     """Tokens collect here until they are taken, so the runtime never waits for a client."""
 
-    def __init__(self, desk: Desk, body: CompletionBody | ChatBody) -> None:
-        desk.admit(body.sequences)
-        desk.calls.add(self)
-        self._desk, self._body, self._unfinished = desk, body, body.sequences
+    def __init__(self, serving: ServingState, body: CompletionBody | ChatBody) -> None:
+        serving.admit(body.sequences)
+        serving.calls.add(self)
+        self._serving, self._body, self._unfinished = serving, body, body.sequences
         self._requests: list[Request] = []
         self._parts: dict[int, list[Completion]] = {}
         self._error: Exception | None = None
@@ -66,10 +66,10 @@ class Call:
 
     async def start(self) -> Reply:
         """Even a whole reply streams from the runtime, so that the metrics see each token's time."""
-        models, deliver = self._desk.models, functools.partial(self._desk.mailbox.post, self._hear)
+        models, deliver = self._serving.models, functools.partial(self._serving.mailbox.post, self._hear)
         prepare = functools.partial(models.requests, self._body, deliver, streaming=True)
-        requests = self._requests = await asyncio.wrap_future(self._desk.threads.submit(prepare))
-        models.runtime.submit(requests)
+        requests = self._requests = await asyncio.wrap_future(self._serving.threads.submit(prepare))
+        models.engine.submit(requests)
         return Reply(models, self._body, requests)
 
     async def take(self) -> dict[int, Completion]:
@@ -84,10 +84,10 @@ class Call:
 
     def close(self) -> None:
         """Free whatever is unfinished."""
-        self._desk.calls.discard(self)
-        self._desk.accepted -= self._unfinished
+        self._serving.calls.discard(self)
+        self._serving.accepted -= self._unfinished
         self._unfinished = 0
-        self._desk.models.runtime.cancel(self._requests)
+        self._serving.models.engine.cancel(self._requests)
         self._requests = []
 
     def fail(self, error: Exception) -> None:
@@ -104,12 +104,12 @@ class Call:
             self._parts.setdefault(index, []).append(part)
             if part.finish_reason:
                 self._unfinished -= 1
-                self._desk.accepted -= 1
+                self._serving.accepted -= 1
             if self._body.stream or not self._unfinished:
                 self._news.set()
 
     def _measure(self, index: int, part: Completion) -> None:
-        metrics, now = self._desk.metrics, time.monotonic()
+        metrics, now = self._serving.metrics, time.monotonic()
         if index in self._latest:
             metrics.between_tokens.observe(now - self._latest[index])
         else:

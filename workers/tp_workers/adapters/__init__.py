@@ -28,7 +28,7 @@ from tp_workers.protocol.adapter_messages import (
     Stage,
     Staged,
 )
-from tp_workers.protocol.messages import Build
+from tp_workers.protocol.messages import LoadModel
 from tp_workers.weights.loaders import Context
 from tp_workers.weights.sources import Files
 
@@ -37,16 +37,16 @@ from tp_workers.weights.sources import Files
 class _OnDevice:
     packed: Packed
     squares: Tensor | None = None  # this rank's share of DoRA's squared norms, until the commit
-    slot: int = 0
+    adapter_slot: int = 0
     committed: torch.cuda.Event | None = None
 
 
 class AdapterStore:
-    """`obey` belongs to the rank's loop. Bytes move on a stream and two threads of their own, while steps go on."""
+    """`dispatch` belongs to the rank's loop. Bytes move on a stream and two threads of their own, while steps go on."""
 
-    def __init__(self, build: Build, stored: Mapping[str, Tensor], context: Context) -> None:
+    def __init__(self, build: LoadModel, stored: Mapping[str, Tensor], context: Context) -> None:
         shard, device = build.shard, context.device
-        self.table = AdapterTable(build.slots, len(shard.sites), build.max_lora_rank, device)
+        self.table = AdapterTable(build.max_loras, len(shard.targets), build.max_lora_rank, device)
         self._shard, self._context = shard, context
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._stager = ThreadPoolExecutor(1, "adapter stager", self._enter_thread)
@@ -63,7 +63,7 @@ class AdapterStore:
         self._commit(self._on_device.pop(stage.version), 1)
         self.table.assign(1, {})
 
-    def obey(self, command: AdapterCommand, reply: Callable[[AdapterReply], None]) -> None:
+    def dispatch(self, command: AdapterCommand, reply: Callable[[AdapterReply], None]) -> None:
         match command:
             case Stage(version):
                 if version in self._kept:
@@ -71,12 +71,12 @@ class AdapterStore:
                 else:
                     staging = self._stager.submit(self._read, command, self._context.files)
                 staging.add_done_callback(lambda done: reply(Staged(version, _failure(done))))
-            case Commit(version, slot):
-                self._commit(self._on_device[version], slot)
+            case Commit(version, adapter_slot):
+                self._commit(self._on_device[version], adapter_slot)
             case Drop(version, keep) if version in self._on_device:
                 adapter = self._on_device.pop(version)
-                if adapter.slot:
-                    self.table.assign(adapter.slot, {})
+                if adapter.adapter_slot:
+                    self.table.assign(adapter.adapter_slot, {})
                 if keep:
                     self._kept[version] = adapter.packed.layout
                     self._keeper.submit(self._keep, version, adapter)
@@ -90,7 +90,7 @@ class AdapterStore:
             torch.cuda.set_stream(self._stream)
 
     def _make_schedule(self, contents: bytes) -> Schedule:
-        layout = Layout(Contents.decode(contents), self._shard.sites, dtype_of(self._shard.dtype))
+        layout = Layout(Contents.decode(contents), self._shard.targets, dtype_of(self._shard.dtype))
         return Schedule(layout, self._context.device)
 
     def _read(self, command: Stage, files: Files) -> None:
@@ -113,15 +113,15 @@ class AdapterStore:
             adapter.committed.synchronize()
         self._host.put(version, adapter.packed.buffer)
 
-    def _commit(self, adapter: _OnDevice, slot: int) -> None:
+    def _commit(self, adapter: _OnDevice, adapter_slot: int) -> None:
         layout, buffer, squares = adapter.packed.layout, adapter.packed.buffer, adapter.squares
         if squares is not None:
             if layout.summed_magnitudes:
-                (group,) = {family.site.summed_over for family in layout.families} - {()}
+                (group,) = {family.target.summed_over for family in layout.families} - {()}
                 self._context.communicators[group].all_reduce(squares[: layout.summed_magnitudes])
             layout.magnitudes(buffer).mul_(inverse_norms(squares))
-        self.table.install(slot, adapter.packed, layout.entries(buffer.data_ptr()))
-        adapter.slot, adapter.squares = slot, None
+        self.table.install(adapter_slot, adapter.packed, layout.entries(buffer.data_ptr()))
+        adapter.adapter_slot, adapter.squares = adapter_slot, None
         if self._stream:
             stream = torch.cuda.current_stream()
             for tensor in (buffer,) if squares is None else (buffer, squares):

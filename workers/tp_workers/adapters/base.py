@@ -8,22 +8,22 @@ import torch
 from torch import Tensor
 
 from tp_plugins.adapter_table import ModuleWeights
-from tp_plugins.contract import MatrixProduct
+from tp_plugins.contract import BaseGemm
 from tp_workers.adapters.layout import Family, Packed
-from tp_workers.ir.graph import Shard, Site
+from tp_workers.ir.graph import AdapterTarget, Shard
 from tp_workers.weights.loaders import Stacked
 
 _DENSE_VALUES = 1 << 26  # of a weight at a time
 _VOCABULARY_ROWS = 4096
 
 
-def dense_parts(site: Site, stored: Mapping[str, Tensor], step: int) -> Iterator[tuple[slice, Tensor]]:
-    """The weight that a site's product really uses, `step` rows at a time, each with its place in the site."""
-    assert isinstance(site.product, MatrixProduct)
-    inputs = {role: stored[value] for role, value in site.weights.items()}
-    for start in range(0, len(site.rows), step):
-        stop = min(start + step, len(site.rows))
-        yield slice(start, stop), site.product.dense_rows(inputs, site.first_row + start, site.first_row + stop)
+def dense_parts(target: AdapterTarget, stored: Mapping[str, Tensor], step: int) -> Iterator[tuple[slice, Tensor]]:
+    """The weight that a target's GEMM really uses, `step` rows at a time, each with its place in the target."""
+    assert isinstance(target.gemm, BaseGemm)
+    inputs = {role: stored[value] for role, value in target.weights.items()}
+    for start in range(0, len(target.rows), step):
+        stop = min(start + step, len(target.rows))
+        yield slice(start, stop), target.gemm.dense_rows(inputs, target.first_row + start, target.first_row + stop)
 
 
 def inverse_norms(squares: Tensor) -> Tensor:
@@ -34,18 +34,18 @@ def inverse_norms(squares: Tensor) -> Tensor:
 def bias_places(shard: Shard) -> dict[int, tuple[str, slice]]:
     """For each module that has a bias, the stored value that holds it and its part of that."""
     places = {}
-    for first, site in enumerate(shard.sites):
-        if isinstance(recipe := shard.weights.get(f"{site.name}.bias"), Stacked):
+    for first, target in enumerate(shard.targets):
+        if isinstance(loader := shard.weights.get(f"{target.name}.bias"), Stacked):
             start = 0
-            for number, part in enumerate(recipe.parts, first):  # fused layers share one
-                places[number] = f"{site.name}.bias:{recipe.role}", slice(start, start + part.shape[0])
+            for number, part in enumerate(loader.parts, first):  # fused layers share one
+                places[number] = f"{target.name}.bias:{loader.role}", slice(start, start + part.shape[0])
                 start += part.shape[0]
     return places
 
 
 class Base:
     def __init__(self, shard: Shard, stored: Mapping[str, Tensor]) -> None:
-        self._sites, self._stored, self._biases = shard.sites, stored, bias_places(shard)
+        self._targets, self._stored, self._biases = shard.targets, stored, bias_places(shard)
         self._norms: dict[int, Tensor] = {}  # of each module's rows, which no adapter changes
 
     def turn_biases_into_shifts(self, packed: Packed) -> None:
@@ -64,8 +64,8 @@ class Base:
         squares = torch.zeros_like(packed.layout.magnitudes(packed.buffer))
         for family in packed.layout.families:
             if stack := family.stacks.get("magnitude"):
-                if family.site.kind == "embedding" or family.site is self._sites[-1]:
-                    stack.view(squares)[0] = self._vocabulary_squares(family.site, packed[family.modules[0]])
+                if family.target.kind == "embedding" or family.target is self._targets[-1]:
+                    stack.view(squares)[0] = self._vocabulary_squares(family.target, packed[family.modules[0]])
                 else:
                     stack.view(squares).copy_(self._linear_squares(family, packed.buffer))
         return squares
@@ -74,10 +74,10 @@ class Base:
         """|W_n|^2 + s B_n . (2 W A^T + s B A A^T)_n, which reads W once and never forms B A."""
         a, b = (family.stacks[role].view(buffer) for role in ("a", "b"))
         products = torch.empty(b.shape, dtype=torch.float32, device=b.device)
-        for number, factor, product in zip(family.modules, a.mT, products, strict=True):
+        for number, factor, gemm in zip(family.modules, a.mT, products, strict=True):
             norms = []
-            for part, rows in dense_parts(self._sites[number], self._stored, max(1, _DENSE_VALUES // a.shape[2])):
-                _multiply(rows, factor, product if len(rows) == len(product) else product[part])
+            for part, rows in dense_parts(self._targets[number], self._stored, max(1, _DENSE_VALUES // a.shape[2])):
+                _multiply(rows, factor, gemm if len(rows) == len(gemm) else gemm[part])
                 if number not in self._norms:
                     norms.append(torch.linalg.vector_norm(rows, dim=1, dtype=torch.float32))
             if norms:
@@ -86,22 +86,22 @@ class Base:
         added = torch.baddbmm(products, b, a @ a.mT, beta=2).mul_(b).sum(2)
         return added + torch.stack([self._norms[number] for number in family.modules]).square()
 
-    def _vocabulary_squares(self, site: Site, weights: ModuleWeights) -> Tensor:
+    def _vocabulary_squares(self, target: AdapterTarget, weights: ModuleWeights) -> Tensor:
         """An adapter may replace the weight here, so the sum is formed. An embedding's norm runs over the ids."""
         assert weights.a is not None and weights.b is not None
         a, b = weights.a.float(), weights.b.float() * weights.scale
-        by_id, by_channel = (a.T, b.T) if site.kind == "embedding" else (b, a)
-        whole = self._stored[site.weights["weight"]] if weights.weight is None else weights.weight
+        by_id, by_channel = (a.T, b.T) if target.kind == "embedding" else (b, a)
+        whole = self._stored[target.weights["weight"]] if weights.weight is None else weights.weight
         parts = []
         for start in range(0, len(by_id), _VOCABULARY_ROWS):
             ids = slice(start, min(start + _VOCABULARY_ROWS, len(by_id)))
             rows = torch.addmm(whole[ids].float(), by_id[ids], by_channel)
-            parts.append(rows.square().sum(0 if site.kind == "embedding" else 1))
-        return torch.stack(parts).sum(0) if site.kind == "embedding" else torch.cat(parts)
+            parts.append(rows.square().sum(0 if target.kind == "embedding" else 1))
+        return torch.stack(parts).sum(0) if target.kind == "embedding" else torch.cat(parts)
 
 
 def _multiply(left: Tensor, right: Tensor, out: Tensor) -> None:
-    """A product summed and stored in float32. A GPU does that without a wide copy of the weight."""
+    """A GEMM summed and stored in float32. A GPU does that without a wide copy of the weight."""
     if left.is_cuda and left.dtype == right.dtype != torch.float32:
         torch.mm(left, right, out_dtype=torch.float32, out=out)
     else:

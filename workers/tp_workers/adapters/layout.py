@@ -18,7 +18,7 @@ from torch import Tensor
 
 from tp_plugins import adapter_table
 from tp_plugins.adapter_table import RANK_ALIGNMENT, ModuleWeights
-from tp_workers.ir.graph import Site
+from tp_workers.ir.graph import AdapterTarget
 from tp_workers.protocol.adapter_messages import Contents, ModuleSources
 from tp_workers.weights.sources import Range
 
@@ -53,7 +53,7 @@ class Stack:
 
 @dataclass
 class Family:
-    site: Site  # of the first module
+    target: AdapterTarget  # of the first module
     sources: ModuleSources  # likewise
     modules: list[int] = field(default_factory=list)
     stacks: dict[str, Stack] = field(default_factory=dict)
@@ -65,13 +65,13 @@ class Family:
 
 
 class Layout:
-    def __init__(self, contents: Contents, sites: Sequence[Site], dtype: torch.dtype) -> None:
-        self.contents, self.sites, self.dtype = contents, sites, dtype
+    def __init__(self, contents: Contents, targets: Sequence[AdapterTarget], dtype: torch.dtype) -> None:
+        self.contents, self.targets, self.dtype = contents, targets, dtype
         families: dict[object, Family] = {}
         for number, sources in sorted(contents.modules.items()):
-            site, shapes = sites[number], tuple((role, one.shape) for role, one in sources.tensors.items())
-            key = site.name.rpartition(".")[2], site.rows, site.columns, shapes, sources.scale
-            (families.get(key) or families.setdefault(key, Family(site, sources))).modules.append(number)
+            target, shapes = targets[number], tuple((role, one.shape) for role, one in sources.tensors.items())
+            key = target.name.rpartition(".")[2], target.rows, target.columns, shapes, sources.scale
+            (families.get(key) or families.setdefault(key, Family(target, sources))).modules.append(number)
         self.families = list(families.values())
         self.places = {number: (one, index) for one in self.families for index, number in enumerate(one.modules)}
         for family in self.families:
@@ -99,7 +99,7 @@ class Layout:
 
     @functools.cached_property
     def _relative_entries(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        entries, is_address = np.zeros((2, len(self.sites), adapter_table.FIELDS), np.int64)
+        entries, is_address = np.zeros((2, len(self.targets), adapter_table.FIELDS), np.int64)
         for family in self.families:
             for name, stack in family.pointed_to().items():
                 at = family.modules, adapter_table.ADDRESSES[name]
@@ -110,12 +110,12 @@ class Layout:
         return entries, is_address
 
     def _stacks(self, family: Family) -> Iterator[tuple[str, Stack]]:
-        site, tensors, count = family.site, family.sources.tensors, len(family.modules)
-        rows, columns = site.rows, site.columns or Range(0, site.shape[-1])
-        if (site.kind == "embedding" or site is self.sites[-1]) and rows.stop == site.shape[0]:
+        target, tensors, count = family.target, family.sources.tensors, len(family.modules)
+        rows, columns = target.rows, target.columns or Range(0, target.shape[-1])
+        if (target.kind == "embedding" or target is self.targets[-1]) and rows.stop == target.shape[0]:
             rows = Range(rows.start, self.contents.vocabulary)  # the last rank takes the ids that an adapter adds
         # An embedding is a row layer whose input is one-hot and whose weight is stored transposed.
-        outputs, inputs = (columns, rows) if site.kind == "embedding" else (rows, columns)
+        outputs, inputs = (columns, rows) if target.kind == "embedding" else (rows, columns)
         for role, stored in tensors.items():
             dtype = torch.float32 if role in _FLOAT32_ROLES else self.dtype
             if role in ("a", "b"):
@@ -136,7 +136,7 @@ class Layout:
     def _share_tied_weight(self) -> None:
         first: dict[object, Stack] = {}
         for family in self.families:
-            if "weight" in family.stacks and family.site.kind != "norm":
+            if "weight" in family.stacks and family.target.kind != "norm":
                 family.stacks["weight"] = first.setdefault(family.sources.tensors["weight"], family.stacks["weight"])
 
     def _place(self) -> list[int]:
@@ -145,7 +145,7 @@ class Layout:
         for family in self.families:
             for role, stack in family.stacks.items():
                 if role == "magnitude":
-                    region = _SUMMED if family.site.summed_over else _LOCAL
+                    region = _SUMMED if family.target.summed_over else _LOCAL
                 else:
                     region = _INT32 if role == "token_map" else _FLOAT32 if role in _FLOAT32_ROLES else _MODEL
                 regions[region][id(stack)] = stack
@@ -168,7 +168,7 @@ class Packed(Mapping[int, ModuleWeights]):
         if module not in self._made:
             family, index = self.layout.places[module]
             views = {name: stack.view(self.buffer)[index] for name, stack in family.pointed_to().items()}
-            added_ids = self.layout.contents.vocabulary - self.layout.sites[0].shape[0]
+            added_ids = self.layout.contents.vocabulary - self.layout.targets[0].shape[0]
             self._made[module] = ModuleWeights(scale=family.sources.scale, added_ids=added_ids, **views)
         return self._made[module]
 

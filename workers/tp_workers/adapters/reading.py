@@ -143,7 +143,7 @@ def _check_finite(layout: Layout, buffer: Tensor) -> None:
     for number, (family, index) in layout.places.items():
         for role, stack in family.stacks.items():
             if not stack.view(buffer)[index].isfinite().all():
-                name = layout.sites[number].name
+                name = layout.targets[number].name
                 raise AdapterError(f"the tensor {role!r} of {name} holds NaN or infinity in {name_of(stack.dtype)}")
 
 

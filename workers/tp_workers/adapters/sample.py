@@ -14,12 +14,12 @@ PATH = "/dev/zero"
 def sample_contents(shard: Shard, rank: int) -> Contents:
     """A DoRA on every projection."""
     modules, offset = {}, 0
-    for number, site in enumerate(shard.sites[:-1]):
-        if site.kind == "linear":
-            (outputs, inputs), tensors = site.shape, dict[Role, Stored]()
+    for number, target in enumerate(shard.targets[:-1]):
+        if target.kind == "linear":
+            (outputs, inputs), tensors = target.shape, dict[Role, Stored]()
             shapes: dict[Role, tuple[int, ...]] = {"a": (rank, inputs), "b": (outputs, rank), "magnitude": (outputs,)}
             for role, shape in shapes.items():
                 tensors[role] = Stored(offset, shape, shard.dtype)
                 offset += math.prod(shape) * dtype_of(shard.dtype).itemsize
             modules[number] = ModuleSources(tensors)
-    return Contents(modules, shard.sites[0].shape[0])
+    return Contents(modules, shard.targets[0].shape[0])

@@ -1,4 +1,4 @@
-"""The ways to run a network. A new engine adds one line to `_ENGINES`."""
+"""The ways to run a graph. A new engine adds one line to `_BACKENDS`."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from types import ModuleType
 
 from torch import Tensor
 
-from tp_workers.ir.graph import Network
+from tp_workers.ir.graph import Graph
 from tp_workers.weights.loaders import Context
 
-# Takes a batch and the network's inputs in order, and returns its outputs.
+# Takes a batch and the graph's inputs in order, and returns its outputs.
 Program = Callable[..., tuple[Tensor, ...]]
 
-_ENGINES = {
+_BACKENDS = {
     "cpu": "tp_workers.backends.cpu",
     "cuda": "tp_workers.backends.cuda",
     "tensorrt": "tp_workers.backends.tensorrt",
@@ -23,14 +23,14 @@ _ENGINES = {
 
 def load(engine: str) -> ModuleType:
     """Raises if the engine's libraries are missing."""
-    return importlib.import_module(_ENGINES[engine])
+    return importlib.import_module(_BACKENDS[engine])
 
 
 def builds_ahead(engine: str) -> bool:
-    """Whether it can `adopt` what was built earlier. Such an engine runs only the networks that a shard names."""
+    """Whether it can `adopt` what was built earlier. Such an engine runs only the graphs that a shard names."""
     return hasattr(load(engine), "adopt")
 
 
-def build(engine: str, network: Network, stored: Mapping[str, Tensor], context: Context) -> Program:
+def build(engine: str, graph: Graph, stored: Mapping[str, Tensor], context: Context) -> Program:
     """`stored` holds the weights and caches. A program looks them up when it runs, so a cache may be replaced."""
-    return load(engine).build(network, stored, context)
+    return load(engine).build(graph, stored, context)

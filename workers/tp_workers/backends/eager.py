@@ -1,4 +1,4 @@
-"""Runs a network's nodes in order."""
+"""Runs a graph's nodes in order."""
 
 from __future__ import annotations
 
@@ -7,34 +7,32 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from tp_plugins.batch import Batch
+from tp_plugins.batch import ForwardBatch
 from tp_workers.backends.overlap import Apply, Overlapped, fold
-from tp_workers.ir.graph import AllGather, AllReduce, Network
+from tp_workers.ir.graph import AllGather, AllReduce, Graph
 from tp_workers.weights.loaders import Context
 
 
-class Walk:
+class EagerProgram:
     """A program that hands each plugin to `apply`, which may return scratch memory after the outputs.
 
     Memory is let go one node late, because a kernel may start while the one before it still reads.
     """
 
-    def __init__(self, network: Network, stored: Mapping[str, Tensor], context: Context, apply: Apply) -> None:
-        network = fold(network)
-        self._network, self._stored, self._apply = network, stored, apply
+    def __init__(self, graph: Graph, stored: Mapping[str, Tensor], context: Context, apply: Apply) -> None:
+        graph = fold(graph)
+        self._graph, self._stored, self._apply = graph, stored, apply
         self._communicators = context.communicators
-        last_use = {
-            value: i for i, node in enumerate(network.nodes) for value in (*node.inputs.values(), *node.outputs)
-        }
+        last_use = {value: i for i, node in enumerate(graph.nodes) for value in (*node.inputs.values(), *node.outputs)}
         self._dead: dict[int, list[str]] = defaultdict(list)
-        for node in network.nodes:
-            for value in set(node.outputs) - set(network.outputs):
+        for node in graph.nodes:
+            for value in set(node.outputs) - set(graph.outputs):
                 self._dead[last_use[value] + 1].append(value)
 
-    def __call__(self, batch: Batch, *inputs: Tensor) -> tuple[Tensor, ...]:
-        made = dict(zip(self._network.inputs, inputs, strict=True))
+    def __call__(self, batch: ForwardBatch, *inputs: Tensor) -> tuple[Tensor, ...]:
+        made = dict(zip(self._graph.inputs, inputs, strict=True))
         values = ChainMap(made, self._stored)  # type: ignore[arg-type]
-        for index, node in enumerate(self._network.nodes):
+        for index, node in enumerate(self._graph.nodes):
             op, tensors = node.op, {role: values[value] for role, value in node.inputs.items()}
             results: tuple[Tensor, ...]
             if isinstance(op, AllReduce | AllGather):
@@ -46,7 +44,7 @@ class Walk:
             made.update(zip(node.outputs, results, strict=False))
             for value in self._dead.get(index, ()):
                 del made[value]
-        return tuple(made[value] for value in self._network.outputs)
+        return tuple(made[value] for value in self._graph.outputs)
 
     def _exchange(self, op: AllReduce | AllGather, x: Tensor, shape_only: bool) -> Tensor:
         communicator = self._communicators[op.group]

@@ -1,4 +1,4 @@
-"""A row layer in chunks of tokens, so that one chunk's all-reduce runs on a second stream beside the next's product."""
+"""A row layer in chunks of tokens, so that one chunk's all-reduce runs on a second stream beside the next's GEMM."""
 
 from __future__ import annotations
 
@@ -12,30 +12,30 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from tp_plugins.batch import Batch, Sequences
-from tp_plugins.contract import MatrixProduct, Plugin, Tensors
+from tp_plugins.batch import ForwardBatch, Sequences
+from tp_plugins.contract import BaseGemm, Plugin, Tensors
 from tp_plugins.dora import Dora
 from tp_plugins.epilogue import Epilogue
 from tp_plugins.errors import ConfigError
 from tp_plugins.lora import Lora
 from tp_workers.distributed import Communicator, Group
-from tp_workers.ir.graph import AllReduce, Network, Node
+from tp_workers.ir.graph import AllReduce, Graph, Node
 
 _CHUNKS = 4
 _FEWEST_TOKENS = 128  # in a chunk, since each reads the weight again
 _PER_TOKEN = ("x", "act_scales")
 
-Apply = Callable[[Plugin, Batch, Tensors], tuple[Tensor, ...]]
+Apply = Callable[[Plugin, ForwardBatch, Tensors], tuple[Tensor, ...]]
 
 
 @dataclass(frozen=True)
 class Overlapped:
-    """A product, its adapters and the all-reduce. Its inputs' roles are the names of the values that `nodes` read."""
+    """A GEMM, its adapters and the all-reduce. Its inputs' roles are the names of the values that `nodes` read."""
 
     nodes: tuple[Node, ...]
     group: Group
 
-    def __call__(self, apply: Apply, communicator: Communicator, batch: Batch, inputs: Tensors) -> Tensor:
+    def __call__(self, apply: Apply, communicator: Communicator, batch: ForwardBatch, inputs: Tensors) -> Tensor:
         tokens = len(inputs[self.nodes[0].inputs["x"]])
         size = -(-tokens // (16 * max(1, min(_CHUNKS, tokens // _FEWEST_TOKENS)))) * 16
         if size >= tokens:
@@ -54,7 +54,7 @@ class Overlapped:
             torch.cuda.current_stream().wait_stream(_second_stream(result.device))
         return result
 
-    def _run(self, apply: Apply, batch: Batch, inputs: Tensors, rows: slice) -> Tensor:
+    def _run(self, apply: Apply, batch: ForwardBatch, inputs: Tensors, rows: slice) -> Tensor:
         made: dict[str, Tensor] = {}
         for node in self.nodes:
             tensors = {
@@ -66,24 +66,24 @@ class Overlapped:
         return y
 
 
-def fold(network: Network) -> Network:
-    """The network with each overlapped all-reduce and the layer before it as one node."""
+def fold(graph: Graph) -> Graph:
+    """The graph with each overlapped all-reduce and the layer before it as one node."""
     nodes: list[Node] = []
-    for node in network.nodes:
+    for node in graph.nodes:
         if isinstance(node.op, AllReduce) and node.op.overlapped:
             layer = [nodes.pop()]
             while isinstance(layer[0].op, Lora | Dora | Epilogue):
                 layer.insert(0, nodes.pop())
-            if not isinstance(layer[0].op, MatrixProduct):
+            if not isinstance(layer[0].op, BaseGemm):
                 raise ConfigError("the overlapped FP8 route cannot run inside a TensorRT plan; use the cuda engine")
             made = {value for one in layer for value in one.outputs}
             inputs = {value: value for one in layer for value in one.inputs.values() if value not in made}
             node = Node(Overlapped(tuple(layer), node.op.group), inputs, node.outputs)  # type: ignore[arg-type]
         nodes.append(node)
-    return replace(network, nodes=tuple(nodes))
+    return replace(graph, nodes=tuple(nodes))
 
 
-def _cut(batch: Batch, rows: slice) -> Batch:
+def _cut(batch: ForwardBatch, rows: slice) -> ForwardBatch:
     """The batch as a linear layer sees some of its rows. The lists are cut on the device, where a graph replays it."""
     counts = [
         max(0, min(span.rows.stop, rows.stop) - max(span.rows.start, rows.start)) for span in batch.sequences.spans()
@@ -96,11 +96,13 @@ def _cut(batch: Batch, rows: slice) -> Batch:
         items[:, 1] -= items[:, 0]
     return dataclasses.replace(
         batch,
-        sequences=Sequences(whole.tokens[rows], counts, whole.starts, whole.slots, whole.blocks),
+        sequences=Sequences(
+            whole.tokens[rows], counts, whole.num_computed_tokens, whole.adapter_slots, whole.block_tables
+        ),
         launcher=dataclasses.replace(batch.launcher, pdl=False),  # a chunk of padding has no block that would wait
         tiles=tiles,
         shrinks=shrinks,
-        slots=batch.slots[rows],
+        adapter_slots=batch.adapter_slots[rows],
     )
 
 

@@ -12,8 +12,8 @@ from torch.nn import functional
 Group = tuple[int, ...]
 
 
-class Board(Protocol):
-    """Where ranks leave notes for each other while they connect. The coordinator carries them."""
+class Store(Protocol):
+    """Where ranks leave notes for each other while they connect. The engine core carries them."""
 
     def post(self, key: str, value: bytes) -> None: ...
 
@@ -41,14 +41,14 @@ class Communicator:
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
 
 
-def connect(group: Group, rank: int, device: torch.device, board: Board) -> Communicator:
+def connect(group: Group, rank: int, device: torch.device, store: Store) -> Communicator:
     """Called by every member: NCCL between GPUs and Gloo between CPUs."""
     if len(group) == 1:
         return Communicator()
     if device.type == "cuda":
         from tp_workers.distributed.nccl import Nccl
 
-        return Nccl(group, rank, board)
+        return Nccl(group, rank, store)
     from tp_workers.distributed.gloo import Gloo
 
-    return Gloo(group, rank, board)
+    return Gloo(group, rank, store)

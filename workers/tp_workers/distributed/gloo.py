@@ -7,23 +7,23 @@ from datetime import timedelta
 import torch
 from torch import Tensor, distributed
 
-from tp_workers.distributed import Board, Communicator, Group
+from tp_workers.distributed import Communicator, Group, Store
 
-_NEVER = timedelta(days=1)  # the coordinator's watchdog decides when a rank has hung
+_NEVER = timedelta(days=1)  # the engine core's watchdog decides when a rank has hung
 
 
-class _BoardStore(distributed.Store):
+class _TorchStore(distributed.Store):
     """Gloo's rendezvous. PyTorch's own TCP store would listen on every interface and ask DNS about its clients."""
 
-    def __init__(self, board: Board, prefix: str) -> None:
+    def __init__(self, store: Store, prefix: str) -> None:
         super().__init__()
-        self._board, self._prefix = board, prefix
+        self._store, self._prefix = store, prefix
 
     def set(self, key: str, value: bytes) -> None:  # type: ignore[override]
-        self._board.post(self._prefix + key, bytes(value))
+        self._store.post(self._prefix + key, bytes(value))
 
     def get(self, key: str) -> bytes:
-        return self._board.wait_for(self._prefix + key)
+        return self._store.wait_for(self._prefix + key)
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:  # type: ignore[override]
         for key in keys:
@@ -31,9 +31,9 @@ class _BoardStore(distributed.Store):
 
 
 class Gloo(Communicator):
-    def __init__(self, group: Group, rank: int, board: Board) -> None:
+    def __init__(self, group: Group, rank: int, store: Store) -> None:
         self.size = len(group)
-        self._store = _BoardStore(board, f"gloo {group} ")
+        self._store = _TorchStore(store, f"gloo {group} ")
         self._group = distributed.ProcessGroupGloo(self._store, group.index(rank), self.size, _NEVER)
 
     def all_reduce(self, tensor: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from mpi4py import MPI
 from torch import Tensor
 
 from tp_plugins.tensors import bytes_of
-from tp_workers.distributed import Board, Communicator, Group
+from tp_workers.distributed import Communicator, Group, Store
 
 
 class Mpi(Communicator):
@@ -42,8 +42,8 @@ class Broadcast:
         return bytes(value)
 
 
-def connect(world: MPI.Intracomm, group: Group, rank: int, device: torch.device, board: Board) -> Communicator:
-    """Called by every member. MPI takes the place of the coordinator's board."""
+def connect(world: MPI.Intracomm, group: Group, rank: int, device: torch.device, store: Store) -> Communicator:
+    """Called by every member. MPI takes the place of the engine core's board."""
     if len(group) == 1:
         return Communicator()
     members = world.Create_group(world.group.Incl(group))

@@ -6,7 +6,7 @@ import torch
 from cupy.cuda import nccl
 from torch import Tensor
 
-from tp_workers.distributed import Board, Communicator, Group
+from tp_workers.distributed import Communicator, Group, Store
 
 _TYPES = {
     torch.bfloat16: nccl.NCCL_BFLOAT16,
@@ -18,12 +18,12 @@ _TYPES = {
 
 
 class Nccl(Communicator):
-    def __init__(self, group: Group, rank: int, board: Board) -> None:
+    def __init__(self, group: Group, rank: int, store: Store) -> None:
         self.size = len(group)
         key = f"nccl {group}"
         if rank == group[0]:
-            board.post(key, nccl.get_unique_id())
-        self._nccl = nccl.NcclCommunicator(self.size, board.wait_for(key), group.index(rank))
+            store.post(key, nccl.get_unique_id())
+        self._nccl = nccl.NcclCommunicator(self.size, store.wait_for(key), group.index(rank))
         self.all_gather(self.all_reduce(torch.zeros(1, device="cuda")))  # NCCL connects at first use
 
     def all_reduce(self, tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Rewrites a network for the GPU: each product is followed by one epilogue in place of a chain of small nodes."""
+"""Rewrites a graph for the GPU: each GEMM is followed by one epilogue in place of a chain of small nodes."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from tp_plugins.activation import SiluMul
 from tp_plugins.bias import Bias
-from tp_plugins.contract import MatrixProduct
+from tp_plugins.contract import BaseGemm
 from tp_plugins.dora import Dora
 from tp_plugins.epilogue import Epilogue
 from tp_plugins.lora import Lora
@@ -18,7 +18,7 @@ from tp_plugins.qserve_gemm import QServeGemm
 from tp_plugins.qserve_gemm.adapted import AdaptedQServeGemm
 from tp_plugins.quantize import Quantize
 from tp_plugins.rope import Rope
-from tp_workers.ir.graph import Network, Node
+from tp_workers.ir.graph import Graph, Node
 
 # A rule gets two neighbours, of which the second alone reads the first's output. It returns what replaces them.
 Rule = Callable[[Node, Node], list[Node] | None]
@@ -29,7 +29,7 @@ def _merged(op: Epilogue, first: Node, second: Node) -> list[Node]:
 
 
 def _take_partials(first: Node, second: Node) -> list[Node] | None:
-    if isinstance(first.op, MatrixProduct) and isinstance(second.op, Epilogue) and second.inputs["y"] in first.outputs:
+    if isinstance(first.op, BaseGemm) and isinstance(second.op, Epilogue) and second.inputs["y"] in first.outputs:
         return [replace(first, op=replace(first.op, partials=True)), second]
     return None
 
@@ -90,11 +90,11 @@ RULES: tuple[Rule, ...] = (
 )
 
 
-def fuse(network: Network) -> Network:
-    readers = Counter(value for node in network.nodes for value in node.inputs.values())
-    readers.update(network.outputs)
+def fuse(graph: Graph) -> Graph:
+    readers = Counter(value for node in graph.nodes for value in node.inputs.values())
+    readers.update(graph.outputs)
     nodes: list[Node] = []
-    for node in network.nodes:
+    for node in graph.nodes:
         if isinstance(node.op, Lora):
             node = replace(node, op=Epilogue(node.op.module, node.op.widths, dora=False))
         nodes.append(node)
@@ -102,17 +102,17 @@ def fuse(network: Network) -> Network:
             nodes[-2:] = next(filter(None, (rule(*nodes[-2:]) for rule in RULES)), nodes[-2:])
         if len(nodes) > 1:  # this rule keeps the first node's outputs, so they may have other readers
             nodes[-2:] = _quantize_in_norm(nodes[-2], nodes[-1]) or nodes[-2:]
-    return replace(network, nodes=tuple(_join_w4a8_layers(nodes)))
+    return replace(graph, nodes=tuple(_join_w4a8_layers(nodes)))
 
 
 def _join_w4a8_layers(nodes: list[Node]) -> list[Node]:
-    """This comes last, since it needs finished epilogues. `partials` says that only the next node reads a product."""
+    """This comes last, since it needs finished epilogues. `partials` says that only the next node reads a GEMM."""
     joined: list[Node] = []
     for node in nodes:
-        if joined and isinstance(product := joined[-1].op, QServeGemm) and product.partials:
+        if joined and isinstance(gemm := joined[-1].op, QServeGemm) and gemm.partials:
             assert isinstance(node.op, Epilogue)
             operands = {"codes" if role == "x" else role: value for role, value in joined.pop().inputs.items()}
             others = {role: value for role, value in node.inputs.items() if role != "y"}
-            node = Node(AdaptedQServeGemm(product, node.op), operands | others, node.outputs)
+            node = Node(AdaptedQServeGemm(gemm, node.op), operands | others, node.outputs)
         joined.append(node)
     return joined

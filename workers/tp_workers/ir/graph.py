@@ -10,7 +10,7 @@ from tp_plugins.dora import Dora
 from tp_plugins.lora import Lora
 from tp_plugins.registry import AnyPlugin
 from tp_workers.distributed import Group
-from tp_workers.weights.loaders import AnyRecipe
+from tp_workers.weights.loaders import AnyWeightLoader
 from tp_workers.weights.sources import Range
 
 
@@ -34,7 +34,7 @@ class Node(msgspec.Struct, frozen=True):
     outputs: tuple[str, ...]
 
 
-class Network(msgspec.Struct, frozen=True):
+class Graph(msgspec.Struct, frozen=True):
     """Nodes in running order. A value that no node makes is one of `inputs`, a weight or a cache."""
 
     inputs: tuple[str, ...]
@@ -42,19 +42,19 @@ class Network(msgspec.Struct, frozen=True):
     outputs: tuple[str, ...]
 
 
-def without_adapters(network: Network) -> Network:
+def without_adapters(graph: Graph) -> Graph:
     nodes, same_as = [], dict[str, str]()
-    for node in network.nodes:
+    for node in graph.nodes:
         inputs = {role: same_as.get(value, value) for role, value in node.inputs.items()}
         if isinstance(node.op, Lora | Dora):
             same_as[node.outputs[0]] = inputs["y"]
         else:
             nodes.append(msgspec.structs.replace(node, inputs=inputs))
-    return Network(network.inputs, tuple(nodes), tuple(same_as.get(value, value) for value in network.outputs))
+    return Graph(graph.inputs, tuple(nodes), tuple(same_as.get(value, value) for value in graph.outputs))
 
 
-class Site(msgspec.Struct, frozen=True):
-    """A module that adapters may change. Its index among the shard's sites is its number in the adapter table."""
+class AdapterTarget(msgspec.Struct, frozen=True):
+    """A module that adapters may change. Its index among the shard's targets is its number in the adapter table."""
 
     name: str
     kind: Literal["linear", "norm", "embedding"]
@@ -62,12 +62,12 @@ class Site(msgspec.Struct, frozen=True):
     rows: Range  # the part that this rank holds
     columns: Range | None = None
     summed_over: Group = ()  # the ranks whose outputs add up, for a row layer
-    product: AnyPlugin | None = None  # with `weights` and `first_row`, where DoRA finds the rows
+    gemm: AnyPlugin | None = None  # with `weights` and `first_row`, where DoRA finds the rows
     weights: dict[str, str] = {}
     first_row: int = 0
 
 
-class Cache(msgspec.Struct, frozen=True):
+class KVCacheSpec(msgspec.Struct, frozen=True):
     """The shape of each key or value cache."""
 
     names: tuple[str, ...]
@@ -77,15 +77,15 @@ class Cache(msgspec.Struct, frozen=True):
 
 
 class Shard(msgspec.Struct, frozen=True):
-    """Networks and what they share. Recipe `name` makes the value `name:role` for each of its roles."""
+    """Graphs and what they share. Loader `name` makes the value `name:role` for each of its roles."""
 
     dtype: str
-    networks: dict[str, Network]
-    weights: dict[str, AnyRecipe]
-    sites: tuple[Site, ...]
+    graphs: dict[str, Graph]
+    weights: dict[str, AnyWeightLoader]
+    targets: tuple[AdapterTarget, ...]
     groups: tuple[Group, ...]  # that this rank belongs to, in an order that all members share
-    cache: Cache | None = None
+    cache: KVCacheSpec | None = None
 
     @property
     def weight_bytes(self) -> int:
-        return sum(spec.nbytes for recipe in self.weights.values() for spec in recipe.specs().values())
+        return sum(spec.nbytes for loader in self.weights.values() for spec in loader.specs().values())

@@ -22,7 +22,7 @@ class Stored(msgspec.Struct, frozen=True, array_like=True):
 
 
 class ModuleSources(msgspec.Struct, frozen=True, array_like=True):
-    """What an adapter holds for one module, whole. Each rank cuts it by its site."""
+    """What an adapter holds for one module, whole. Each rank cuts it by its target."""
 
     tensors: dict[Role, Stored]
     scale: float = 1.0
@@ -55,7 +55,7 @@ class Commit(Message, frozen=True):
     """Point a slot at an adapter that every rank has staged."""
 
     version: int
-    slot: int
+    adapter_slot: int
 
 
 class Drop(Message, frozen=True):

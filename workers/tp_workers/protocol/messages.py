@@ -1,4 +1,4 @@
-"""What the coordinator and the ranks say to each other. Each rank obeys its commands in order."""
+"""What the engine core and the ranks say to each other. Each rank runs its commands in order."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from tp_workers.weights.sources import Range
 ROWS = 256  # that the LM head takes at a time, which bounds the memory of the logits
 
 
-class Note(Message, frozen=True):
+class StoreEntry(Message, frozen=True):
     """Sent by one rank while the ranks connect, and passed on to all: the NCCL id, or Gloo's addresses."""
 
     key: str
@@ -43,35 +43,35 @@ class Prebuilt(msgspec.Struct, frozen=True):
     plans: dict[str, bytes]  # by key
 
 
-class Build(Message, frozen=True):
-    """Connect, load the weights and measure the room that is left. The reply is `Built`."""
+class LoadModel(Message, frozen=True):
+    """Connect, load the weights and measure the room that is left. The reply is `ModelLoaded`."""
 
     shard: Shard
     engine: str
     limits: Limits
     vocabulary: tuple[Range, ...]  # each rank's ids
-    slots: int
+    max_loras: int
     max_lora_rank: int
     adapter_bytes: int  # to keep free for adapters
     memory_share: float  # of the device, for everything that this rank holds
     prebuilt: Prebuilt | None = None
 
 
-class Allocate(Message, frozen=True):
-    """Make the KV cache and capture the graphs. The reply is `Ready`."""
+class InitializeCache(Message, frozen=True):
+    """Make the KV cache and capture the graphs. The reply is `CacheInitialized`."""
 
     blocks: int
 
 
 class Penalties(msgspec.Struct, frozen=True):
     tokens: list[int]  # the whole sequence; the last may be negative, as in `Sequences`
-    prompt_length: int
+    num_prompt_tokens: int
     presence: float
     frequency: float
     repetition: float
 
 
-class Choice(msgspec.Struct, frozen=True, omit_defaults=True):
+class SamplingMetadata(msgspec.Struct, frozen=True, omit_defaults=True):
     """How to choose one row's token, where that is not simply the likeliest."""
 
     temperature: float = 0.0
@@ -79,24 +79,24 @@ class Choice(msgspec.Struct, frozen=True, omit_defaults=True):
     top_p: float = 1.0
     noise: float = 0.0  # uniform in [0, 1)
     forced: int = -1  # a token of the prompt, to be scored
-    alternatives: int = 0
+    top_logprobs: int = 0
     bias: dict[int, float] = {}
     penalties: Penalties | None = None
 
 
-class Step(Message, frozen=True):
-    """Run a batch and choose a token after some of its rows. Rank 0 replies with `Sampled`."""
+class SchedulerOutput(Message, frozen=True):
+    """Run a batch and choose a token after some of its rows. Rank 0 replies with `ModelRunnerOutput`."""
 
     sequences: Sequences
-    rows: list[int]  # those that generate come before those that score
-    choices: dict[int, Choice] = {}  # by index in `rows`
+    logits_indices: list[int]  # those that generate come before those that score
+    sampling_metadata: dict[int, SamplingMetadata] = {}  # by index in `logits_indices`
 
 
 class Stop(Message, frozen=True):
     pass
 
 
-class Hello(Message, frozen=True):
+class Handshake(Message, frozen=True):
     node: str
     pid: int
     device: str
@@ -106,13 +106,13 @@ class Progress(Message, frozen=True):
     loaded: int  # bytes of weights, since the last such message
 
 
-class Notice(Message, frozen=True):
+class LogMessage(Message, frozen=True):
     """Something for the driver to log."""
 
     text: str
 
 
-class Built(Message, frozen=True):
+class ModelLoaded(Message, frozen=True):
     blocks: int  # that fit
 
 
@@ -124,16 +124,16 @@ class Memory(msgspec.Struct, frozen=True):
     total: int
 
 
-class Ready(Message, frozen=True):
+class CacheInitialized(Message, frozen=True):
     memory: Memory
 
 
-class Sampled(Message, frozen=True):
-    """A token for each of the step's `rows`. Log-probabilities are the model's own, before temperature or bias."""
+class ModelRunnerOutput(Message, frozen=True):
+    """A token for each of `logits_indices`. Log-probabilities are the model's own, before temperature or bias."""
 
     tokens: list[int]
     logprobs: list[float]
-    alternatives: dict[int, dict[int, float]] = {}
+    top_logprobs: dict[int, dict[int, float]] = {}
 
 
 class Failed(Message, frozen=True):
@@ -143,5 +143,16 @@ class Failed(Message, frozen=True):
     text: str
 
 
-Command = Note | Build | Allocate | Step | Stop | AdapterCommand | ToolkitCommand
-Reply = Note | Hello | Progress | Notice | Built | Ready | Sampled | Failed | AdapterReply | Done
+Command = StoreEntry | LoadModel | InitializeCache | SchedulerOutput | Stop | AdapterCommand | ToolkitCommand
+Reply = (
+    StoreEntry
+    | Handshake
+    | Progress
+    | LogMessage
+    | ModelLoaded
+    | CacheInitialized
+    | ModelRunnerOutput
+    | Failed
+    | AdapterReply
+    | Done
+)

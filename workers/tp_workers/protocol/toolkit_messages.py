@@ -5,9 +5,9 @@ from __future__ import annotations
 import msgspec
 
 from tp_workers.distributed import Group
-from tp_workers.ir.graph import Network, Site
+from tp_workers.ir.graph import AdapterTarget, Graph
 from tp_workers.protocol import Message
-from tp_workers.weights.loaders import AnyRecipe
+from tp_workers.weights.loaders import AnyWeightLoader
 from tp_workers.weights.sources import InlineTensor
 
 
@@ -15,14 +15,14 @@ class Needs(msgspec.Struct, frozen=True):
     """The rank connects and loads those that are new to it, in this order, which all ranks share."""
 
     groups: tuple[Group, ...] = ()
-    weights: dict[str, AnyRecipe] = {}
+    weights: dict[str, AnyWeightLoader] = {}
 
 
 class Gain(msgspec.Struct, frozen=True):
     """Make DoRA's magnitude / norm(W + B A) at `pointer`, from the weight that the rank holds. All are float32."""
 
     pointer: int
-    site: Site
+    target: AdapterTarget
     a: InlineTensor
     b: InlineTensor
     magnitude: InlineTensor
@@ -50,9 +50,9 @@ class Entry(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Stage(msgspec.Struct, frozen=True):
-    """A network whose activations all have the same requests' tokens as their rows."""
+    """A graph whose activations all have the same requests' tokens as their rows."""
 
-    network: Network
+    graph: Graph
     counts: list[int]  # each request's tokens
     entries: dict[int, list[Entry]]  # by module, one for each request
     max_rank: int

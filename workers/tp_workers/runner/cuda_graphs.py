@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tp_plugins.batch import Sequences
 from tp_plugins.launcher import Launcher
-from tp_plugins.metadata import Capacity, Limits, Planner
+from tp_plugins.metadata import Capacity, Limits, MetadataBuilder
 from tp_workers.backends import Program
 
 # Past the last size, a step's kernels take longer than launching them does.
@@ -21,22 +21,22 @@ _MIXED_SIZES = (16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 896, 1024, 1280, 
 _ONE_TOKEN = Sequences([0], [1], [0], [0], [[0]])
 
 
-def decode_capacities(planner: Planner, limits: Limits) -> list[Capacity]:
+def decode_capacities(metadata_builder: MetadataBuilder, limits: Limits) -> list[Capacity]:
     sizes = sorted({min(size, limits.sequences) for size in _DECODE_SIZES})
-    return [planner.capacity(size, prefill=False) for size in sizes]
+    return [metadata_builder.capacity(size, prefill=False) for size in sizes]
 
 
-class Graphs:
+class CudaGraphRunner:
     """Runs a program that takes the batch's tokens and gives one output. The output lasts until the next run."""
 
-    def __init__(self, program: Program, planner: Planner, limits: Limits) -> None:
-        self._program, self._planner = program, planner
+    def __init__(self, program: Program, metadata_builder: MetadataBuilder, limits: Limits) -> None:
+        self._program, self._metadata_builder = program, metadata_builder
         mixed = sorted({min(size, limits.tokens) for size in _MIXED_SIZES})
         self._capacities = {
-            False: decode_capacities(planner, limits),
-            True: [planner.capacity(size, prefill=True) for size in mixed],
+            False: decode_capacities(metadata_builder, limits),
+            True: [metadata_builder.capacity(size, prefill=True) for size in mixed],
         }
-        self._largest = planner.capacity(limits.tokens, prefill=True)
+        self._largest = metadata_builder.capacity(limits.tokens, prefill=True)
         self._graphs: dict[tuple[Capacity, bool], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
 
     def compile(self, compiler: Launcher, for_long_steps: Sequence[Program]) -> Tensor:
@@ -44,13 +44,15 @@ class Graphs:
         runs = [(self._program, capacity) for capacity in (*self._capacities[False], *self._capacities[True])]
         runs += [(program, self._largest) for program in (*for_long_steps, self._program)]
         for (program, capacity), general in itertools.product(runs, (False, True)):
-            batch = dataclasses.replace(self._planner.plan(_ONE_TOKEN, capacity), general=general, launcher=compiler)
+            batch = dataclasses.replace(
+                self._metadata_builder.build(_ONE_TOKEN, capacity), general=general, launcher=compiler
+            )
             output = program(batch, batch.tokens)[0]
         return output
 
     def run_largest(self) -> Tensor:
         """A batch that needs as much memory as any. Like `capture`, it writes to block 0 of the cache."""
-        batch = dataclasses.replace(self._planner.plan(_ONE_TOKEN, self._largest), general=True)
+        batch = dataclasses.replace(self._metadata_builder.build(_ONE_TOKEN, self._largest), general=True)
         return self._program(batch, batch.tokens)[0]
 
     def capture(self) -> None:
@@ -58,7 +60,7 @@ class Graphs:
         pool = torch.cuda.graph_pool_handle()
         capacities = sorted({*self._capacities[False], *self._capacities[True]}, key=dataclasses.astuple, reverse=True)
         for capacity, general in itertools.product(capacities, (True, False)):
-            batch = dataclasses.replace(self._planner.plan(_ONE_TOKEN, capacity), general=general)
+            batch = dataclasses.replace(self._metadata_builder.build(_ONE_TOKEN, capacity), general=general)
             graph = torch.cuda.CUDAGraph()
             graph.capture_begin(pool, capture_error_mode="thread_local")
             (output,) = self._program(batch, batch.tokens)
@@ -68,11 +70,11 @@ class Graphs:
     def replay(self, sequences: Sequences) -> Tensor | None:
         """The program's output, or None for a batch that is larger than any graph."""
         tokens = len(sequences.tokens)
-        capacities = self._capacities[tokens > len(sequences.counts)]
+        capacities = self._capacities[tokens > len(sequences.query_lens)]
         index = bisect.bisect_left(capacities, tokens, key=lambda capacity: capacity.tokens)
         if index == len(capacities):
             return None
-        batch = self._planner.plan(sequences, capacities[index])
+        batch = self._metadata_builder.build(sequences, capacities[index])
         graph, output = self._graphs[capacities[index], batch.general]
         graph.replay()
         return output

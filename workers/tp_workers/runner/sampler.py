@@ -10,13 +10,13 @@ from torch import Tensor
 
 from tp_plugins.contract import Tensors
 from tp_plugins.tensors import to_device
-from tp_workers.protocol.messages import Choice
+from tp_workers.protocol.messages import SamplingMetadata
 
 
 def choose(
-    logits: Tensor, choices: Sequence[Choice], previous: Tensor, draw: Callable[[Tensors], tuple[Tensor, ...]]
+    logits: Tensor, choices: Sequence[SamplingMetadata], previous: Tensor, draw: Callable[[Tensors], tuple[Tensor, ...]]
 ) -> Tensor:
-    """An id for each row of float32 `logits`. `draw` runs the plugin `Draw`."""
+    """An id for each row of float32 `logits`. `draw` runs the plugin `TopKTopPSample`."""
     device, width = logits.device, logits.shape[1]
     logits = _penalised(_biased(logits, choices), choices, previous)
     if any(choice.temperature for choice in choices):
@@ -30,13 +30,13 @@ def choose(
     return ids
 
 
-def _settings(choice: Choice, width: int) -> tuple[float, ...]:
+def _settings(choice: SamplingMetadata, width: int) -> tuple[float, ...]:
     if not choice.temperature:
         return 1, 1, 1, 0
     return max(choice.temperature, 1e-6), min(choice.top_k or width, width), choice.top_p, choice.noise
 
 
-def _biased(logits: Tensor, choices: Sequence[Choice]) -> Tensor:
+def _biased(logits: Tensor, choices: Sequence[SamplingMetadata]) -> Tensor:
     entries = [(row, *entry) for row, choice in enumerate(choices) for entry in choice.bias.items()]
     if not entries:
         return logits
@@ -44,13 +44,13 @@ def _biased(logits: Tensor, choices: Sequence[Choice]) -> Tensor:
     return logits.index_put((rows.long(), ids.long()), values.float(), accumulate=True)
 
 
-def _penalised(logits: Tensor, choices: Sequence[Choice], previous: Tensor) -> Tensor:
+def _penalised(logits: Tensor, choices: Sequence[SamplingMetadata], previous: Tensor) -> Tensor:
     penalised = {row: choice.penalties for row, choice in enumerate(choices) if choice.penalties}
     if not penalised:
         return logits
     device, each = logits.device, list(penalised.values())
     history = [
-        np.stack([np.full(len(one.tokens), index), one.tokens, np.arange(len(one.tokens)) >= one.prompt_length])
+        np.stack([np.full(len(one.tokens), index), one.tokens, np.arange(len(one.tokens)) >= one.num_prompt_tokens])
         for index, one in enumerate(each)
     ]
     index, ids, generated = to_device(np.concatenate(history, axis=1), torch.int64, device)

@@ -19,7 +19,7 @@ _DIGEST = re.compile("[0-9a-f]{64}")
 Reply = bytes | memoryview
 
 
-class Question(msgspec.Struct, frozen=True):
+class FileRequest(msgspec.Struct, frozen=True):
     """Asks for up to `count` bytes of a file or, with no count, for its fingerprint."""
 
     path: str
@@ -27,7 +27,7 @@ class Question(msgspec.Struct, frozen=True):
     count: int | None = None
 
 
-def answer(question: Question) -> bytes:
+def answer(question: FileRequest) -> bytes:
     """Runs in the driver. The answer is empty if the file cannot be read."""
     try:
         if question.count is None:
@@ -44,17 +44,17 @@ def answer(question: Question) -> bytes:
 class DriverFiles(Files):
     """Reads a file here if it is the one that the driver has, and otherwise fetches just the ranges that are wanted."""
 
-    def __init__(self, ask: Callable[[Question], Reply]) -> None:
+    def __init__(self, ask: Callable[[FileRequest], Reply]) -> None:
         self._ask = ask
         self._is_here = functools.lru_cache(4096)(self._compare)
-        self._block = functools.lru_cache(4)(lambda path, index: bytes(ask(Question(path, index * _BLOCK, _BLOCK))))
+        self._block = functools.lru_cache(4)(lambda path, index: bytes(ask(FileRequest(path, index * _BLOCK, _BLOCK))))
 
     def read_into(self, path: str, offset: int, target: memoryview) -> None:
         if self._is_here(path):
             return super().read_into(path, offset, target)
         while len(target):
             if len(target) >= _BLOCK:
-                data = memoryview(self._ask(Question(path, offset, min(len(target), _LARGEST_READ))))
+                data = memoryview(self._ask(FileRequest(path, offset, min(len(target), _LARGEST_READ))))
             else:
                 data = memoryview(self._block(path, offset // _BLOCK))[offset % _BLOCK :][: len(target)]
             if not len(data):
@@ -63,5 +63,5 @@ class DriverFiles(Files):
             target, offset = target[len(data) :], offset + len(data)
 
     def _compare(self, path: str) -> bool:
-        here = answer(Question(path))
-        return bool(here) and os.access(path, os.R_OK) and here == self._ask(Question(path))
+        here = answer(FileRequest(path))
+        return bool(here) and os.access(path, os.R_OK) and here == self._ask(FileRequest(path))

@@ -1,4 +1,4 @@
-"""How a rank makes its weights from sources. A new stored format adds a recipe to `AnyRecipe`."""
+"""How a rank makes its weights from sources. A new stored format adds a loader to `AnyWeightLoader`."""
 
 from __future__ import annotations
 
@@ -30,8 +30,8 @@ class Context:
     communicators: Mapping[Group, Communicator]
 
 
-class Recipe(msgspec.Struct, frozen=True, tag=True):
-    """Makes tensors, by role. Every rank loads its recipes in the same order, so one may run a collective."""
+class WeightLoader(msgspec.Struct, frozen=True, tag=True):
+    """Makes tensors, by role. Every rank loads its loaders in the same order, so one may run a collective."""
 
     def specs(self) -> dict[str, TensorSpec]:
         raise NotImplementedError
@@ -40,7 +40,7 @@ class Recipe(msgspec.Struct, frozen=True, tag=True):
         raise NotImplementedError
 
 
-class Stacked(Recipe, frozen=True):
+class Stacked(WeightLoader, frozen=True):
     """Slices, one below the other."""
 
     parts: tuple[Slice, ...]
@@ -58,7 +58,7 @@ class Stacked(Recipe, frozen=True):
         return {self.role: whole}
 
 
-class Angles(Recipe, frozen=True):
+class Angles(WeightLoader, frozen=True):
     """The cosines and sines of position times frequency, with the product rounded to float32 as transformers does."""
 
     frequencies: tuple[float, ...]
@@ -73,7 +73,7 @@ class Angles(Recipe, frozen=True):
         return {"angles": torch.cat([angles.cos(), angles.sin()], dim=1)}
 
 
-class _Quantized(Recipe, frozen=True):
+class _Quantized(WeightLoader, frozen=True):
     """Some `columns` of quantised matrices, stored from column `offset` of rows that are padded to whole groups."""
 
     columns: Range
@@ -115,7 +115,7 @@ class Fp8Weights(_Quantized, frozen=True):
         return made
 
 
-class InputScale(Recipe, frozen=True):
+class InputScale(WeightLoader, frozen=True):
     """The static scale of an input: the largest of those of the layers that share it."""
 
     parts: tuple[Named, ...]
@@ -154,7 +154,7 @@ class QServeWeights(_Quantized, frozen=True):
         return made
 
 
-AnyRecipe = (
+AnyWeightLoader = (
     Angles
     | Fp8Weights
     | InputScale

@@ -26,10 +26,15 @@ def raw_post(body):
 
 def assert_nothing_is_held(server, llm):
     wait_until(lambda: server.metric("requests_accepted") == 0)
-    scheduler = llm._runtime.replicas.coordinators[0].scheduler
-    wait_until(lambda: not (scheduler.waiting or scheduler.running or scheduler.flights))
-    assert scheduler.blocks.free == scheduler.blocks.count and server.metric("kv_cache_usage_ratio") == 0
-    assert not scheduler.residency.demand and not any(entry.users for entry in scheduler.residency._entries.values())
+    scheduler = llm._engine.core_client.cores[0].scheduler
+    wait_until(lambda: not (scheduler.waiting or scheduler.running or scheduler.in_flight))
+    assert (
+        scheduler.kv_cache_manager.num_free_blocks == scheduler.kv_cache_manager.num_blocks
+        and server.metric("kv_cache_usage_ratio") == 0
+    )
+    assert not scheduler.adapter_manager.demand and not any(
+        entry.users for entry in scheduler.adapter_manager._entries.values()
+    )
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -38,9 +43,9 @@ def test_a_client_that_leaves_frees_its_request(server, tiny_llm, stream):
         connection.sendall(raw_post(LONG | dict(model="lora", n=2, stream=stream)))
         wait_until(lambda: server.metric("requests_running") == 2)
         assert server.metric("kv_cache_usage_ratio") > 0
-        requests = list(tiny_llm._runtime.replicas.coordinators[0].scheduler.running)
+        requests = list(tiny_llm._engine.core_client.cores[0].scheduler.running)
     assert_nothing_is_held(server, tiny_llm)
-    assert all(request.known < request.limit for request in requests)
+    assert all(request.num_tokens < request.limit for request in requests)
 
 
 def test_500_streams_with_random_disconnects_leak_nothing(server, tiny_llm):
@@ -110,12 +115,12 @@ def test_bench_drives_a_server_at_a_given_rate(server, monkeypatch):
 
 
 def test_a_request_that_fails_in_mid_stream_ends_with_an_error_event(server, tiny_llm):
-    (coordinator,) = tiny_llm._runtime.replicas.coordinators
+    (core,) = tiny_llm._engine.core_client.cores
     messages = [{"role": "user", "content": "a"}]
     stream = server.client.chat.completions.create(
         model="dora", messages=messages, n=2, stream=True, extra_body={"ignore_eos": True}
     )
-    coordinator.call(lambda: coordinator.scheduler.end(coordinator.scheduler.running[0], RankError("rank 1 died")))
+    core.call(lambda: core.scheduler.finish_request(core.scheduler.running[0], RankError("rank 1 died")))
     with pytest.raises(openai.APIError, match="rank 1 died"):
         list(stream)
     assert_nothing_is_held(server, tiny_llm)
@@ -132,4 +137,4 @@ def test_requests_that_outlast_the_drain_timeout_are_told_so(tiny_llm):
         closing.uvicorn.should_exit = True
         assert (whole.result().status_code, streamed.result().status_code) == (503, 200)
         assert "shutting down" in whole.result().text and "shutting down" in streamed.result().text[-300:]
-    wait_until(lambda: not tiny_llm._runtime.replicas.coordinators[0].load)
+    wait_until(lambda: not tiny_llm._engine.core_client.cores[0].load)

@@ -130,15 +130,15 @@ def test_enqueue_works_on_tensorrts_pointers_and_stream(kernel_device, op, reser
 
 
 class WithPluginLayers:
-    """A real network, in which a plugin layer's outputs are stood in for by inputs of the shapes that it declares."""
+    """A real graph, in which a plugin layer's outputs are stood in for by inputs of the shapes that it declares."""
 
     def __init__(self):
-        self._builder = trt.Builder(LOG)
-        self._network = self._builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+        self._builder = trt.GraphBuilder(LOG)
+        self._graph = self._builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         self.plugins, self.outputs = [], []
 
     def __getattr__(self, name):
-        return getattr(self._network, name)
+        return getattr(self._graph, name)
 
     def mark_output(self, tensor):
         self.outputs.append(tensor)
@@ -164,12 +164,12 @@ def test_with_plugin_layers_a_whole_model_lowers_to_one_network(zoo, monkeypatch
     monkeypatch.setattr(trt, "DimsExprs", tuple)  # only the builder can make the expressions that the real one holds
     rank = LocalRank(zoo.model(family), torch.device("cpu"), dtype="bfloat16", quantization=quantization)
     given = {name: Port.fixed(TensorSpec.of(x)) for name, x in rank.stored.items()}
-    fused = fuse(rank.build.shard.networks["body"])
+    fused = fuse(rank.build.shard.graphs["body"])
     (node,) = cut(fused, given | {"tokens": Port((TOKENS,), "int32")}, plugin_layers=True).nodes
-    define(network := WithPluginLayers(), node.op)
-    assert [(tuple(y.shape), y.dtype) for y in network.outputs] == [((TOKENS, 96), trt.DataType.BF16)]
-    assert [type(one.op) for one in network.plugins] == [type(n.op) for n in fused.nodes if type(n.op) is not Gemm]
-    for layer in network.plugins:
+    define(graph := WithPluginLayers(), node.op)
+    assert [(tuple(y.shape), y.dtype) for y in graph.outputs] == [((TOKENS, 96), trt.DataType.BF16)]
+    assert [type(one.op) for one in graph.plugins] == [type(n.op) for n in fused.nodes if type(n.op) is not Gemm]
+    for layer in graph.plugins:
         again = reloaded(layer)
         assert (again.op, again.wiring) == (layer.op, layer.wiring)
         assert set(layer.wiring.resident.values()) <= set(node.inputs) & set(rank.stored)

@@ -19,7 +19,7 @@ from tp_workers.backends.tensorrt import execution, lowering
 from tp_workers.backends.tensorrt.ahead import needed_plans
 from tp_workers.backends.tensorrt.device import Branch
 from tp_workers.backends.tensorrt.library import PLUGIN_LAYERS
-from tp_workers.ir.graph import Network, Node
+from tp_workers.ir.graph import Graph, Node
 from tp_workers.weights.loaders import Context
 
 PREFILL = Sequences(list(range(21)), [5, 14, 2], [0, 0, 0], [0, 1, 2], [[3], [1], [2]])
@@ -29,22 +29,22 @@ DECODE = Sequences([7, 8, 9], [1, 1, 1], [5, 14, 2], [0, 1, 2], [[3], [1], [2]])
 def adapted_rank(model, device, dtype="float32", **options):
     torch.manual_seed(0)
     rank = LocalRank(model, device, dtype=dtype, max_lora_rank=16, max_num_batched_tokens=256, **options)
-    for slot in (1, 2):
-        assign_random_adapter(rank, slot, device, getattr(torch, dtype))
+    for adapter_slot in (1, 2):
+        assign_random_adapter(rank, adapter_slot, device, getattr(torch, dtype))
     return rank
 
 
-def assign_random_adapter(rank, slot, device, dtype):
+def assign_random_adapter(rank, adapter_slot, device, dtype):
     weights = {
         module: ModuleWeights(
-            a=0.1 * torch.randn(8, site.shape[1], device=device, dtype=dtype),
-            b=0.1 * torch.randn(site.shape[0], 8, device=device, dtype=dtype),
-            gain=torch.rand(site.shape[0], device=device) + 0.5 if slot == 2 else None,
+            a=0.1 * torch.randn(8, target.shape[1], device=device, dtype=dtype),
+            b=0.1 * torch.randn(target.shape[0], 8, device=device, dtype=dtype),
+            gain=torch.rand(target.shape[0], device=device) + 0.5 if adapter_slot == 2 else None,
         )
-        for module, site in enumerate(rank.build.shard.sites)
-        if site.kind == "linear"
+        for module, target in enumerate(rank.build.shard.targets)
+        if target.kind == "linear"
     }
-    rank.table.assign(slot, weights)
+    rank.table.assign(adapter_slot, weights)
 
 
 def logits(programs, batch):
@@ -60,7 +60,7 @@ def test_every_family_gives_the_references_answer_with_the_plans_that_build_fore
     rank = adapted_rank(zoo.model(family), kernel_device)
     ours, theirs = programs_of(rank, "tensorrt"), programs_of(rank, "cpu")
     for sequences in (PREFILL, DECODE):
-        batch = rank.planner.plan(sequences)
+        batch = rank.metadata_builder.build(sequences)
         torch.testing.assert_close(logits(ours, batch), logits(theirs, batch), atol=2e-4, rtol=1e-4)
     assert set(plans._loaded) <= set(needed_plans(rank.build))
 
@@ -70,7 +70,7 @@ def test_every_family_gives_the_references_answer_with_the_plans_that_build_fore
 def test_quantised_products_run_as_plugins(plans, zoo, quantization):
     rank = adapted_rank(zoo.model("llama"), torch.device("cuda"), "bfloat16", quantization=quantization)
     for sequences in (PREFILL, DECODE):
-        batch = rank.planner.plan(sequences)
+        batch = rank.metadata_builder.build(sequences)
         ours, theirs = (logits(programs_of(rank, engine), batch).float() for engine in ("tensorrt", "cuda"))
         assert (ours - theirs).norm() < 0.05 * theirs.norm()
 
@@ -83,9 +83,9 @@ def test_tensorrt_executes_the_products_in_a_graph_that_outlives_a_change_of_ada
     body, reference = rank.program("tensorrt"), rank.program("cpu")
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda.synchronize()
-        reference(prefill := rank.planner.plan(PREFILL), prefill.tokens)
-        capacity = rank.planner.capacity(4, prefill=False)
-        batch = rank.planner.plan(DECODE, capacity)
+        reference(prefill := rank.metadata_builder.build(PREFILL), prefill.tokens)
+        capacity = rank.metadata_builder.capacity(4, prefill=False)
+        batch = rank.metadata_builder.build(DECODE, capacity)
         body(dataclasses.replace(batch, launcher=dataclasses.replace(batch.launcher, compile_only=True)), batch.tokens)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             body(batch, batch.tokens)
@@ -109,7 +109,7 @@ def test_with_plugin_layers_a_rank_is_one_plan(plans, zoo):
     rank = adapted_rank(zoo.model("qwen3"), torch.device("cuda"))
     ours, theirs = rank.program("tensorrt"), rank.program("cpu")
     for sequences in (PREFILL, DECODE):
-        batch = rank.planner.plan(sequences)
+        batch = rank.metadata_builder.build(sequences)
         torch.testing.assert_close(ours(batch, batch.tokens), theirs(batch, batch.tokens), atol=2e-4, rtol=1e-4)
     assert len(plans._loaded) == 1
 
@@ -128,7 +128,7 @@ def test_only_the_shrink_runs_before_a_split_product_has_ended(kernel_device, pl
     monkeypatch.setattr(tensorrt, "launch", Plugin.start)
     inputs = {"x": randn(5, 2048, device=kernel_device), "weight": randn(40, 2048, device=kernel_device, scale=0.02)}
     nodes = Node(Gemm(), {"x": "x", "weight": "weight"}, ("y",)), Node(Lora(0, (40,)), {"x": "x", "y": "y"}, ("z",))
-    arguments = Network(("x",), nodes, ("z",)), {"weight": inputs["weight"]}, Context(kernel_device, None, {})
+    arguments = Graph(("x",), nodes, ("z",)), {"weight": inputs["weight"]}, Context(kernel_device, None, {})
     (ours,) = tensorrt.build(*arguments)(dataclasses.replace(batch, launcher=Recording(pdl=True)), inputs["x"])
     assert_close(ours, cpu.build(*arguments)(batch, inputs["x"])[0], ours.dtype)
     if not PLUGIN_LAYERS:
@@ -138,7 +138,7 @@ def test_only_the_shrink_runs_before_a_split_product_has_ended(kernel_device, pl
 
 def test_plans_are_cached_and_stale_or_damaged_ones_are_rebuilt(kernel_device, plans, zoo, tmp_path, monkeypatch):
     rank, built = LocalRank(zoo.model("llama"), kernel_device, dtype="float32"), []
-    batch, hidden = rank.planner.plan(DECODE), torch.randn(3, 96, device=kernel_device)
+    batch, hidden = rank.metadata_builder.build(DECODE), torch.randn(3, 96, device=kernel_device)
     monkeypatch.setattr(execution, "build_plan", lambda *given: built.append(given) or lowering.build_plan(*given))
 
     def builds_of_a_fresh_start():

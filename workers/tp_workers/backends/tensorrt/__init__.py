@@ -1,4 +1,4 @@
-"""The fused network as TensorRT plans. Where the library has no plugin layers, the plugins run between plans."""
+"""The fused graph as TensorRT plans. Where the library has no plugin layers, the plugins run between plans."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from typing import Any
 
 from torch import Tensor
 
-from tp_plugins.batch import Batch
+from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Plugin, Tensors, TensorSpec
 from tp_plugins.epilogue import Epilogue
 from tp_plugins.launcher import Launcher
 from tp_workers.backends import Program
-from tp_workers.backends.eager import Walk
+from tp_workers.backends.eager import EagerProgram
 from tp_workers.backends.tensorrt.cutting import cut
 from tp_workers.backends.tensorrt.device import Branch
 from tp_workers.backends.tensorrt.execution import Plans, Runner, allocate
@@ -23,7 +23,7 @@ from tp_workers.backends.tensorrt.library import PLUGIN_LAYERS
 from tp_workers.backends.tensorrt.lowering import Segment, toolchain
 from tp_workers.backends.tensorrt.ports import Port
 from tp_workers.ir.fusion import fuse
-from tp_workers.ir.graph import Network
+from tp_workers.ir.graph import Graph
 from tp_workers.protocol.messages import Prebuilt
 from tp_workers.weights.loaders import Context
 
@@ -34,7 +34,7 @@ _branch = functools.cache(Branch)
 
 @dataclass(frozen=True)
 class _AfterPlan(Launcher):
-    """Launches the epilogue of a product that may be running on the branch. Only the shrink does not read it.
+    """Launches the epilogue of a GEMM that may be running on the branch. Only the shrink does not read it.
 
     The shrink is not in the shadow of a kernel that has waited for its input, so it may not start early.
     """
@@ -50,39 +50,39 @@ class _AfterPlan(Launcher):
 
 
 class _Program:
-    """Cuts the network at its first run, which shows the widths and types of its inputs.
+    """Cuts the graph at its first run, which shows the widths and types of its inputs.
 
     TensorRT's kernels do not release their dependents early, as ours do. So that the LoRA shrink still hides behind
-    the product, a plan that an epilogue follows runs on a second stream.
+    the GEMM, a plan that an epilogue follows runs on a second stream.
     """
 
-    def __init__(self, network: Network, stored: Mapping[str, Tensor], context: Context) -> None:
-        self._network, self._stored, self._context = fuse(network), stored, context
-        self._walk: Walk | None = None
+    def __init__(self, graph: Graph, stored: Mapping[str, Tensor], context: Context) -> None:
+        self._graph, self._stored, self._context = fuse(graph), stored, context
+        self._program: EagerProgram | None = None
         self._runners: dict[int, Runner] = {}  # here and below, an operator is known by its id
         self._on_branch: set[int] = set()
         self._epilogues: set[int] = set()  # that follow a plan
 
-    def __call__(self, batch: Batch, *inputs: Tensor) -> tuple[Tensor, ...]:
-        self._walk = self._walk or self._cut(inputs)
-        return self._walk(batch, *inputs)
+    def __call__(self, batch: ForwardBatch, *inputs: Tensor) -> tuple[Tensor, ...]:
+        self._program = self._program or self._cut(inputs)
+        return self._program(batch, *inputs)
 
-    def _cut(self, inputs: Sequence[Tensor]) -> Walk:
-        network, stored = self._network, self._stored
-        read = {value for node in network.nodes for value in node.inputs.values()}
+    def _cut(self, inputs: Sequence[Tensor]) -> EagerProgram:
+        graph, stored = self._graph, self._stored
+        read = {value for node in graph.nodes for value in node.inputs.values()}
         given = {value: Port.fixed(TensorSpec.of(stored[value])) for value in read if value in stored}
-        given |= {name: Port.per_token(TensorSpec.of(x)) for name, x in zip(network.inputs, inputs, strict=True)}
-        network = cut(network, given, PLUGIN_LAYERS)
-        for node, after in itertools.zip_longest(network.nodes, network.nodes[1:]):
+        given |= {name: Port.per_token(TensorSpec.of(x)) for name, x in zip(graph.inputs, inputs, strict=True)}
+        graph = cut(graph, given, PLUGIN_LAYERS)
+        for node, after in itertools.zip_longest(graph.nodes, graph.nodes[1:]):
             if isinstance(node.op, Segment):
                 self._runners[id(node.op)] = Runner(node.op, plans(), self._context.device)
                 if after and isinstance(after.op, Epilogue):
                     self._epilogues.add(id(after.op))
                     if after.inputs["x"] not in node.outputs:
                         self._on_branch.add(id(node.op))
-        return Walk(network, stored, self._context, self._apply)
+        return EagerProgram(graph, stored, self._context, self._apply)
 
-    def _apply(self, plugin: Plugin, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
+    def _apply(self, plugin: Plugin, batch: ForwardBatch, inputs: Tensors) -> tuple[Tensor, ...]:
         launcher = batch.launcher
         if runner := self._runners.get(id(plugin)):
             beside = id(plugin) in self._on_branch and not launcher.compile_only
@@ -93,8 +93,8 @@ class _Program:
         return launch(plugin, batch, inputs, allocate)
 
 
-def build(network: Network, stored: Mapping[str, Tensor], context: Context) -> Program:
-    return _Program(network, stored, context)
+def build(graph: Graph, stored: Mapping[str, Tensor], context: Context) -> Program:
+    return _Program(graph, stored, context)
 
 
 def adopt(prebuilt: Prebuilt) -> str | None:

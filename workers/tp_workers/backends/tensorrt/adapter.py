@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 
 from tp_plugins.adapter_table import AdapterTable
-from tp_plugins.batch import Batch, Sequences
+from tp_plugins.batch import ForwardBatch, Sequences
 from tp_plugins.contract import Plugin, Tensors, TensorSpec
 from tp_plugins.errors import ConfigError
-from tp_plugins.metadata import Limits, Planner
+from tp_plugins.metadata import Limits, MetadataBuilder
 from tp_plugins.registry import AnyPlugin
 from tp_plugins.tensors import dtype_of
 from tp_workers.backends.tensorrt.library import TYPES, trt
@@ -29,7 +29,7 @@ NAMESPACE = "tp_runtime"
 VERSION = "1"
 _NUMBERS = {int: (np.int64, "INT64"), bool: (np.int8, "INT8"), float: (np.float64, "FLOAT64")}
 _USUAL_SEQUENCES = _MAX_RANK = 256
-_call: contextvars.ContextVar[tuple[Batch, Tensors]] = contextvars.ContextVar("call")
+_call: contextvars.ContextVar[tuple[ForwardBatch, Tensors]] = contextvars.ContextVar("call")
 
 
 class Wiring(msgspec.Struct, frozen=True):
@@ -45,7 +45,7 @@ class Wiring(msgspec.Struct, frozen=True):
 
 
 @contextlib.contextmanager
-def calling(batch: Batch, resident: Tensors) -> Iterator[None]:
+def calling(batch: ForwardBatch, resident: Tensors) -> Iterator[None]:
     """What plugin layers see while a plan is enqueued. TensorRT has no way to pass them more than tensors."""
     token = _call.set((batch, resident))
     try:
@@ -88,7 +88,7 @@ def _field_types(kind: type[Plugin]) -> dict[str, Any]:
 
 
 class Layer(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime):  # type: ignore[name-defined]
-    """One plugin in one place of a network."""
+    """One plugin in one place of a graph."""
 
     def __init__(self, op: Plugin, wiring: Wiring, phase: Any) -> None:
         for base in Layer.__bases__:
@@ -229,8 +229,10 @@ def _borrow(address: int, spec: TensorSpec, device: torch.device) -> Tensor:
 
 
 @functools.cache
-def _usual_batch(tokens: int) -> Batch:
+def _usual_batch(tokens: int) -> ForwardBatch:
     table = AdapterTable(1, 1, _MAX_RANK, torch.device("cpu"))
-    planner = Planner(Limits(tokens, min(tokens, _USUAL_SEQUENCES), 1), table)
-    batch = planner.plan(Sequences([0], [1], [0], [0], [[0]]), planner.capacity(tokens, prefill=True))
+    metadata_builder = MetadataBuilder(Limits(tokens, min(tokens, _USUAL_SEQUENCES), 1), table)
+    batch = metadata_builder.build(
+        Sequences([0], [1], [0], [0], [[0]]), metadata_builder.capacity(tokens, prefill=True)
+    )
     return dataclasses.replace(batch, general=True)

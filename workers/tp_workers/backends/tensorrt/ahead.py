@@ -2,32 +2,32 @@
 
 from __future__ import annotations
 
-from tp_plugins.batch import PAGE
+from tp_plugins.batch import BLOCK_SIZE
 from tp_workers.backends.tensorrt.cutting import cut
 from tp_workers.backends.tensorrt.execution import counts_by_profile
 from tp_workers.backends.tensorrt.library import PLUGIN_LAYERS
 from tp_workers.backends.tensorrt.lowering import Profile, Segment
 from tp_workers.backends.tensorrt.ports import TOKENS, Port, infer_ports
 from tp_workers.ir.fusion import fuse
-from tp_workers.protocol.messages import ROWS, Build
+from tp_workers.protocol.messages import ROWS, LoadModel
 
 
-def needed_plans(build: Build) -> dict[str, tuple[Segment, Profile]]:
+def needed_plans(build: LoadModel) -> dict[str, tuple[Segment, Profile]]:
     """By key, every plan that the rank will ask for."""
     shard, cache = build.shard, build.shard.cache
     assert cache is not None
     given = {
         f"{name}:{role}": Port.fixed(spec)
-        for name, recipe in shard.weights.items()
-        for role, spec in recipe.specs().items()
+        for name, loader in shard.weights.items()
+        for role, spec in loader.specs().items()
     }
-    given |= dict.fromkeys(cache.names, Port((1, cache.kv_heads, PAGE, cache.head_dim), cache.dtype))
-    body, tokens = shard.networks["body"], Port((TOKENS,), "int32")
+    given |= dict.fromkeys(cache.names, Port((1, cache.kv_heads, BLOCK_SIZE, cache.head_dim), cache.dtype))
+    body, tokens = shard.graphs["body"], Port((TOKENS,), "int32")
     hidden = infer_ports(body, given | {body.inputs[0]: tokens})[body.outputs[0]]
     needed: dict[str, tuple[Segment, Profile]] = {}
-    for name, network in shard.networks.items():
+    for name, graph in shard.graphs.items():
         port, most = (tokens, build.limits.tokens) if name == "body" else (hidden, ROWS)
-        for node in cut(fuse(network), given | {network.inputs[0]: port}, PLUGIN_LAYERS).nodes:
+        for node in cut(fuse(graph), given | {graph.inputs[0]: port}, PLUGIN_LAYERS).nodes:
             if isinstance(node.op, Segment):
                 needed |= {node.op.key(profile): (node.op, profile) for profile in counts_by_profile(node.op, most)}
     return needed

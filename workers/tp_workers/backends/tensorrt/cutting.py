@@ -1,4 +1,4 @@
-"""Divides a fused network into the parts that TensorRT runs and the nodes between them."""
+"""Divides a fused graph into the parts that TensorRT runs and the nodes between them."""
 
 from __future__ import annotations
 
@@ -8,26 +8,26 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from tp_plugins.contract import MatrixProduct, Plugin
+from tp_plugins.contract import BaseGemm, Plugin
 from tp_plugins.tensors import dtype_of
 from tp_workers.backends.tensorrt.library import TYPES
 from tp_workers.backends.tensorrt.lowering import Segment
 from tp_workers.backends.tensorrt.native import SplitGemm, is_native
 from tp_workers.backends.tensorrt.ports import Port, infer_ports
-from tp_workers.ir.graph import Network, Node
+from tp_workers.ir.graph import Graph, Node
 
 
-def cut(network: Network, given: Mapping[str, Port], plugin_layers: bool) -> Network:
-    """The network with each run of nodes that TensorRT can hold replaced by one `Segment`.
+def cut(graph: Graph, given: Mapping[str, Port], plugin_layers: bool) -> Graph:
+    """The graph with each run of nodes that TensorRT can hold replaced by one `Segment`.
 
     `given` has the ports of the inputs, weights and caches. Collectives always stay outside.
     """
-    summed = {node.outputs for node in network.nodes if isinstance(node.op, MatrixProduct) and node.op.partials}
-    network = replace(network, nodes=tuple(_whole_product(node, plugin_layers) for node in network.nodes))
-    ports = infer_ports(network, given)
-    stored = set(given) - set(network.inputs)
-    readers = Counter(value for node in network.nodes for value in node.inputs.values())
-    readers.update(network.outputs)
+    summed = {node.outputs for node in graph.nodes if isinstance(node.op, BaseGemm) and node.op.partials}
+    graph = replace(graph, nodes=tuple(_whole_gemm(node, plugin_layers) for node in graph.nodes))
+    ports = infer_ports(graph, given)
+    stored = set(given) - set(graph.inputs)
+    readers = Counter(value for node in graph.nodes for value in node.inputs.values())
+    readers.update(graph.outputs)
 
     def fits(node: Node) -> bool:
         if is_native(node.op):
@@ -37,17 +37,17 @@ def cut(network: Network, given: Mapping[str, Port], plugin_layers: bool) -> Net
         return plugin_layers and isinstance(node.op, Plugin) and bool(passed) and described
 
     nodes: list[Node] = []
-    for inside, group in itertools.groupby(network.nodes, fits):
+    for inside, group in itertools.groupby(graph.nodes, fits):
         run = list(group)
         split = inside and not plugin_layers and run[-1].outputs in summed
         split = split and SplitGemm.pays(*ports[run[-1].inputs["weight"]].shape)
         nodes += [_segment(run, ports, stored, readers, split)] if inside else run
-    return replace(network, nodes=tuple(nodes))
+    return replace(graph, nodes=tuple(nodes))
 
 
-def _whole_product(node: Node, plugin_layers: bool) -> Node:
+def _whole_gemm(node: Node, plugin_layers: bool) -> Node:
     """A plugin's partials change their shape with the token count, which a plan cannot follow."""
-    if isinstance(node.op, MatrixProduct) and (plugin_layers or is_native(node.op)):
+    if isinstance(node.op, BaseGemm) and (plugin_layers or is_native(node.op)):
         return replace(node, op=replace(node.op, partials=False))
     return node
 
@@ -63,7 +63,7 @@ def _segment(
     resident = [value for value in read if value not in made and value not in inputs]
     outputs = [value for value in made if readers[value] > read[value]]
     names = {value: f"v{index}" for index, value in enumerate((*inputs, *made))} | {value: value for value in resident}
-    inner = Network(
+    inner = Graph(
         tuple(names[value] for value in inputs),
         tuple(
             Node(node.op, {role: names[x] for role, x in node.inputs.items()}, tuple(names[y] for y in node.outputs))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tp_plugins.batch import Batch
+from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Tensors, TensorSpec
 from tp_plugins.errors import RankError
 from tp_workers.backends.tensorrt import adapter, device
@@ -93,7 +93,7 @@ class Plan:
     def __init__(self, segment: Segment, engine: Any, scratch: Tensor, store: Store, kernels: str) -> None:
         self._segment, self._engine, self._scratch = segment, engine, scratch
         self._store, self._kernels, self._device = store, kernels, scratch.device
-        self.ports = {name: segment.ports[name] for name in segment.network.outputs}
+        self.ports = {name: segment.ports[name] for name in segment.graph.outputs}
         self.prepared: dict[int, Any] = {}
         self._shared: Any = None
         self._config = trt.ExecutionContextAllocationStrategy.USER_MANAGED
@@ -110,7 +110,7 @@ class Plan:
     def outputs(self, rows: int) -> dict[str, Tensor]:
         return {name: port.at(rows).empty(self._device) for name, port in self.ports.items()}
 
-    def prepare(self, batch: Batch, inputs: Tensors, counts: Iterable[int], stream: int) -> None:
+    def prepare(self, batch: ForwardBatch, inputs: Tensors, counts: Iterable[int], stream: int) -> None:
         """Give each count its context, and run that once on the inputs' first rows, since a first run may compile."""
         missing = [rows for rows in counts if rows not in self.prepared]
         for rows in missing:
@@ -122,7 +122,7 @@ class Plan:
         if missing and JUST_IN_TIME:
             self._store.put(self._kernels, bytes(self._cache.serialize()))
 
-    def enqueue(self, batch: Batch, tensors: Tensors, rows: int, stream: int) -> None:
+    def enqueue(self, batch: ForwardBatch, tensors: Tensors, rows: int, stream: int) -> None:
         """`tensors` has the inputs, outputs and resident tensors by name."""
         if (context := self.prepared.get(rows)) is None:
             _refuse_capture(stream, rows)
@@ -137,12 +137,12 @@ class Plan:
         return context
 
     def _set_shapes(self, context: Any, rows: int) -> None:
-        for name in self._segment.network.inputs:
+        for name in self._segment.graph.inputs:
             if not context.set_input_shape(name, self._segment.ports[name].at(rows).shape):
                 raise LOG.failure(f"give a plan {rows} tokens")
 
-    def _execute(self, context: Any, batch: Batch, tensors: Tensors, stream: int) -> None:
-        names = (*self._segment.network.inputs, *self._segment.network.outputs)
+    def _execute(self, context: Any, batch: ForwardBatch, tensors: Tensors, stream: int) -> None:
+        names = (*self._segment.graph.inputs, *self._segment.graph.outputs)
         with adapter.calling(batch, tensors):
             bound = all(context.set_tensor_address(name, tensors[name].data_ptr()) for name in names)
             if not bound or not context.execute_async_v3(stream):
@@ -160,9 +160,9 @@ class Runner:
     def __init__(self, segment: Segment, plans: Plans, where: torch.device) -> None:
         self._segment, self._plans, self._device = segment, plans, where
         self._by_profile: dict[Profile, Plan] = {}
-        self._dynamic = [name for name in segment.network.inputs if segment.ports[name].dynamic]
+        self._dynamic = [name for name in segment.graph.inputs if segment.ports[name].dynamic]
 
-    def __call__(self, batch: Batch, inputs: Tensors, branch: device.Branch | None = None) -> tuple[Tensor, ...]:
+    def __call__(self, batch: ForwardBatch, inputs: Tensors, branch: device.Branch | None = None) -> tuple[Tensor, ...]:
         """The outputs, then memory that must outlive the launch. With `branch`, the caller must join it."""
         tokens = len(inputs[self._dynamic[0]]) if self._dynamic else 1
         rows, stream = rounded(tokens), torch.cuda.current_stream().cuda_stream

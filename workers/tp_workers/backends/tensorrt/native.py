@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tp_plugins.activation import SiluMul
 from tp_plugins.add import Add
-from tp_plugins.batch import Batch
+from tp_plugins.batch import ForwardBatch
 from tp_plugins.bias import Bias
 from tp_plugins.cast import Cast
 from tp_plugins.contract import Plugin, Specs, Tensors, TensorSpec
@@ -30,8 +30,8 @@ _HALVES = np.array([0], np.int32), np.array([1], np.int32)  # TensorRT reads con
 class SplitGemm(Plugin, frozen=True):
     """`Gemm` as partials [tokens, splits, N], each from one run of K, for an epilogue to sum.
 
-    TensorRT-RTX divides a product only by its outputs, so a few tokens and a narrow weight leave most of a GPU idle.
-    As a batch of products, the same work makes that many times the blocks.
+    TensorRT-RTX divides a GEMM only by its outputs, so a few tokens and a narrow weight leave most of a GPU idle.
+    As a batch of GEMMs, the same work makes that many times the blocks.
     """
 
     splits: int
@@ -43,7 +43,7 @@ class SplitGemm(Plugin, frozen=True):
     def outputs(self, inputs: Specs) -> tuple[TensorSpec, ...]:
         return (TensorSpec((inputs["x"].shape[0], self.splits, inputs["weight"].shape[0]), inputs["x"].dtype),)
 
-    def reference(self, batch: Batch, inputs: Tensors) -> tuple[Tensor, ...]:
+    def reference(self, batch: ForwardBatch, inputs: Tensors) -> tuple[Tensor, ...]:
         return (
             torch.einsum("tsk,nsk->tsn", *(inputs[role].unflatten(1, (self.splits, -1)) for role in ("x", "weight"))),
         )
@@ -67,7 +67,7 @@ def _shuffle(net: Definition, x: Operand, shape: tuple[int, ...] = (), order: tu
     return layer.get_output(0)
 
 
-def _product(net: Definition, a: Operand, transa: bool, b: Operand, transb: bool) -> Operand:
+def _gemm(net: Definition, a: Operand, transa: bool, b: Operand, transb: bool) -> Operand:
     """With the accuracy that the other engines have."""
     ways = {False: trt.MatrixOperation.NONE, True: trt.MatrixOperation.TRANSPOSE}
 
@@ -90,7 +90,7 @@ def _split_gemm(net: Definition, op: SplitGemm, inputs: Mapping[str, Operand]) -
     (width, depth), swap = inputs["weight"].shape, (1, 0, 2)
     x = _shuffle(net, inputs["x"], (0, op.splits, depth // op.splits), swap)
     weight = _shuffle(net, inputs["weight"], (width, op.splits, depth // op.splits), swap)
-    return _shuffle(net, _product(net, x, False, weight, True), order=swap)
+    return _shuffle(net, _gemm(net, x, False, weight, True), order=swap)
 
 
 def _silu_mul(net: Definition, op: SiluMul, inputs: Mapping[str, Operand]) -> Operand:
@@ -105,8 +105,8 @@ NATIVE: dict[type, Callable[[Definition, Any, Mapping[str, Operand]], Operand]] 
     Add: lambda net, op, inputs: _combine(net, inputs["a"], "SUM", inputs["b"]),
     Bias: lambda net, op, inputs: _combine(net, inputs["y"], "SUM", _shuffle(net, inputs["bias"], (1, -1))),
     Cast: lambda net, op, inputs: _cast(net, inputs["x"], TYPES[dtype_of(op.dtype)]),
-    Gemm: lambda net, op, inputs: _product(net, inputs["x"], False, inputs["weight"], True),
-    MatMul: lambda net, op, inputs: _product(net, inputs["a"], op.transa, inputs["b"], op.transb),
+    Gemm: lambda net, op, inputs: _gemm(net, inputs["x"], False, inputs["weight"], True),
+    MatMul: lambda net, op, inputs: _gemm(net, inputs["a"], op.transa, inputs["b"], op.transb),
     SiluMul: _silu_mul,
     SplitGemm: _split_gemm,
 }

@@ -8,7 +8,7 @@ import msgspec
 
 from tp_plugins.contract import TensorSpec
 from tp_plugins.tensors import dtype_of, name_of
-from tp_workers.ir.graph import AllGather, AllReduce, Network
+from tp_workers.ir.graph import AllGather, AllReduce, Graph
 
 TOKENS = -1  # also TensorRT's mark for a dynamic dimension
 PROBES = (3, 67, 4099)  # token counts on both sides of those at which a plugin changes its kernel
@@ -41,14 +41,14 @@ class Port(msgspec.Struct, frozen=True, array_like=True):
         return TensorSpec(tuple(tokens if size == TOKENS else size for size in self.shape), dtype_of(self.dtype))
 
 
-def infer_ports(network: Network, given: Mapping[str, Port]) -> dict[str, Port]:
+def infer_ports(graph: Graph, given: Mapping[str, Port]) -> dict[str, Port]:
     """The port of every value that has one, from those of the values that no node makes."""
-    probed = [_specs(network, {value: port.at(tokens) for value, port in given.items()}) for tokens in PROBES]
+    probed = [_specs(graph, {value: port.at(tokens) for value, port in given.items()}) for tokens in PROBES]
     return {value: port for value in probed[0] if (port := Port.fitting([specs[value] for specs in probed]))}
 
 
-def _specs(network: Network, specs: dict[str, TensorSpec]) -> dict[str, TensorSpec]:
-    for node in network.nodes:
+def _specs(graph: Graph, specs: dict[str, TensorSpec]) -> dict[str, TensorSpec]:
+    for node in graph.nodes:
         op, inputs = node.op, {role: specs[value] for role, value in node.inputs.items()}
         if isinstance(op, AllReduce):
             specs[node.outputs[0]] = inputs["x"]

@@ -15,7 +15,7 @@ from tp_workers.weights.matrices.w4a8 import PROTECTED, Rows, channel_grid, in_g
 
 _KEPT = (1.0, 0.94, 0.88, 0.82, 0.76, 0.7, 0.62, 0.54)  # the shares of a range that clipping tries
 _DAMPING = 0.05  # of the mean input energy; it keeps the fit from leaning on directions that the text hardly showed
-_BLOCK = 128  # columns whose errors reach the later ones in one product
+_BLOCK = 128  # columns whose errors reach the later ones in one GEMM
 
 Grid = tuple[Tensor, Tensor]  # the step between levels, and the lowest level
 

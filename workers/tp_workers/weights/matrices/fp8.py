@@ -37,7 +37,7 @@ class Fp8Matrix(msgspec.Struct, frozen=True, tag=True):
 
     @property
     def scheme(self) -> str:
-        """Equal for matrices that one product can hold."""
+        """Equal for matrices that one GEMM can hold."""
         return f"FP8 by {'block' if self.grouped else 'row'} with activation scales {self.activations!r}"
 
     def runs(self, rows: Range, files: Files, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:

@@ -63,7 +63,7 @@ class W4A8Matrix(msgspec.Struct, frozen=True, tag=True):
 
     @property
     def scheme(self) -> str:
-        """Equal for matrices that one product can hold."""
+        """Equal for matrices that one GEMM can hold."""
         return "W4A8 in groups" if self.grouped else "W4A8 per channel"
 
     def runs(self, rows: Range, files: Files, device: torch.device) -> Iterator[Rows]:
