@@ -36,7 +36,7 @@ def soak(llm: LLM, adapters: dict[str, Path], kills: int, generator: random.Rand
 
     def now(command: object) -> bool:
         phase = next((name for name, holds in PHASES.items() if holds(command)), "other")
-        fresh = core.healthy and core.restarts == phases.total()  # one kill for each set of ranks
+        fresh = core.healthy and core.num_restarts == phases.total()  # one kill for each set of ranks
         if chosen := fresh and phases.total() < kills and generator.random() < 0.08:
             phases[phase] += 1
         return chosen
@@ -47,10 +47,10 @@ def soak(llm: LLM, adapters: dict[str, Path], kills: int, generator: random.Rand
         strike(llm, generator.randrange(ranks))
 
     with sabotage(now, kill, times=kills):
-        while core.restarts < kills:
+        while core.num_restarts < kills:
             wrong += run(rounds % ROUNDS) != expected[rounds % ROUNDS]
             rounds += 1
-            print(f"round {rounds}: {core.restarts} restarts, {wrong} rounds differ", file=sys.stderr)
+            print(f"round {rounds}: {core.num_restarts} restarts, {wrong} rounds differ", file=sys.stderr)
     print(f"{phases.total()} kills: {dict(phases)}")
     return rounds, wrong, pids | {rank.pid for rank in llm.ranks()}
 

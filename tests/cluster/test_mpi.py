@@ -52,7 +52,7 @@ def test_an_error_on_one_rank_ends_all_of_them_with_the_cause(sandbox, zoo):
     faulty = (
         "from tp_workers.runner.model_runner import ModelRunner; from tp_runtime.cli import main\n"
         "def step(*_): raise OSError('the card fell off the bus')\n"
-        "ModelRunner.step = step; main()"
+        "ModelRunner.execute_model = step; main()"
     )
     arguments = ["generate", zoo.model("llama"), "--prompt", "Hello", "--launcher", "mpi"]
     ranks = ["-n", 1, *CLI, *arguments, ":", "-n", 1, sys.executable, "-c", faulty, *arguments]

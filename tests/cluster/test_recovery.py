@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from tests.support.faults import PHASES, running, sabotage, strike, workload
 from tp_runtime import LLM, RankError, SamplingParams, TpRuntimeError
 from tp_runtime.frontend.output_processor import OutputProcessor
-from tp_workers.protocol.messages import SchedulerOutput
+from tp_workers.protocol.messages import Forward
 
 pytestmark = pytest.mark.timeout(600)
 ADAPTERS = ["lora", "dora"]
@@ -20,7 +20,7 @@ POISON = [290, 291, 292]
 
 
 def poisoned(command):
-    return isinstance(command, SchedulerOutput) and set(POISON) <= set(command.sequences.tokens)
+    return isinstance(command, Forward) and set(POISON) <= set(command.sequences.tokens)
 
 
 def load_adapters(llm, zoo):
@@ -48,11 +48,11 @@ def core(llm):
 @pytest.mark.parametrize("rank", [0, 1])
 @pytest.mark.parametrize("phase", PHASES)
 def test_a_killed_rank_changes_no_answer(llm, core, tiny_llm, phase, rank, caplog):
-    salt, before, restarts = len(phase) + 20 * rank, llm.ranks(), core.restarts
+    salt, before, restarts = len(phase) + 20 * rank, llm.ranks(), core.num_restarts
     with sabotage(PHASES[phase], lambda: strike(llm, rank), rank):
         answers = workload(llm, ADAPTERS, salt)
     assert answers == workload(tiny_llm, ADAPTERS, salt)
-    assert core.restarts == restarts + 1
+    assert core.num_restarts == restarts + 1
     assert f"because rank {rank} (pid {before[rank].pid} on {before[rank].node}) died" in caplog.text
     assert not running(info.pid for info in before)
 
@@ -87,16 +87,16 @@ def test_a_request_that_keeps_killing_ranks_fails_alone(llm, tiny_llm):
     assert [results[1].token_ids, results[2].token_ids, later[0].token_ids] == [*expected, expected[0]]
 
 
-@pytest.mark.parametrize("method", ["scored", "generated", "finished"])
-def test_an_exception_in_a_listener_fails_only_its_request(llm, core, method):
-    restarts = core.restarts
+@pytest.mark.parametrize("method", ["_add_prompt_logprob", "_add_token", "_take_completion"])
+def test_an_exception_in_an_output_processor_fails_only_its_request(llm, core, method):
+    restarts = core.num_restarts
     with (
         mock.patch.object(OutputProcessor, method, side_effect=KeyError("bug")),
         pytest.raises(TpRuntimeError, match="bug"),
     ):
         llm.generate([1, 2, 3], SamplingParams(max_tokens=3, prompt_logprobs=0))
     assert len(llm.generate([1, 2, 3], GREEDY)[0].token_ids) == 4
-    assert (core.restarts, core.load) == (restarts, 0)
+    assert (core.num_restarts, core.num_unfinished_requests) == (restarts, 0)
 
 
 def test_groups_share_the_work_and_outlive_each_other_until_restarts_run_out(ray_session, zoo, tiny_llm):
@@ -112,16 +112,14 @@ def test_groups_share_the_work_and_outlive_each_other_until_restarts_run_out(ray
         def doom(index):
             """Whatever it is asked to run, the group's rank dies."""
             return sabotage(
-                lambda command: (
-                    isinstance(command, SchedulerOutput) and groups[index]._thread is threading.current_thread()
-                ),
+                lambda command: isinstance(command, Forward) and groups[index]._thread is threading.current_thread(),
                 lambda: strike(llm, index),
                 times=math.inf,
             )
 
         with doom(0):
             assert workload(llm, ADAPTERS) == expected
-        assert groups[0].ended
+        assert groups[0].fatal_error
         with doom(1), pytest.raises(RankError, match=r"gave up after 1 restarts: rank 1 \(pid \d+ on 127.0.0.1\) died"):
             llm.generate([1, 2], GREEDY)
         with pytest.raises(RankError, match="gave up"):

@@ -8,7 +8,7 @@ import torch
 from tests.support.faults import running, sabotage, strike
 from tests.support.models import SMOL
 from tp_runtime import LLM, SamplingParams
-from tp_workers.protocol.messages import SchedulerOutput
+from tp_workers.protocol.messages import Forward
 
 
 def recover(**options):
@@ -24,7 +24,7 @@ def recover(**options):
             killed.append(time.monotonic())
 
         with sabotage(
-            lambda step: isinstance(step, SchedulerOutput) and step.sequences.num_computed_tokens == [third],
+            lambda step: isinstance(step, Forward) and step.sequences.num_computed_tokens == [third],
             kill,
             rank=1,
         ):

@@ -12,21 +12,19 @@ import psutil
 from tp_runtime import SamplingParams
 from tp_runtime.executor.transport import DriverChannel
 from tp_workers.protocol.adapter_messages import Stage
-from tp_workers.protocol.messages import Command, SchedulerOutput
+from tp_workers.protocol.messages import Command, Forward
 
 _DECODER = msgspec.msgpack.Decoder(Command)
 PHASES = {
     "prefill": lambda command: (
-        isinstance(command, SchedulerOutput)
+        isinstance(command, Forward)
         and any(
             start and count > 1
             for start, count in zip(command.sequences.num_computed_tokens, command.sequences.query_lens, strict=True)
         )
     ),
     "decode": lambda command: (
-        isinstance(command, SchedulerOutput)
-        and max(command.sequences.query_lens) == 1
-        and len(command.logits_indices) > 1
+        isinstance(command, Forward) and max(command.sequences.query_lens) == 1 and len(command.logits_indices) > 1
     ),
     "adapter load": lambda command: isinstance(command, Stage),
 }

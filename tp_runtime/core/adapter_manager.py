@@ -9,10 +9,14 @@ from dataclasses import dataclass
 from tp_plugins.errors import AdapterError
 from tp_runtime.adapters.version import AdapterVersion, File
 from tp_runtime.core.request import Request
+from tp_runtime.loader.executor_config import ExecutorConfig
 from tp_runtime.logger import log
+from tp_runtime.options import Options
 from tp_runtime.outputs import Tier
 from tp_workers.protocol.adapter_messages import Commit, Drop, Forget, Stage, Staged
 from tp_workers.protocol.messages import Command
+
+_HOST_BYTES = 4 << 30
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,11 @@ class Budget:
     adapter_slots: int
     gpu_bytes: int
     host_bytes: int
+
+    @classmethod
+    def of(cls, config: ExecutorConfig, options: Options) -> Budget:
+        host_bytes = _HOST_BYTES if options.adapter_host_bytes is None else options.adapter_host_bytes
+        return cls(options.max_loras, config.ranks[0].adapter_bytes, host_bytes)
 
 
 @dataclass
@@ -64,10 +73,10 @@ class AdapterManager:
     def tier(self, version: AdapterVersion) -> Tier:
         return "gpu" if self.ready(version) else "host" if version in self._host else "disk"
 
-    def want(self, version: AdapterVersion, request: Request) -> None:
+    def add_demand(self, version: AdapterVersion, request: Request) -> None:
         self.demand.setdefault(version, {})[request] = None
 
-    def unwant(self, version: AdapterVersion, request: Request) -> None:
+    def remove_demand(self, version: AdapterVersion, request: Request) -> None:
         del self.demand[version][request]
         if not self.demand[version]:
             del self.demand[version]

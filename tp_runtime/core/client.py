@@ -1,8 +1,9 @@
-"""The tensor-parallel groups behind one `LLM`."""
+"""The frontend's handle on the engine cores, one for each data-parallel group."""
 
 from __future__ import annotations
 
 import contextlib
+import queue
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -11,41 +12,48 @@ from pathlib import Path
 
 from tp_plugins.errors import TpRuntimeError
 from tp_runtime.core.engine_core import EngineCore
-from tp_runtime.core.request import Request
+from tp_runtime.core.request import EngineCoreOutput, Request
 from tp_runtime.core.routing import Router
 from tp_runtime.executor.launchers import make_launcher
 from tp_runtime.loader.executor_config import ExecutorConfig
+from tp_runtime.logger import log
 from tp_runtime.options import Options
 from tp_runtime.outputs import RankInfo
 
 
 class EngineCoreClient:
-    """`configure` is given the kind of device that the launcher found."""
+    """Routes requests to the cores, and calls each one's `on_output` on a thread of its own, so that no step waits.
+
+    `configure` is given the kind of device that the launcher found.
+    """
 
     def __init__(self, options: Options, configure: Callable[[str], ExecutorConfig], folder: Path) -> None:
         self._router = Router(options.data_parallel_size, options.max_loras)
         self._lock = threading.Lock()
         self._closing = False
+        self._outputs: queue.SimpleQueue[list[EngineCoreOutput] | None] = queue.SimpleQueue()
+        self._output_thread = threading.Thread(target=self._process_outputs, name="tp-runtime outputs", daemon=True)
         self.cores: list[EngineCore] = []
         with contextlib.ExitStack() as stack:
+            self._output_thread.start()
+            stack.callback(self._stop_output_thread)
             count = options.data_parallel_size
             launchers = [stack.enter_context(contextlib.closing(make_launcher(options))) for _ in range(count)]
             self.executor_config = configure(launchers[0].device)
             for index, launcher in enumerate(launchers):
-                self.cores.append(EngineCore(launcher, self.executor_config, options, folder, index, self._take_over))
+                self.cores.append(EngineCore(launcher, self.executor_config, options, folder, index, self))
                 stack.callback(self.cores[-1].close)
             stack.callback(setattr, self, "_closing", True)
             for started in as_completed(core.started for core in self.cores):
                 started.result()
             self.close = stack.pop_all().close
 
-    def submit(self, requests: Sequence[Request]) -> None:
+    def add_requests(self, requests: Sequence[Request]) -> None:
         """Groups that are replacing their ranks get requests only if all are."""
         with self._lock:
-            groups = dict(enumerate(self.cores))
-            usable = [index for index, group in groups.items() if group.healthy and not group.ended]
-            usable = usable or [index for index, group in groups.items() if not group.ended] or [0]
-            loads = {index: groups[index].load for index in usable}
+            alive = {index: core for index, core in enumerate(self.cores) if not core.fatal_error}
+            usable = [index for index, core in alive.items() if core.healthy] or list(alive) or [0]
+            loads = {index: self.cores[index].num_unfinished_requests for index in usable}
             shares = defaultdict(list)
             for request in requests:
                 chosen = self._router.choose(request.adapter.number if request.adapter else None, loads)
@@ -54,23 +62,41 @@ class EngineCoreClient:
             refused = []
             for index, share in shares.items():
                 try:
-                    groups[index].submit(share)
+                    self.cores[index].add_requests(share)
                 except TpRuntimeError:
-                    if all(group.ended for group in self.cores):
+                    if all(core.fatal_error for core in self.cores):
                         raise
                     refused += share
         if refused:
-            self.submit(refused)
+            self.add_requests(refused)
 
-    def cancel(self, requests: Sequence[Request]) -> None:
+    def abort_requests(self, requests: Sequence[Request]) -> None:
+        """A request may be between two groups, so it is marked before they are told."""
+        for request in requests:
+            request.abort_requested = True
         for core in self.cores:
-            core.cancel(requests)
+            core.abort_requests(requests)
 
     def ranks(self) -> list[RankInfo]:
         return [rank for core in self.cores for rank in core.executor.ranks]
 
-    def _take_over(self, requests: Sequence[Request]) -> None:
-        """The requests of a group that has given up go to the others."""
+    def put_outputs(self, outputs: list[EngineCoreOutput]) -> None:
+        self._outputs.put(outputs)
+
+    def take_over(self, requests: Sequence[Request]) -> None:
         if self._closing:
             raise TpRuntimeError("the runtime is closed")
-        self.submit(requests)
+        self.add_requests(requests)
+
+    def _process_outputs(self) -> None:
+        for outputs in iter(self._outputs.get, None):
+            for output in outputs:
+                try:
+                    output.request.on_output(output)
+                except Exception:
+                    log.exception("A request's output could not be delivered")
+
+    def _stop_output_thread(self) -> None:
+        self._outputs.put(None)
+        if threading.current_thread() is not self._output_thread:
+            self._output_thread.join()

@@ -1,99 +1,136 @@
-"""The thread that owns every request of one group: schedule, send, acknowledge, and replace ranks that fail."""
+"""The thread that owns the requests of one tensor-parallel group: it runs the steps, and replaces ranks that fail."""
 
 from __future__ import annotations
 
+import contextlib
 import queue
 import threading
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Protocol
 
 from tp_plugins.errors import RankError, TpRuntimeError
-from tp_runtime.core.listeners import Guarded, Probe
+from tp_runtime.adapters.version import AdapterVersion
+from tp_runtime.core.adapter_manager import AdapterManager, Budget
+from tp_runtime.core.kv_cache_manager import KVCacheManager
 from tp_runtime.core.quarantine import Quarantine
-from tp_runtime.core.request import Request
+from tp_runtime.core.request import EngineCoreOutput, Request, RequestStatus
 from tp_runtime.core.scheduler import Scheduler
+from tp_runtime.core.stats import EngineCoreStats
+from tp_runtime.core.watchdog import POLL_INTERVAL, Watchdog
 from tp_runtime.executor import Executor
 from tp_runtime.executor.launchers import Launcher
 from tp_runtime.executor.transport import Wakeup
 from tp_runtime.loader.executor_config import ExecutorConfig
 from tp_runtime.logger import log
 from tp_runtime.options import Options
+from tp_runtime.outputs import Tier
+from tp_runtime.sampling_params import SamplingParams
+from tp_workers.protocol.adapter_messages import Staged
 from tp_workers.protocol.messages import ModelRunnerOutput
 
-_POLL = 0.5  # seconds
-_SETTLED = 60.0  # seconds after which idle ranks count as having recovered
+_RECOVERED_AFTER = 60.0  # seconds for which idle ranks must last to count as sound
 
 
 class _Closed(Exception):
     pass
 
 
-class EngineCore:
-    """Other threads hand it work through `submit`, `cancel` and `call`, once `started` has its result.
+class Client(Protocol):
+    """Called on the engine core's thread."""
 
-    When it gives up, it offers its requests to `hand_over`, which raises if nobody can take them.
-    """
+    def put_outputs(self, outputs: list[EngineCoreOutput]) -> None: ...
+
+    def take_over(self, requests: Sequence[Request]) -> None:
+        """Find another group for the requests of one that has given up, or raise."""
+
+
+class EngineCore:
+    """Any thread may call its public methods, once `started` has its result."""
 
     executor: Executor
     scheduler: Scheduler
 
     def __init__(
-        self, launcher: Launcher, executor_config: ExecutorConfig, options: Options, folder: Path, index: int,
-        hand_over: Callable[[Sequence[Request]], None],
-    ) -> None:  # fmt: skip
-        self._launcher, self._executor_config, self._options, self._folder = launcher, executor_config, options, folder
-        self._first_rank, self._hand_over = index * len(executor_config.ranks), hand_over
+        self, launcher: Launcher, config: ExecutorConfig, options: Options, folder: Path, index: int, client: Client
+    ) -> None:
+        self._launcher, self._config, self._options, self._folder = launcher, config, options, folder
+        self._first_rank, self._client = index * len(config.ranks), client
         self._max_restarts = options.max_restarts if launcher.replaces_ranks else 0
-        self._quarantine = Quarantine(self._max_restarts, executor_config.limits.sequences)
+        self._quarantine = Quarantine(self._max_restarts, config.limits.sequences)
         self._wakeup = Wakeup()
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._lock = threading.Lock()
-        self._requests: set[Request] = set()  # submitted here and not yet ended
+        self._requests: set[Request] = set()  # submitted here, and not finished
+        self._outputs: list[EngineCoreOutput] = []
         self._closing = False
         self._failures = 0  # restarts since the last token
         self.started: Future[None] = Future()
-        self.ended: TpRuntimeError | None = None
-        self.restarts = 0
+        self.fatal_error: TpRuntimeError | None = None  # why it will never serve again
+        self.num_restarts = 0
         self.healthy = False
-        self._thread = threading.Thread(target=self._run, name="tp-runtime coordinator", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="tp-runtime engine core", daemon=True)
         self._thread.start()
 
     @property
-    def load(self) -> int:
+    def num_unfinished_requests(self) -> int:
         return len(self._requests)
 
-    def submit(self, requests: Sequence[Request]) -> None:
+    def add_requests(self, requests: Sequence[Request]) -> None:
         """The requests join the queue together."""
-
-        def add() -> None:
-            for request in requests:
-                Guarded.watch(request, self._requests.discard)
-                self._quarantine.hold(request)
-
         with self._lock:
-            self._enqueue(add)
+            self._call_locked(lambda: self._hold(requests))
             self._requests.update(requests)
-        self._wakeup.set()
 
-    def cancel(self, requests: Sequence[Request]) -> None:
-        """End those of the requests that are here."""
+    def abort_requests(self, requests: Sequence[Request]) -> None:
+        """End those of the requests that are here. One that arrives later is known by its `abort_requested`."""
+        with self._lock, contextlib.suppress(TpRuntimeError):
+            self._call_locked(lambda: self._abort(requests))
 
-        def end() -> None:
-            for request in requests:
-                self._fail(request, TpRuntimeError("the request was cancelled"))
+    def load_adapter(self, version: AdapterVersion) -> None:
+        """Bring an adapter to the ranks with a request for one token, which waits its turn like any other."""
+        request, last = _probe(version), Future[EngineCoreOutput]()
+        request.on_output = last.set_result
+        self.add_requests([request])
+        if error := last.result().error:
+            raise error
 
-        with self._lock:
-            if not self.ended:
-                self._enqueue(end)
-        self._wakeup.set()
+    def retire_adapter(self, version: AdapterVersion) -> None:
+        """Free what a retired version holds on the ranks, once no request wants it."""
+        with self._lock, contextlib.suppress(TpRuntimeError):  # the ranks are gone, and their memory with them
+            self._call_locked(lambda: self.scheduler.retire_adapter(version) if self.healthy else None)
 
-    def call(self, function: Callable[[], None]) -> None:
-        """Run a function on the engine core's thread, between steps."""
-        with self._lock:
-            self._enqueue(function)
-        self._wakeup.set()
+    def adapter_tier(self, version: AdapterVersion) -> Tier:
+        return self.scheduler.adapter_manager.tier(version)
+
+    def requests_using(self, version: AdapterVersion) -> list[Request]:
+        demand = list(self.scheduler.adapter_manager.demand.get(version, ()))
+        return [request for request in demand if not request.is_finished]
+
+    def synchronize(self) -> None:
+        """Wait until the engine core has done what it was asked before now."""
+        reached = threading.Event()
+        with contextlib.suppress(TpRuntimeError):
+            with self._lock:
+                self._call_locked(reached.set)
+            reached.wait()
+
+    def stats(self) -> EngineCoreStats:
+        scheduler = self.scheduler
+        kv_cache, adapters, running = scheduler.kv_cache_manager, scheduler.adapter_manager, len(scheduler.running)
+        return EngineCoreStats(
+            healthy=self.healthy,
+            num_waiting_requests=max(self.num_unfinished_requests - running, 0),
+            num_running_requests=running,
+            kv_cache_usage=1 - kv_cache.num_free_blocks / kv_cache.num_blocks,
+            num_restarts=self.num_restarts,
+            num_preemptions=scheduler.num_preemptions,
+            num_prefix_cache_hit_tokens=kv_cache.num_hit_tokens,
+            num_adapter_hits=adapters.hits,
+            num_adapter_loads=adapters.loads,
+            num_adapter_evictions=adapters.evictions,
+        )
 
     def close(self) -> None:
         self._closing = True
@@ -101,37 +138,97 @@ class EngineCore:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _enqueue(self, function: Callable[[], None]) -> None:
-        if self.ended:
-            raise type(self.ended)(*self.ended.args)
-        self._calls.put(function)
+    # The step. Everything from here on runs on the engine core's thread, except `_call_locked`.
 
-    def _run_calls(self) -> None:
+    def _run_busy_loop(self, probe: Request | None = None) -> None:
+        """Run until the ranks fail or, given a probe, run that request alone."""
+        watchdog = Watchdog()
+        while not (probe and probe.is_finished):
+            self._check_open()
+            if not probe:
+                self._process_calls()
+            self._step(watchdog)
+            if watchdog.silent_for > (timeout := self._options.step_timeout):
+                raise RankError(f"{self.executor.unresponsive()} hung: no reply within step_timeout={timeout:g} s")
+            if watchdog.idle_for > _RECOVERED_AFTER:
+                self._failures = 0
+
+    def _step(self, watchdog: Watchdog) -> None:
+        """Schedule, execute, update. With two steps in flight, the ranks run one while the other is prepared."""
+        while scheduler_output := self.scheduler.schedule():
+            self.executor.send(scheduler_output.forward)
+            self.executor.send(scheduler_output.sample)
+        self._flush_outputs()  # only now, so that the ranks never wait for the frontend
+        expected_reply, got_reply = self.scheduler.expects_reply, False
+        for _, reply in self.executor.receive(POLL_INTERVAL):
+            got_reply = True
+            if isinstance(reply, ModelRunnerOutput):
+                self.scheduler.update_from_output(reply)
+                if reply.sampled_token_ids:
+                    self._failures = 0
+            elif isinstance(reply, Staged):
+                self.scheduler.update_from_staged(reply)
+        watchdog.update(expected_reply, got_reply)
+
+    def _emit(self, output: EngineCoreOutput) -> None:
+        self._outputs.append(output)
+        if output.finish_reason or output.error:
+            self._requests.discard(output.request)
+
+    def _flush_outputs(self) -> None:
+        if self._outputs:
+            outputs, self._outputs = self._outputs, []
+            self._client.put_outputs(outputs)
+
+    # Calls from other threads, which run between steps.
+
+    def _call_locked(self, function: Callable[[], None]) -> None:
+        if self.fatal_error:
+            raise type(self.fatal_error)(*self.fatal_error.args)
+        self._calls.put(function)
+        self._wakeup.set()
+
+    def _process_calls(self) -> None:
+        self._release_held()
         while not self._calls.empty():
-            with self._lock:  # `submit` has finished its accounts
+            with self._lock:  # `add_requests` has finished its accounts
                 function = self._calls.get()
             function()
-            self._admit()  # so that the next call finds a submitted request in the scheduler
+            self._release_held()  # so that the next call finds an added request in the scheduler
 
-    def _admit(self) -> None:
+    def _hold(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            request.status = RequestStatus.HELD
+            self._quarantine.hold(request)
+        self._abort([request for request in requests if request.abort_requested])
+
+    def _release_held(self) -> None:
         if self.healthy:
             for request in self._quarantine.release():
                 self.scheduler.add_request(request)
 
+    def _abort(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            if request in self._requests and request.status is not RequestStatus.NEW:
+                self._fail(request, TpRuntimeError("the request was cancelled"))
+
     def _fail(self, request: Request, error: TpRuntimeError) -> None:
-        if request in self._quarantine.held:
-            del self._quarantine.held[request]
-            _fail_unscheduled(request, error)
-        elif request in self._requests:
+        if request.status in (RequestStatus.WAITING, RequestStatus.RUNNING):
             self.scheduler.finish_request(request, error)
+        elif not request.is_finished:
+            self._quarantine.held.pop(request, None)
+            request.finish()
+            self._emit(EngineCoreOutput(request, error=error))
 
     def _check_open(self) -> None:
         if self._closing:
             raise _Closed
 
+    # Start, recovery and the end.
+
     def _run(self) -> None:
         try:
-            self._start_ranks(least_blocks=1)
+            self._start_ranks(min_num_blocks=1)
         except BaseException as error:
             self._wakeup.close()
             return self.started.set_exception(error)
@@ -139,70 +236,48 @@ class EngineCore:
         try:
             while True:
                 try:
-                    self._serve()
+                    self._run_busy_loop()
                 except TpRuntimeError as error:
                     self._recover(error)
         except _Closed:
-            self._end(TpRuntimeError("the runtime is closed"))
+            self._shut_down(TpRuntimeError("the runtime is closed"))
         except TpRuntimeError as error:
-            self._end(error)
+            self._shut_down(error)
         except Exception as error:
-            log.exception("The coordinator failed")
-            self._end(TpRuntimeError(f"the coordinator failed: {error!r}"))
+            log.exception("The engine core failed")
+            self._shut_down(TpRuntimeError(f"the engine core failed: {error!r}"))
 
-    def _start_ranks(self, least_blocks: int) -> None:
-        executor = Executor(
-            self._launcher, len(self._executor_config.ranks), self._folder, self._wakeup, self._first_rank
-        )
+    def _start_ranks(self, min_num_blocks: int) -> None:
+        config, options = self._config, self._options
+        executor = Executor(self._launcher, len(config.ranks), self._folder, self._wakeup, self._first_rank)
         try:
-            executor.start(self._executor_config, self._options, self._check_open, least_blocks)
+            executor.start(config, options, self._check_open, min_num_blocks)
         except BaseException:
             executor.close()
             raise
+        kv_cache_manager = KVCacheManager(executor.num_blocks, options.enable_prefix_caching)
+        adapter_manager = AdapterManager(Budget.of(config, options), len(config.ranks), executor.send)
         self.executor, self.scheduler = (
             executor,
-            Scheduler(self._executor_config, self._options, executor.blocks, executor.send),
+            Scheduler(config.limits, kv_cache_manager, adapter_manager, self._emit),
         )
         self.healthy = True
 
-    def _serve(self, probe: Request | None = None) -> None:
-        """Run until the ranks fail or, given a probe, run that request alone."""
-        executor, scheduler = self.executor, self.scheduler
-        silence, idleness = 0.0, 0.0
-        while not (probe and probe.ended):
-            self._check_open()
-            if not probe:
-                self._admit()
-                self._run_calls()
-            while step := scheduler.schedule():
-                executor.send(step)
-            busy, began, heard = scheduler.expects_reply, time.monotonic(), False
-            for rank, reply in executor.receive(_POLL):
-                heard = True
-                scheduler.update_from_output(rank, reply)
-                if isinstance(reply, ModelRunnerOutput) and reply.tokens:
-                    self._failures = 0
-            waited = min(time.monotonic() - began, 2 * _POLL)  # time in which the driver was suspended does not count
-            silence, idleness = silence + waited if busy and not heard else 0, 0 if busy else idleness + waited
-            if silence > (timeout := self._options.step_timeout):
-                raise RankError(f"{executor.unresponsive()} hung: no reply within step_timeout={timeout:g} s")
-            if idleness > _SETTLED:
-                self._failures = 0
-
     def _recover(self, cause: TpRuntimeError) -> None:
-        culprit = self._lose_ranks()
+        culprit = self._stop_ranks()
         if culprit and self._max_restarts:
             # It must not use up the restarts of the others. Whether the ranks are sound without it is tested below.
             self._failures = min(self._failures, self._max_restarts - 1)
         latest = ""
         while self._failures < self._max_restarts:
             self._failures += 1
-            self.restarts += 1
+            self.num_restarts += 1
             log.warning("Replacing the ranks, because %s", cause)
             try:
-                self._start_ranks(self.executor.blocks)
+                self._start_ranks(self.executor.num_blocks)
                 if culprit:
-                    self._probe()
+                    self.scheduler.add_request(probe := _probe())
+                    self._run_busy_loop(probe)
                     self._fail(culprit, RankError(f"this request ends the ranks, even when it runs alone: {cause}"))
                 return
             except TpRuntimeError as error:
@@ -212,44 +287,43 @@ class EngineCore:
                 latest = f"; the last new ranks failed too: {error}"
         raise RankError(f"gave up after {self._failures} restarts: {cause}{latest}") if self._failures else cause
 
-    def _lose_ranks(self) -> Request | None:
+    def _stop_ranks(self) -> Request | None:
         """End the ranks and take back their requests. Gives the request that is to blame, if that is known."""
         self.healthy = False
+        self._flush_outputs()
         self.executor.close()
-        unfinished = self.scheduler.unfinished()
+        unfinished = self.scheduler.unfinished_requests()
         for request in unfinished:
-            request.forget_unacknowledged()
+            request.reset_for_replay()
         return self._quarantine.ranks_lost(unfinished)
 
-    def _probe(self) -> None:
-        probe = Probe().request
-        self.scheduler.add_request(probe)
-        self._serve(probe)
-
-    def _end(self, error: TpRuntimeError) -> None:
+    def _shut_down(self, error: TpRuntimeError) -> None:
         with self._lock:
-            self.ended = error
+            self.fatal_error = error
         try:
             if self.healthy:
-                self._lose_ranks()
-            self._run_calls()
+                self._stop_ranks()
+            self._process_calls()
         finally:
             self.healthy = False
             self._wakeup.close()
-            self._give_away(error)
+            self._hand_over(error)
 
-    def _give_away(self, error: TpRuntimeError) -> None:
-        requests = list(self._quarantine.held | dict.fromkeys(self._requests))
+    def _hand_over(self, error: TpRuntimeError) -> None:
+        self._flush_outputs()  # before those of another group
+        requests = [one for one in self._quarantine.held | dict.fromkeys(self._requests) if not one.is_finished]
         self._quarantine.held.clear()
         self._requests.clear()
+        for request in requests:
+            request.status = RequestStatus.NEW
         try:
-            self._hand_over(requests)
+            self._client.take_over(requests)
         except TpRuntimeError:
             for request in requests:
-                _fail_unscheduled(request, error)
+                self._fail(request, error)
+            self._flush_outputs()
 
 
-def _fail_unscheduled(request: Request, error: TpRuntimeError) -> None:
-    if not request.ended:
-        request.ended, request.adapter = True, None
-        request.listener.failed(error)
+def _probe(adapter: AdapterVersion | None = None) -> Request:
+    """A request for one token, which shows that the ranks can run."""
+    return Request([0], SamplingParams(max_tokens=1, temperature=0), adapter, max_num_tokens=2)

@@ -17,7 +17,7 @@ class _Record:
 
 
 def _progress(request: Request) -> int:
-    return request.num_tokens + request.num_scored_tokens
+    return request.num_tokens + request.num_reported_prompt_logprobs
 
 
 class Quarantine:
@@ -37,7 +37,7 @@ class Quarantine:
     def release(self) -> Iterator[Request]:
         """The requests that may go to the scheduler now."""
         if accused := self._on_trial:
-            if not accused.ended and _progress(accused) < self._records[accused].progress + _CLEARANCE:
+            if not accused.is_finished and _progress(accused) < self._records[accused].progress + _CLEARANCE:
                 return
             self._on_trial = None
         while self._suspects:
@@ -46,7 +46,7 @@ class Quarantine:
                 self._on_trial = suspect
                 yield suspect
                 return
-        if self._records and all(request.ended for request in self._records):
+        if self._records and all(request.is_finished for request in self._records):
             self._records = {}
         if self.held:
             released, self.held = self.held, {}

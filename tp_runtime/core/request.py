@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import enum
 import hashlib
 import secrets
-from typing import Protocol
+from collections.abc import Callable
+from typing import NamedTuple
 
 from tp_runtime.adapters.version import AdapterVersion
 from tp_runtime.outputs import FinishReason
@@ -12,57 +14,80 @@ from tp_runtime.sampling_params import SamplingParams
 from tp_workers.protocol.messages import Penalties, SamplingMetadata
 
 
-class Listener(Protocol):
-    """Called on the engine core's thread, so it must be quick. A request ends with `finished` or `failed`, once."""
+class RequestStatus(enum.Enum):
+    """Where a request is. Only the thread of the engine core that owns it changes this."""
 
-    def scored(self, logprob: float, top_logprobs: dict[int, float] | None) -> None: ...
+    NEW = enum.auto()  # on its way to an engine core
+    HELD = enum.auto()  # in the `Quarantine`, which every request passes before the scheduler
+    WAITING = enum.auto()  # in the scheduler's queue: it is new, or was preempted
+    RUNNING = enum.auto()  # it holds KV blocks, and its adapter's slot
+    FINISHED = enum.auto()
 
-    def generated(
-        self, token: int, logprob: float, top_logprobs: dict[int, float] | None, last: FinishReason | None
-    ) -> bool:
-        """Take a token, and say whether the request should stop here."""
 
-    def finished(self) -> None: ...
+class EngineCoreOutput(NamedTuple):
+    """A sampled token, the log-probability of the next prompt token, or neither. The last has a reason or an error."""
 
-    def failed(self, error: Exception) -> None: ...
+    request: Request
+    token_id: int | None = None
+    logprob: float | None = None
+    top_logprobs: dict[int, float] | None = None
+    finish_reason: FinishReason | None = None
+    error: Exception | None = None
 
 
 class Request:
     def __init__(
-        self, prompt: list[int], params: SamplingParams, adapter: AdapterVersion | None, listener: Listener, limit: int,
-        stop_ids: frozenset[int],
+        self, prompt: list[int], params: SamplingParams, adapter: AdapterVersion | None, max_num_tokens: int,
+        stop_token_ids: frozenset[int] = frozenset(),
     ) -> None:  # fmt: skip
-        self.params, self.adapter, self.listener = params, adapter, listener
-        self.num_prompt_tokens = len(prompt)
-        self.limit = limit  # the most tokens, with the prompt
-        self.stop_ids = stop_ids
+        self.params, self.adapter, self.stop_token_ids = params, adapter, stop_token_ids
         self.seed = secrets.randbits(64) if params.seed is None else int(params.seed)
-        self.token_ids = list(prompt)  # past `known`, placeholders for tokens that are still being sampled
-        self.num_tokens = len(prompt)
-        self.num_computed_tokens = 0  # tokens whose keys and values are cached, or will be by the steps already sent
-        self.to_score = 0 if params.prompt_logprobs is None else len(prompt) - 1
-        self.scores_sent = 0
-        self.num_scored_tokens = 0
+        self.status = RequestStatus.NEW
+        self.abort_requested = False  # any thread may set it
+        self.on_output: Callable[[EngineCoreOutput], None] = lambda output: None  # called on the output thread
+
+        # Past `num_tokens` are placeholders for the tokens that steps in flight are sampling.
+        self.token_ids = list(prompt)
+        self.num_tokens = self.num_prompt_tokens = len(prompt)
+        self.max_num_tokens = max_num_tokens  # the prompt included
+        self.num_computed_tokens = 0  # whose KV is cached, or will be by the steps in flight
+
+        self.num_prompt_logprobs = 0 if params.prompt_logprobs is None else len(prompt) - 1
+        self.num_scheduled_prompt_logprobs = 0
+        self.num_reported_prompt_logprobs = 0
+
         self.block_table: list[int] = []
-        self.block_hashes: list[bytes] = []  # for the prefix cache
-        self.published = 0  # blocks that it has been offered
+        self.block_hashes: list[bytes] = []
+        self.num_cached_blocks = 0  # of `block_table`, that the prefix cache has been offered
         self.adapter_slot = 0
-        self.blocked_since: int | None = None  # the step at which it came first in the wait for a slot
-        self.ended = False
-        self._penalised = bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
-        self.plain = not (params.temperature or params.logprobs or params.logit_bias or self._penalised)
+        self.blocked_since: int | None = None  # the step at which it came first in the wait for an adapter slot
+
+        self._has_penalties = bool(
+            params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
+        )
+        self.needs_sampling_metadata = bool(
+            params.temperature or params.logprobs or params.logit_bias or self._has_penalties
+        )
+
+    @property
+    def is_finished(self) -> bool:
+        return self.status is RequestStatus.FINISHED
 
     @property
     def num_new_tokens(self) -> int:
         """Tokens that can run now. The last token of a finished sequence never does."""
-        return min(len(self.token_ids), self.limit - 1) - self.num_computed_tokens
+        return min(len(self.token_ids), self.max_num_tokens - 1) - self.num_computed_tokens
 
-    def choice(self) -> SamplingMetadata:
-        """How to choose the next token. The noise depends on the seed and the position alone, so replays agree."""
+    @property
+    def has_placeholders(self) -> bool:
+        return self.num_tokens < len(self.token_ids)
+
+    def sampling_metadata(self) -> SamplingMetadata:
+        """For the next token. The noise depends on the seed and the position alone, so a replay samples the same."""
         params = self.params
         digest = hashlib.blake2b(f"{self.seed:x} {len(self.token_ids)}".encode(), digest_size=6).digest()
         penalties = None
-        if self._penalised:
+        if self._has_penalties:
             amounts = map(float, (params.presence_penalty, params.frequency_penalty, params.repetition_penalty))
             penalties = Penalties(list(self.token_ids), self.num_prompt_tokens, *amounts)
         return SamplingMetadata(
@@ -70,13 +95,18 @@ class Request:
             top_k=max(int(params.top_k), 0),
             top_p=float(params.top_p),
             noise=int.from_bytes(digest) / 2**48,
-            top_logprobs=int(params.logprobs or 0),
-            bias={int(token): float(bias) for token, bias in (params.logit_bias or {}).items()},
+            num_top_logprobs=int(params.logprobs or 0),
+            logit_bias={int(token): float(bias) for token, bias in (params.logit_bias or {}).items()},
             penalties=penalties,
         )
 
-    def forget_unacknowledged(self) -> None:
+    def finish(self) -> None:
+        self.status = RequestStatus.FINISHED
+        self.adapter = None  # whoever keeps the request must not keep the version's files
+
+    def reset_for_replay(self) -> None:
         """Go back to what the ranks have reported, because they are gone."""
         del self.token_ids[self.num_tokens :]
-        self.num_computed_tokens, self.scores_sent, self.block_table = 0, self.num_scored_tokens, []
-        self.blocked_since = None
+        self.num_computed_tokens, self.num_scheduled_prompt_logprobs = 0, self.num_reported_prompt_logprobs
+        self.block_table, self.blocked_since = [], None
+        self.status = RequestStatus.HELD

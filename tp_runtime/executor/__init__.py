@@ -34,8 +34,8 @@ from tp_workers.protocol.messages import (
 )
 
 _START_TIMEOUT = 900.0  # seconds without a reply from any rank
-_INQUEST = 2.0  # seconds to wait, after a rank's error, for news that a peer's death caused it
-_LAST_WORDS = 0.1  # seconds to wait, after news of a death, for the rank's own account
+_ERROR_GRACE = 2.0  # seconds to wait, after a rank's error, for news that a peer's death caused it
+_DEATH_GRACE = 0.1  # seconds to wait, after news of a death, for the rank's own account
 T = TypeVar("T")
 
 
@@ -51,7 +51,7 @@ class Executor:
         self._heard = [time.monotonic()] * size
         self._closed = False
         self.ranks: list[RankInfo] = []
-        self.blocks = 0
+        self.num_blocks = 0
 
     def launch(self, check: Callable[[], None] = lambda: None) -> None:
         """Start the ranks and wait until they can take commands. `check` may raise to give up."""
@@ -59,19 +59,19 @@ class Executor:
         self._gather(Handshake, check)
 
     def start(
-        self, executor_config: ExecutorConfig, options: Options, check: Callable[[], None], least_blocks: int = 1
+        self, config: ExecutorConfig, options: Options, check: Callable[[], None], min_num_blocks: int = 1
     ) -> None:
         """Launch the ranks and wait until they can run steps."""
         self.launch(check)
-        total = sum(build.shard.weight_bytes for build in executor_config.ranks)
+        total = sum(rank.shard.weight_bytes for rank in config.ranks)
         with progress_bar("Loading", total, options.progress and not self._first) as advance:
-            fit = min(built.blocks for built in self.ask(executor_config.ranks, ModelLoaded, check, advance))
-            self.blocks = _block_count(executor_config, options, fit, least_blocks)
-            readies = self.ask([InitializeCache(self.blocks)] * self._size, CacheInitialized, check)
-        for rank, ready in enumerate(readies):
+            fit = min(loaded.num_blocks for loaded in self.ask(config.ranks, ModelLoaded, check, advance))
+            self.num_blocks = _block_count(config, options, fit, min_num_blocks)
+            replies = self.ask([InitializeCache(self.num_blocks)] * self._size, CacheInitialized, check)
+        for rank, initialized in enumerate(replies):
             handshake = msgspec.structs.asdict(self._handshakes[rank])
             self.ranks.append(
-                RankInfo(rank=self._first + rank, **handshake, engine=executor_config.engine, memory=ready.memory)
+                RankInfo(rank=self._first + rank, **handshake, engine=config.engine, memory=initialized.memory)
             )
 
     def ask(
@@ -93,7 +93,7 @@ class Executor:
                 self._channel.send(rank, data)
 
     def receive(self, timeout: float) -> Iterator[tuple[int, Reply]]:
-        """Wait for a reply or the bell, and give what has come. A rank's failure or death is raised."""
+        """Wait for a reply or the wakeup, and give what has come. A rank's failure or death is raised."""
         for rank, reply in self._replies(timeout):
             if isinstance(reply, Failed):
                 raise self._first_cause({rank: reply})
@@ -142,11 +142,11 @@ class Executor:
                     failures.setdefault(rank, reply)
             waited = time.monotonic() - began
             if mute := [(rank, cause) for rank, cause in self._deaths if rank not in failures]:
-                if waited > _LAST_WORDS:
+                if waited > _DEATH_GRACE:
                     return RankError(f"{self._name(mute[0][0])} died: {mute[0][1]}")
                 continue
             rank, failed = next(iter(failures.items()))
-            if failed.kind != RankError.__name__ or len(failures) == self._size or waited > _INQUEST:
+            if failed.kind != RankError.__name__ or len(failures) == self._size or waited > _ERROR_GRACE:
                 return getattr(errors, failed.kind, RankError)(f"{self._name(rank)} failed: {failed.text}")
 
     def _gather(
@@ -172,13 +172,14 @@ class Executor:
         return [replies[rank] for rank in sorted(replies)]
 
 
-def _block_count(executor_config: ExecutorConfig, options: Options, fit: int, least: int) -> int:
-    limits = executor_config.limits
+def _block_count(config: ExecutorConfig, options: Options, fit: int, least: int) -> int:
+    limits = config.limits
     blocks = options.num_gpu_blocks_override or min(fit, limits.sequences * limits.blocks_each)
     needed = limits.blocks_each if options.max_model_len else min(least, limits.blocks_each)
     if blocks < needed:
         raise ConfigError(
             f"the model does not fit: the KV cache has room for {blocks * BLOCK_SIZE} tokens and needs "
-            f"{needed * BLOCK_SIZE}; use more ranks, a higher gpu_memory_utilization, or a lower max_model_len or max_loras"
+            f"{needed * BLOCK_SIZE}; use more ranks, a higher gpu_memory_utilization, or a lower max_model_len "
+            "or max_loras"
         )
     return blocks

@@ -2,35 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import os
 import threading
 import time
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
-from tp_plugins.errors import AdapterError, TpRuntimeError, UnknownAdapterError
+from tp_plugins.errors import AdapterError, UnknownAdapterError
 from tp_runtime.adapters.disk import Disk
 from tp_runtime.adapters.folders import AdapterDir
 from tp_runtime.adapters.reader import Reader
 from tp_runtime.adapters.version import AdapterVersion
 from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.checkpoints.files import find_folder
-from tp_runtime.core.listeners import Probe
+from tp_runtime.core.client import EngineCoreClient
 from tp_runtime.core.request import Request
-from tp_runtime.loader.executor_config import ExecutorConfig
 from tp_runtime.logger import log
 from tp_runtime.options import Options
 from tp_runtime.outputs import AdapterInfo, Tier
-
-if TYPE_CHECKING:
-    from tp_runtime.core.client import EngineCoreClient
-    from tp_runtime.core.engine_core import EngineCore
 
 AdapterSource = str | os.PathLike[str] | Mapping[str, Tensor]
 
@@ -46,21 +39,11 @@ _TIERS: tuple[Tier, ...] = ("gpu", "host", "disk")
 
 
 class AdapterRegistry:
-    """Safe to call from any thread but an engine core's."""
+    """Safe to call from any thread but an engine core's, or the output thread."""
 
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        executor_config: ExecutorConfig,
-        options: Options,
-        core_client: EngineCoreClient,
-        folder: Path,
-    ) -> None:
-        self._core_client, self._slots, self._bytes = (
-            core_client,
-            options.max_loras,
-            executor_config.ranks[0].adapter_bytes,
-        )
+    def __init__(self, checkpoint: Checkpoint, options: Options, core_client: EngineCoreClient, folder: Path) -> None:
+        self._cores, executor_config = core_client.cores, core_client.executor_config
+        self._slots, self._bytes = options.max_loras, executor_config.ranks[0].adapter_bytes
         self._dir = AdapterDir(options.adapter_dir)
         self._disk = Disk(folder, options.adapter_disk_bytes, self._in_use, self._remove)
         self._reader = Reader(checkpoint, executor_config, self._disk)
@@ -95,11 +78,11 @@ class AdapterRegistry:
             self._remove(version)
         with self._lock:
             going = [one for one in self._retired if one.name == name]
-        self._catch_up()
+        self._synchronize()
         for request in [request for one in going for request in self._requests(one)]:
-            while not request.ended:
+            while not request.is_finished:
                 time.sleep(0.005)
-        self._catch_up()
+        self._synchronize()
 
     def names(self) -> list[str]:
         return list(dict.fromkeys([*self._versions, *self._dir.names()]))
@@ -117,7 +100,7 @@ class AdapterRegistry:
             except AdapterError as error:
                 log.warning("Not listed: %s", error)
                 continue
-            tiers = [one.scheduler.adapter_manager.tier(version) for one in self._core_client.cores]
+            tiers = [core.adapter_tier(version) for core in self._cores]
             about = version.description
             infos.append(
                 AdapterInfo(
@@ -172,7 +155,6 @@ class AdapterRegistry:
             self._retire(old)
 
     def _publish_pinned(self, version: AdapterVersion, replace: bool) -> None:
-        """A request for one token brings the version to each group of ranks, in its turn like any other."""
         pinned = [one for one in list(self._versions.values()) if one.pinned]
         old = [one for one in pinned if one.name == version.name]
         sizes = [one.description.size for one in (*pinned, version) if one not in old]
@@ -184,11 +166,9 @@ class AdapterRegistry:
         for one in (version, *old):
             one.pinned = one is version
         try:
-            for core in self._core_client.cores:
+            for core in self._cores:
                 if core.healthy:
-                    probe = Probe(version)
-                    core.submit([probe.request])
-                    probe.outcome.result()
+                    core.load_adapter(version)
             self._publish(version, replace)
         except BaseException:
             for one in old:
@@ -207,29 +187,18 @@ class AdapterRegistry:
         self._disk.discard(version)
         with self._lock:
             self._retired.add(version)
-        for core in self._core_client.cores:
-            with contextlib.suppress(TpRuntimeError):  # its ranks are gone, and their memory with them
-                core.call(functools.partial(_tell_scheduler, core, version))
+        for core in self._cores:
+            core.retire_adapter(version)
 
     def _in_use(self, version: AdapterVersion) -> bool:
-        return any(not request.ended for request in self._requests(version))
+        return bool(self._requests(version))
 
     def _requests(self, version: AdapterVersion) -> list[Request]:
-        demands = (one.scheduler.adapter_manager.demand.get(version, ()) for one in self._core_client.cores)
-        return [request for requests in demands for request in list(requests)]
+        return [request for core in self._cores for request in core.requests_using(version)]
 
-    def _catch_up(self) -> None:
-        """Wait until each engine core has done what it was asked before now."""
-        for core in self._core_client.cores:
-            with contextlib.suppress(TpRuntimeError):
-                reached = threading.Event()
-                core.call(reached.set)
-                reached.wait()
-
-
-def _tell_scheduler(core: EngineCore, version: AdapterVersion) -> None:
-    if core.healthy:
-        core.scheduler.retire(version)
+    def _synchronize(self) -> None:
+        for core in self._cores:
+            core.synchronize()
 
 
 def _unknown(name: object) -> UnknownAdapterError:

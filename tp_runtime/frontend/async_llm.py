@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import os
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from typing import Any, Self
 
 from tp_runtime.frontend.adapter_registry import AdapterSource
+from tp_runtime.frontend.collector import OutputCollector
 from tp_runtime.frontend.inputs import SCORING, Adapters, Conversations, Params, Prompts, chat_prompts, make_requests
 from tp_runtime.frontend.llm_engine import LLMEngine, Prompt
 from tp_runtime.loader.engine_folder import options_for
@@ -25,22 +25,11 @@ class AsyncLLM:
     async def generate(
         self, prompts: Prompts, sampling_params: Params = None, adapters: Adapters = None
     ) -> list[Completion]:
-        results: asyncio.Queue[tuple[int, Completion | Exception]] = asyncio.Queue()
-        put = _threadsafe(results)
-        requests = await asyncio.to_thread(
-            make_requests, self._engine, prompts, sampling_params, adapters, lambda *item: put(item)
-        )
-        answers = {}
-        try:
-            self._engine.submit(requests)
-            for _ in requests:
-                index, answer = await results.get()
-                if isinstance(answer, Exception):
-                    raise answer
-                answers[index] = answer
-        finally:
-            self._engine.cancel(requests)
-        return [answers[index] for index in range(len(requests))]
+        requests = await asyncio.to_thread(make_requests, self._engine, prompts, sampling_params, adapters)
+        with OutputCollector(self._engine, requests, loop=asyncio.get_running_loop()) as collector:
+            async for _ in collector:
+                pass
+        return collector.completions
 
     async def chat(
         self, messages: Conversations, sampling_params: Params = None, adapters: Adapters = None
@@ -54,19 +43,11 @@ class AsyncLLM:
     async def stream(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None, adapter: str | None = None
     ) -> AsyncGenerator[Completion, None]:
-        parts: asyncio.Queue[Completion | Exception] = asyncio.Queue()
-        request = await asyncio.to_thread(
-            self._engine.request, prompt, sampling_params or SamplingParams(), adapter, _threadsafe(parts), True
-        )
-        try:
-            self._engine.submit([request])
-            while not isinstance(part := await parts.get(), Exception):
+        params = sampling_params or SamplingParams()
+        request = await asyncio.to_thread(self._engine.make_request, prompt, params, adapter)
+        with OutputCollector(self._engine, [request], streaming=True, loop=asyncio.get_running_loop()) as collector:
+            async for part in collector:
                 yield part
-                if part.finish_reason:
-                    return
-            raise part
-        finally:
-            self._engine.cancel([request])
 
     async def load_adapter(
         self, name: str, source: AdapterSource, replace: bool = False, *, config: Any = None, pin: bool | None = None
@@ -90,13 +71,3 @@ class AsyncLLM:
 
     async def __aexit__(self, *error: object) -> None:
         await self.close()
-
-
-def _threadsafe(queue: asyncio.Queue[Any]) -> Callable[[Any], None]:
-    loop = asyncio.get_running_loop()
-
-    def put(item: Any) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed, and nobody is listening
-            loop.call_soon_threadsafe(queue.put_nowait, item)
-
-    return put

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
 from tp_plugins.errors import RequestError
 from tp_runtime.core.request import Request
 from tp_runtime.frontend.llm_engine import LLMEngine, Prompt
-from tp_runtime.outputs import Completion
 from tp_runtime.sampling_params import SamplingParams
 from tp_runtime.tokenizer import Conversation
 
@@ -22,18 +20,15 @@ Adapters = str | Sequence[str | None] | None
 SCORING = SamplingParams(max_tokens=0, prompt_logprobs=0)
 
 
-def make_requests(
-    engine: LLMEngine, prompts: Prompts, params: Params, adapters: Adapters,
-    deliver: Callable[[int, Completion | Exception], None],
-) -> list[Request]:  # fmt: skip
-    """Every prompt is checked before any runs. `deliver` gets each answer with its prompt's index."""
+def make_requests(engine: LLMEngine, prompts: Prompts, params: Params, adapters: Adapters) -> list[Request]:
+    """Every prompt is checked before any runs."""
     listed = _listed("prompts", prompts, Integral)
     each_params = _one_each("sampling_params", SamplingParams() if params is None else params, len(listed))
     each_adapter = _one_each("adapters", adapters, len(listed))
     requests = []
     for index, arguments in enumerate(zip(listed, each_params, each_adapter, strict=True)):
         try:
-            requests.append(engine.request(*arguments, functools.partial(deliver, index)))  # type: ignore[call-arg]
+            requests.append(engine.make_request(*arguments))
         except RequestError as error:
             raise RequestError(f"prompt {index}: {error}" if len(listed) > 1 else str(error)) from None
     return requests

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import queue
 from collections.abc import Iterator
 from typing import Any, Self
 
 from tp_runtime.core.request import Request
 from tp_runtime.frontend.adapter_registry import AdapterSource
+from tp_runtime.frontend.collector import OutputCollector
 from tp_runtime.frontend.inputs import SCORING, Adapters, Conversations, Params, Prompts, chat_prompts, make_requests
 from tp_runtime.frontend.llm_engine import LLMEngine, Prompt
 from tp_runtime.loader.engine_folder import options_for
@@ -28,21 +28,14 @@ class LLM:
 
     def generate(self, prompts: Prompts, sampling_params: Params = None, adapters: Adapters = None) -> list[Completion]:
         """An answer for each prompt, in order. Parameters and adapters are one for all, or one for each prompt."""
-        results: queue.SimpleQueue[tuple[int, Completion | Exception]] = queue.SimpleQueue()
-        requests = make_requests(self._engine, prompts, sampling_params, adapters, lambda *item: results.put(item))
-        answers = {}
-        try:
-            self._engine.submit(requests)
-            with progress_bar("Generating", len(requests), self._engine.options.progress) as advance:
-                for _ in requests:
-                    index, answer = results.get()
-                    if isinstance(answer, Exception):
-                        raise answer
-                    answers[index] = answer
-                    advance(1)
-        finally:
-            self._engine.cancel(requests)
-        return [answers[index] for index in range(len(requests))]
+        requests = make_requests(self._engine, prompts, sampling_params, adapters)
+        with (
+            OutputCollector(self._engine, requests) as collector,
+            progress_bar("Generating", len(requests), self._engine.options.progress) as advance,
+        ):
+            for _ in collector:
+                advance(1)
+        return collector.completions
 
     def chat(
         self, messages: Conversations, sampling_params: Params = None, adapters: Adapters = None
@@ -58,9 +51,7 @@ class LLM:
         self, prompt: Prompt, sampling_params: SamplingParams | None = None, adapter: str | None = None
     ) -> Iterator[Completion]:
         """One answer, a token at a time. Closing the iterator cancels the request."""
-        parts: queue.SimpleQueue[Completion | Exception] = queue.SimpleQueue()
-        request = self._engine.request(prompt, sampling_params or SamplingParams(), adapter, parts.put, streaming=True)
-        return self._drain(request, parts)
+        return self._stream(self._engine.make_request(prompt, sampling_params or SamplingParams(), adapter))
 
     def load_adapter(
         self, name: str, source: AdapterSource, replace: bool = False, *, config: Any = None, pin: bool | None = None
@@ -92,13 +83,6 @@ class LLM:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _drain(self, request: Request, parts: queue.SimpleQueue[Completion | Exception]) -> Iterator[Completion]:
-        try:
-            self._engine.submit([request])
-            while not isinstance(part := parts.get(), Exception):
-                yield part
-                if part.finish_reason:
-                    return
-            raise part
-        finally:
-            self._engine.cancel([request])
+    def _stream(self, request: Request) -> Iterator[Completion]:
+        with OutputCollector(self._engine, [request], streaming=True) as collector:
+            yield from collector

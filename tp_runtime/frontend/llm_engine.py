@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tp_plugins.batch import BLOCK_SIZE
@@ -14,19 +15,21 @@ from tp_plugins.errors import RequestError
 from tp_runtime.adapters.folders import AdapterDir
 from tp_runtime.adapters.version import AdapterVersion
 from tp_runtime.core.client import EngineCoreClient
-from tp_runtime.core.request import Request
+from tp_runtime.core.request import EngineCoreOutput, Request
 from tp_runtime.executor.launchers import with_mpi_size
 from tp_runtime.frontend.adapter_registry import AdapterRegistry
-from tp_runtime.frontend.output_processor import Deliver, OutputProcessor
+from tp_runtime.frontend.output_processor import OutputProcessor
 from tp_runtime.loader.engine_folder import open_model, with_plans
 from tp_runtime.loader.executor_config import describe_shards, make_executor_config
 from tp_runtime.logger import log
 from tp_runtime.options import Options
+from tp_runtime.outputs import Completion
 from tp_runtime.sampling_params import SamplingParams
 from tp_runtime.tokenizer import Conversation, Tokenizer
 from tp_workers.processes import Janitor
 
 Prompt = str | Sequence[int]
+Deliver = Callable[[int, Completion | Exception], None]
 _MAX_TOKEN_CHARACTERS = 256  # longer than any vocabulary's longest token, so that a huge text is refused unread
 
 
@@ -47,13 +50,11 @@ class LLMEngine:
             )
             stack.callback(self.core_client.close)
             self.executor_config = self.core_client.executor_config
-            self.adapter_registry = AdapterRegistry(
-                self.checkpoint, self.executor_config, options, self.core_client, folder
-            )
+            self.adapter_registry = AdapterRegistry(self.checkpoint, options, self.core_client, folder)
             stack.callback(self.adapter_registry.close)
             self._cleanup = stack.pop_all()
         atexit.register(self.close)
-        cached = min(core.executor.blocks for core in self.core_client.cores) * BLOCK_SIZE
+        cached = min(core.executor.num_blocks for core in self.core_client.cores) * BLOCK_SIZE
         self.max_model_len = min(self.executor_config.max_model_len, cached)
         if cached < self.executor_config.max_model_len:
             log.warning("The KV cache holds %d tokens, so that is the longest a request can be", cached)
@@ -78,10 +79,8 @@ class LLMEngine:
         """An adapter with tokens of its own may bring the tokenizer that spells them."""
         return version.tokenizer if version and version.tokenizer else self.tokenizer
 
-    def request(
-        self, prompt: Prompt, params: SamplingParams, adapter: str | None, deliver: Deliver, streaming: bool = False
-    ) -> Request:
-        """A checked request, not yet submitted. One with nothing to compute is answered here, and has `ended`."""
+    def make_request(self, prompt: Prompt, params: SamplingParams, adapter: str | None) -> Request:
+        """A checked request, for `add_requests`."""
         if not isinstance(params, SamplingParams):
             raise RequestError(f"expected SamplingParams, not {type(params).__name__}")
         version = None if adapter is None else self.adapter_registry.get(adapter)
@@ -100,19 +99,21 @@ class LLMEngine:
         limit = self.max_model_len if params.max_tokens is None else len(ids) + int(params.max_tokens)
         eos_ids = self._eos_ids if tokenizer is self.tokenizer else self._eos_ids | tokenizer.eos_ids
         stop_ids = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else eos_ids)
-        answer = OutputProcessor(tokenizer, ids, params, deliver, streaming)
-        request = Request(ids, params, version, answer, min(limit, self.max_model_len), stop_ids)
-        if not request.num_new_tokens:
-            request.ended = True
-            answer.finished()
-        return request
+        return Request(ids, params, version, min(limit, self.max_model_len), stop_ids)
 
-    def submit(self, requests: Sequence[Request]) -> None:
-        self.core_client.submit([request for request in requests if not request.ended])
+    def add_requests(self, requests: Sequence[Request], deliver: Deliver, streaming: bool = False) -> None:
+        """`deliver` is given each output with its request's index, usually on the output thread. It must not block."""
+        for index, request in enumerate(requests):
+            tokenizer, deliver_own = self.tokenizer_for(request.adapter), functools.partial(deliver, index)
+            request.on_output = OutputProcessor(request, tokenizer, streaming, deliver_own, self.abort_requests)
+            if not request.num_new_tokens:  # a prompt of one token has no log-probabilities to compute
+                request.finish()
+                request.on_output(EngineCoreOutput(request, finish_reason="length"))
+        self.core_client.add_requests([request for request in requests if not request.is_finished])
 
-    def cancel(self, requests: Sequence[Request]) -> None:
-        if unfinished := [request for request in requests if not request.ended]:
-            self.core_client.cancel(unfinished)
+    def abort_requests(self, requests: Sequence[Request]) -> None:
+        if unfinished := [request for request in requests if not request.is_finished]:
+            self.core_client.abort_requests(unfinished)
 
     @property
     def _limit(self) -> str:

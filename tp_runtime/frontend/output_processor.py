@@ -1,77 +1,96 @@
-"""Turns a request's tokens into `Completion`s."""
+"""Turns what the engine core reports of a request into `Completion`s."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from tp_plugins.errors import TpRuntimeError
+from tp_runtime.core.request import EngineCoreOutput, Request
 from tp_runtime.frontend.detokenizer import IncrementalDetokenizer
 from tp_runtime.outputs import Completion, FinishReason
-from tp_runtime.sampling_params import SamplingParams
 from tp_runtime.tokenizer import Tokenizer
-
-Deliver = Callable[[Completion | Exception], None]
 
 
 class OutputProcessor:
-    """A request's listener. It delivers one completion at the end or, streaming, one for each token."""
+    """One request's `on_output`. It delivers one completion at the end or, streaming, one for each token.
+
+    The engine core knows only ids, so a stop string is found here: the request is aborted, and what it has sampled
+    in the meantime is dropped.
+    """
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt: list[int], params: SamplingParams, deliver: Deliver, streaming: bool
-    ) -> None:
-        self._prompt, self._params, self._deliver, self._streaming = prompt, params, deliver, streaming
-        self._stream = IncrementalDetokenizer(tokenizer, prompt, params._stop_strings) if tokenizer.present else None
-        self._stepwise = streaming or bool(params.stop)
-        self._reason: FinishReason = "length"
-        self._scores: list[float] | None = None if params.prompt_logprobs is None else []
-        self._score_tops: list[dict[int, float]] | None = [] if params.prompt_logprobs else None
+        self, request: Request, tokenizer: Tokenizer, streaming: bool,
+        deliver: Callable[[Completion | Exception], None], abort: Callable[[Sequence[Request]], None],
+    ) -> None:  # fmt: skip
+        self._prompt, self._params = list(request.token_ids), request.params
+        self._streaming, self._deliver, self._abort = streaming, deliver, abort
+        stops = self._params._stop_strings
+        self._detokenizer = IncrementalDetokenizer(tokenizer, self._prompt, stops) if tokenizer.present else None
+        self._incremental = streaming or bool(stops)
+        self._finished = False
+        self._prompt_logprobs: list[float] | None = None if self._params.prompt_logprobs is None else []
+        self._prompt_top_logprobs: list[dict[int, float]] | None = [] if self._params.prompt_logprobs else None
         self._clear()
 
-    def scored(self, logprob: float, top_logprobs: dict[int, float] | None) -> None:
-        if self._scores is not None:
-            self._scores.append(logprob)
-        if self._score_tops is not None:
-            self._score_tops.append(top_logprobs or {})
+    def __call__(self, output: EngineCoreOutput) -> None:
+        if self._finished:
+            return
+        try:
+            result = output.error or self._process(output)
+        except Exception as error:  # it fails this request alone
+            result = TpRuntimeError(f"the request's answer could not be made: {error!r}")
+            result.__cause__ = error
+        if result is None:
+            return
+        self._finished = isinstance(result, Exception) or result.finish_reason is not None
+        if self._finished and not (output.finish_reason or output.error):
+            self._abort([output.request])
+        self._deliver(result)
 
-    def generated(
-        self, token: int, logprob: float, top_logprobs: dict[int, float] | None, last: FinishReason | None
-    ) -> bool:
-        self._ids.append(token)
-        self._logprobs.append(logprob)
-        if top_logprobs:
-            self._tops.append(top_logprobs)
-        if self._stream and (self._stepwise or last):
-            fresh = [token] if self._stepwise else self._ids
-            self._text += self._stream.push(fresh[:-1] if last == "stop" else fresh, last is not None)
-            last = "stop" if self._stream.stopped else last
-        if last:
-            self._reason = last
-        elif self._streaming:
-            self._flush(None)
-        return last is not None
+    def _process(self, output: EngineCoreOutput) -> Completion | None:
+        reason = output.finish_reason
+        if output.token_id is not None:
+            reason = self._add_token(output)
+        elif output.logprob is not None:
+            self._add_prompt_logprob(output.logprob, output.top_logprobs)
+        return self._take_completion(reason) if reason or (self._streaming and self._token_ids) else None
 
-    def finished(self) -> None:
-        self._flush(self._reason)
+    def _add_prompt_logprob(self, logprob: float, top_logprobs: dict[int, float] | None) -> None:
+        if self._prompt_logprobs is not None:
+            self._prompt_logprobs.append(logprob)
+        if self._prompt_top_logprobs is not None:
+            self._prompt_top_logprobs.append(top_logprobs or {})
 
-    def failed(self, error: Exception) -> None:
-        self._deliver(error)
+    def _add_token(self, output: EngineCoreOutput) -> FinishReason | None:
+        assert output.token_id is not None and output.logprob is not None
+        self._token_ids.append(output.token_id)
+        self._logprobs.append(output.logprob)
+        if output.top_logprobs:
+            self._top_logprobs.append(output.top_logprobs)
+        reason = output.finish_reason
+        if not self._detokenizer or not (self._incremental or reason):
+            return reason
+        new = [output.token_id] if self._incremental else self._token_ids
+        self._text += self._detokenizer.push(new[:-1] if reason == "stop" else new, reason is not None)
+        return "stop" if self._detokenizer.stopped else reason
+
+    def _take_completion(self, reason: FinishReason | None) -> Completion:
+        completion = Completion(
+            text=self._text,
+            token_ids=self._token_ids,
+            finish_reason=reason,
+            logprobs=self._logprobs,
+            top_logprobs=self._top_logprobs if self._params.logprobs else None,
+            prompt_token_ids=self._prompt,
+            prompt_logprobs=self._prompt_logprobs,
+            prompt_top_logprobs=self._prompt_top_logprobs,
+        )
+        self._prompt_logprobs = self._prompt_top_logprobs = None
+        self._clear()
+        return completion
 
     def _clear(self) -> None:
         self._text = ""
-        self._ids: list[int] = []
+        self._token_ids: list[int] = []
         self._logprobs: list[float] = []
-        self._tops: list[dict[int, float]] = []
-
-    def _flush(self, reason: FinishReason | None) -> None:
-        completion = Completion(
-            text=self._text,
-            token_ids=self._ids,
-            finish_reason=reason,
-            logprobs=self._logprobs,
-            top_logprobs=self._tops if self._params.logprobs else None,
-            prompt_token_ids=self._prompt,
-            prompt_logprobs=self._scores,
-            prompt_top_logprobs=self._score_tops,
-        )
-        self._scores = self._score_tops = None
-        self._clear()
-        self._deliver(completion)
+        self._top_logprobs: list[dict[int, float]] = []

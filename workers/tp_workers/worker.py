@@ -19,8 +19,8 @@ from tp_workers.protocol import messages
 from tp_workers.protocol.adapter_messages import AdapterCommand
 from tp_workers.protocol.channel import Endpoint, WorkerChannel
 from tp_workers.protocol.toolkit_messages import ToolkitCommand
-from tp_workers.runner.lm_head import SamplerOutput
 from tp_workers.runner.model_runner import ModelRunner
+from tp_workers.runner.sampler import SamplerOutput
 from tp_workers.runner.toolkit_runner import ToolkitRunner
 from tp_workers.weights.loaders import Context
 from tp_workers.weights.sources import Files
@@ -40,20 +40,20 @@ class WorkerContext:
 class Worker:
     def __init__(self, context: WorkerContext, endpoint: Endpoint) -> None:
         self._context = context
-        self._channel = WorkerChannel(
-            endpoint, context.rank, messages.Handshake(context.node, os.getpid(), str(context.device))
-        )
-        self._reporter = ThreadPoolExecutor(1, "reporter")  # waits for the GPU, so that the loop never does
+        handshake = messages.Handshake(context.node, os.getpid(), str(context.device))
+        self._channel = WorkerChannel(endpoint, context.rank, handshake)
+        # It waits for the GPU, so that the loop never does.
+        self._reporter = ThreadPoolExecutor(1, "reporter", self._set_device)
         self._toolkit_runner = ToolkitRunner(context.device, context.files, self._connect)
         self._model_runner: ModelRunner
 
     def serve(self) -> None:
-        """run commands until `Stop`, or until an error, which is reported and raised."""
+        """Run commands until `Stop`, or until an error, which is reported and raised."""
         sys.setswitchinterval(2e-4)  # the default lets a staging thread hold up the loop for a whole step
         torch.set_grad_enabled(False)
         try:
+            self._set_device()
             if self._context.device.type == "cuda":
-                torch.cuda.set_device(self._context.device)
                 torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
             while not isinstance(command := self._channel.receive(), messages.Stop):
                 self._dispatch(command)
@@ -65,26 +65,36 @@ class Worker:
 
     def _dispatch(self, command: messages.Command) -> None:
         match command:
-            case messages.SchedulerOutput():
-                picks = self._model_runner.step(command)
+            case messages.Forward():
+                self._model_runner.execute_model(command)
+            case messages.Sample():
+                output = self._model_runner.sample_tokens(command)
                 if self._context.rank == 0:
-                    self._reporter.submit(self._report, picks)
+                    self._reporter.submit(self._report, output)
             case _ if isinstance(command, AdapterCommand):
                 self._model_runner.adapters.dispatch(command, self._channel.send)
             case _ if isinstance(command, ToolkitCommand):
                 self._channel.send(self._toolkit_runner.dispatch(command))
             case messages.LoadModel():
-                engine = backends.load(command.engine)
-                if command.prebuilt and (notice := engine.adopt(command.prebuilt)):
-                    self._notify(notice)
-                connected = {group: self._connect(group) for group in command.shard.groups}
-                context = Context(self._context.device, self._context.files, connected)
-                self._model_runner = ModelRunner(command, self._context.rank, context, self._progress)
-                self._channel.send(messages.ModelLoaded(self._model_runner.profile_num_blocks()))
+                self._load_model(command)
             case messages.InitializeCache():
-                self._channel.send(messages.CacheInitialized(self._model_runner.allocate(command.blocks)))
+                self._channel.send(messages.CacheInitialized(self._model_runner.initialize_cache(command.num_blocks)))
                 if self._context.device.type == "cuda":
                     report_compilations(lambda name: self._notify(f"a step waited for the kernel {name} to compile"))
+
+    def _load_model(self, command: messages.LoadModel) -> None:
+        backend = backends.load(command.engine)
+        if command.prebuilt and (notice := backend.adopt(command.prebuilt)):
+            self._notify(notice)
+        communicators = {group: self._connect(group) for group in command.shard.groups}
+        context = Context(self._context.device, self._context.files, communicators)
+        self._model_runner = ModelRunner(command, self._context.rank, context, self._progress)
+        self._channel.send(messages.ModelLoaded(self._model_runner.profile_num_blocks()))
+
+    def _set_device(self) -> None:
+        """Every thread must, or its first CUDA call opens a context on GPU 0."""
+        if self._context.device.type == "cuda":
+            torch.cuda.set_device(self._context.device)
 
     def _notify(self, text: str) -> None:
         self._channel.send(messages.LogMessage(f"Rank {self._context.rank}: {text}"))
@@ -95,9 +105,9 @@ class Worker:
     def _progress(self, loaded: int) -> None:
         self._channel.send(messages.Progress(loaded))
 
-    def _report(self, picks: SamplerOutput) -> None:
+    def _report(self, output: SamplerOutput) -> None:
         try:
-            self._channel.send(picks.read())
+            self._channel.send(output.read())
         except Exception as error:
             self._channel.send(_failure(error))
 

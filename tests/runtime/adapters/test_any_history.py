@@ -114,9 +114,9 @@ def test_every_answer_is_that_of_the_request_alone_and_nothing_leaks(cramped, ti
         max_examples=6, stateful_step_count=16, deadline=None, database=None, phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )  # fmt: skip
-    reused, evictions = scheduler.kv_cache_manager.reused_tokens, adapter_manager.evictions
+    reused, evictions = scheduler.kv_cache_manager.num_hit_tokens, adapter_manager.evictions
     run_state_machine_as_test(seed(0)(Tenants), settings=limits)
     assert len(seen) == 5 and all(seen.values()), seen
-    assert scheduler.kv_cache_manager.reused_tokens > reused and adapter_manager.evictions > evictions
+    assert scheduler.kv_cache_manager.num_hit_tokens > reused and adapter_manager.evictions > evictions
     gc.collect()
     assert not list(Path(library._disk._folder).glob("adapter-*"))

@@ -123,7 +123,7 @@ def test_running_requests_finish_on_the_old_weights_and_unloading_waits_for_them
     assert_gives(llm, "a", zoo, "partial")
     llm.unload_adapter("a")
     scheduler = llm._engine.core_client.cores[0].scheduler
-    assert not scheduler.unfinished() and scheduler.adapter_manager.gpu_bytes == 0
+    assert not scheduler.unfinished_requests() and scheduler.adapter_manager.gpu_bytes == 0
     parts += stream
     theirs = token_logprobs(zoo.reference("llama", "lora"), PROMPT + [part.token_ids[0] for part in parts])
     torch.testing.assert_close(torch.tensor([part.logprobs[0] for part in parts]), theirs[-40:], atol=1e-3, rtol=0)

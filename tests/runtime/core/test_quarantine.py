@@ -13,8 +13,8 @@ class Job:
     limit: int
     fatal_at: int | None
     num_tokens: int = 0
-    num_scored_tokens: int = 0
-    ended: bool = False
+    num_reported_prompt_logprobs: int = 0
+    is_finished: bool = False
 
 
 @pytest.mark.parametrize("max_restarts", [1, 2, 3, 5])
@@ -26,18 +26,18 @@ def test_exactly_the_fatal_requests_are_blamed_within_the_allowed_restarts(max_r
         for job in jobs:
             quarantine.hold(job)
         for _ in range(2000):
-            scheduled = [job for job in scheduled if not job.ended] + list(quarantine.release())
+            scheduled = [job for job in scheduled if not job.is_finished] + list(quarantine.release())
             if not scheduled:
                 break
             if all(job.num_tokens != job.fatal_at for job in scheduled[:batch]):
                 for job in scheduled[:batch]:
-                    job.num_tokens, job.ended, in_a_row = job.num_tokens + 1, job.num_tokens + 1 == job.limit, 0
+                    job.num_tokens, job.is_finished, in_a_row = job.num_tokens + 1, job.num_tokens + 1 == job.limit, 0
             elif culprit := quarantine.ranks_lost(scheduled):
                 del quarantine.held[culprit]
-                culprit.ended, scheduled, in_a_row = True, [], 0
+                culprit.is_finished, scheduled, in_a_row = True, [], 0
                 blamed.add(culprit)
             else:
                 scheduled, in_a_row = [], in_a_row + 1
                 assert in_a_row <= max_restarts, seed
-        assert all(job.ended for job in jobs), seed
+        assert all(job.is_finished for job in jobs), seed
         assert blamed == {job for job in jobs if job.fatal_at is not None}, seed

@@ -30,7 +30,7 @@ def scheduler_of(llm):
 
 def assert_cancelled(llm, request):
     wait_until(lambda: not scheduler_of(llm).running)
-    assert request.ended and request.num_tokens < request.limit
+    assert request.is_finished and request.num_tokens < request.max_num_tokens
     assert scheduler_of(llm).kv_cache_manager.num_free_blocks == scheduler_of(llm).kv_cache_manager.num_blocks
 
 
@@ -165,7 +165,7 @@ def test_a_bad_request_names_its_fault_and_the_runtime_stays_usable(tiny_llm, ca
     with pytest.raises(error, match=words):
         call(tiny_llm)
     assert len(tiny_llm.generate("x", SamplingParams(max_tokens=1))[0].token_ids) == 1
-    assert not scheduler_of(tiny_llm).unfinished()
+    assert not scheduler_of(tiny_llm).unfinished_requests()
 
 
 @pytest.mark.parametrize(

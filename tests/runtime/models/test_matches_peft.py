@@ -20,7 +20,7 @@ def test_a_mixed_batch_with_chunked_prefill_and_preemption(ray_session, zoo, fam
         params = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True, prompt_logprobs=0)
         answers = llm.generate(PROMPTS, params, NAMES)
         scheduler = llm._engine.core_client.cores[0].scheduler
-        assert scheduler.preemptions > 0
+        assert scheduler.num_preemptions > 0
         assert scheduler.kv_cache_manager.num_free_blocks == 4
     for prompt, name, answer in zip(PROMPTS, NAMES, answers, strict=True):
         theirs, tokens = zoo.reference(family, name), prompt + answer.token_ids

@@ -57,7 +57,7 @@ class Job:
                     self._collect()
                     self._show(advance)
         finally:
-            self._engine.cancel([request for line in self._running.values() for request in line.requests])
+            self._engine.abort_requests([request for line in self._running.values() for request in line.requests])
         self._source.check_unchanged()
 
     def _start(self, number: int, data: bytes) -> None:
@@ -72,13 +72,13 @@ class Job:
                 raise ApiError(message, code="duplicate_custom_id", param="custom_id")
             custom_id = claimed
             body = body_of(line)
-            requests = self._models.requests(body, functools.partial(self._deliver, number), streaming=False)
+            requests = self._models.requests(body)
         except (ApiError, RequestError, AdapterError) as error:
             self._output.error(number, custom_id, ApiError.of(error))
             return
         self._running[number] = _Running(custom_id, body, requests)
         self._sequences += len(requests)
-        self._engine.submit(requests)
+        self._engine.add_requests(requests, functools.partial(self._deliver, number))
 
     def _deliver(self, number: int, index: int, result: Completion | Exception) -> None:
         self._results.put((number, index, result))
@@ -88,7 +88,7 @@ class Job:
         if (line := self._running.get(number)) is None:  # another of its choices failed
             return
         if isinstance(result, Exception):
-            self._engine.cancel(line.requests)
+            self._engine.abort_requests(line.requests)
             if not isinstance(result, RequestError | AdapterError):
                 self._check_ranks()
             self._output.error(number, line.custom_id, ApiError.of(result))

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from tp_plugins.errors import ConfigError, RequestError, UnknownAdapterError
 from tp_runtime.core.request import Request
 from tp_runtime.frontend.llm_engine import LLMEngine
 from tp_runtime.openai.protocol.bodies import ChatBody, CompletionBody
 from tp_runtime.openai.protocol.errors import ApiError
-from tp_runtime.outputs import Completion
 
 
 def base_names(model: str, given: Sequence[str] | None, adapters: Iterable[str]) -> list[str]:
@@ -35,9 +33,7 @@ class Models:
         message = f"the model {model!r:.80} does not exist: it is neither {self.base[0]!r} nor an adapter"
         return ApiError(message, 404, "model_not_found", "model")
 
-    def requests(
-        self, body: CompletionBody | ChatBody, deliver: Callable[[int, Completion | Exception], None], streaming: bool
-    ) -> list[Request]:
+    def requests(self, body: CompletionBody | ChatBody) -> list[Request]:
         """One for each choice, checked but not submitted. This may take long: it tokenises, and may read an adapter."""
         engine, adapter, chat = self.engine, self.adapter(body.model), isinstance(body, ChatBody)
         choices = [body.sampling_params(choice) for choice in range(body.n)]
@@ -52,8 +48,7 @@ class Models:
                 prompts = body.prompts
             for prompt in prompts:
                 for params in choices:
-                    listener = functools.partial(deliver, len(requests))
-                    requests.append(engine.request(prompt, params, adapter, listener, streaming))
+                    requests.append(engine.make_request(prompt, params, adapter))
                     prompt = requests[-1].token_ids  # so that it is tokenised once
         except UnknownAdapterError:
             raise self.not_found(body.model) from None

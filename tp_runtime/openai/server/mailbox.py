@@ -1,4 +1,4 @@
-"""Carries tokens from the engine core's thread to the event loop."""
+"""Carries tokens from the output thread to the event loop."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _GATHER_SECONDS = 0.001
 class Mailbox:
     """Wakes the loop once for a step, not once for each of its tokens.
 
-    The loop waits a moment before it reads, or it would take the GIL from the engine core after the step's first token.
+    The loop waits a moment before it reads, or it would take the GIL from that thread after the step's first token.
     """
 
     def __init__(self) -> None:

@@ -2,41 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from operator import attrgetter
+from collections.abc import Iterator
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from tp_runtime.core.engine_core import EngineCore
 from tp_runtime.frontend.llm_engine import LLMEngine
 
 _PREFIX = "tp_runtime"
 _SECONDS = (0.002, 0.004, 0.007, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
-_GAUGES: dict[str, tuple[str, Callable[[EngineCore], float]]] = {
-    "ranks_healthy": ("1 while the ranks are up.", attrgetter("healthy")),
-    "requests_waiting": (
-        "Sequences that wait for room in the batch.",
-        lambda one: max(one.load - len(one.scheduler.running), 0),
-    ),
-    "requests_running": ("Sequences in the batch.", lambda one: len(one.scheduler.running)),
-    "kv_cache_usage_ratio": (
-        "The share of KV blocks that requests hold.",
-        lambda one: 1 - one.scheduler.kv_cache_manager.num_free_blocks / one.scheduler.kv_cache_manager.num_blocks,
-    ),
+# By name: the meaning, and the field of `EngineCoreStats`.
+_GAUGES = {
+    "ranks_healthy": ("1 while the ranks are up.", "healthy"),
+    "requests_waiting": ("Sequences that wait for room in the batch.", "num_waiting_requests"),
+    "requests_running": ("Sequences in the batch.", "num_running_requests"),
+    "kv_cache_usage_ratio": ("The share of KV blocks that requests hold.", "kv_cache_usage"),
 }
-_COUNTERS: dict[str, tuple[str, Callable[[EngineCore], float]]] = {
-    "rank_restarts": ("Times that the ranks were replaced.", attrgetter("restarts")),
-    "preemptions": ("Sequences that gave up their KV blocks.", attrgetter("scheduler.preemptions")),
-    "prefix_cache_tokens": (
-        "Prompt tokens found in the KV cache.",
-        attrgetter("scheduler.kv_cache_manager.reused_tokens"),
-    ),
-    "adapter_hits": ("Sequences whose adapter was on the ranks.", attrgetter("scheduler.adapter_manager.hits")),
-    "adapter_loads": ("Adapters sent to the ranks.", attrgetter("scheduler.adapter_manager.loads")),
-    "adapter_evictions": ("Adapters that made room for another.", attrgetter("scheduler.adapter_manager.evictions")),
+_COUNTERS = {
+    "rank_restarts": ("Times that the ranks were replaced.", "num_restarts"),
+    "preemptions": ("Sequences that gave up their KV blocks.", "num_preemptions"),
+    "prefix_cache_tokens": ("Prompt tokens found in the KV cache.", "num_prefix_cache_hit_tokens"),
+    "adapter_hits": ("Sequences whose adapter was on the ranks.", "num_adapter_hits"),
+    "adapter_loads": ("Adapters sent to the ranks.", "num_adapter_loads"),
+    "adapter_evictions": ("Adapters that made room for another.", "num_adapter_evictions"),
 }
 
 
@@ -65,9 +55,10 @@ class _Groups(Collector):
         self._engine = engine
 
     def collect(self) -> Iterator[Metric]:
+        groups = [core.stats() for core in self._engine.core_client.cores]
         for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
-            for name, (meaning, read) in table.items():
+            for name, (meaning, field) in table.items():
                 family = kind(f"{_PREFIX}_{name}", meaning, labels=["group"])
-                for group, core in enumerate(self._engine.core_client.cores):
-                    family.add_metric([str(group)], read(core))
+                for group, stats in enumerate(groups):
+                    family.add_metric([str(group)], getattr(stats, field))
                 yield family

@@ -66,11 +66,11 @@ class ServingRequest:
 
     async def start(self) -> Reply:
         """Even a whole reply streams from the runtime, so that the metrics see each token's time."""
-        models, deliver = self._serving.models, functools.partial(self._serving.mailbox.post, self._hear)
-        prepare = functools.partial(models.requests, self._body, deliver, streaming=True)
-        requests = self._requests = await asyncio.wrap_future(self._serving.threads.submit(prepare))
-        models.engine.submit(requests)
-        return Reply(models, self._body, requests)
+        models, deliver = self._serving.models, functools.partial(self._serving.mailbox.post, self._on_output)
+        requests = self._requests = await asyncio.wrap_future(self._serving.threads.submit(models.requests, self._body))
+        reply = Reply(models, self._body, requests)
+        models.engine.add_requests(requests, deliver, streaming=True)
+        return reply
 
     async def take(self) -> dict[int, Completion]:
         """What is new in each choice. A stream waits for any token, and a whole reply for the last."""
@@ -87,7 +87,7 @@ class ServingRequest:
         self._serving.calls.discard(self)
         self._serving.accepted -= self._unfinished
         self._unfinished = 0
-        self._serving.models.engine.cancel(self._requests)
+        self._serving.models.engine.abort_requests(self._requests)
         self._requests = []
 
     def fail(self, error: Exception) -> None:
@@ -96,7 +96,7 @@ class ServingRequest:
             self.close()
             self._news.set()
 
-    def _hear(self, index: int, part: Completion | Exception) -> None:
+    def _on_output(self, index: int, part: Completion | Exception) -> None:
         if isinstance(part, Exception):
             self.fail(part)
         elif self._unfinished:

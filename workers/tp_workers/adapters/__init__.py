@@ -44,9 +44,9 @@ class _OnDevice:
 class AdapterStore:
     """`dispatch` belongs to the rank's loop. Bytes move on a stream and two threads of their own, while steps go on."""
 
-    def __init__(self, build: LoadModel, stored: Mapping[str, Tensor], context: Context) -> None:
-        shard, device = build.shard, context.device
-        self.table = AdapterTable(build.max_loras, len(shard.targets), build.max_lora_rank, device)
+    def __init__(self, config: LoadModel, stored: Mapping[str, Tensor], context: Context) -> None:
+        shard, device = config.shard, context.device
+        self.table = AdapterTable(config.max_loras, len(shard.targets), config.max_lora_rank, device)
         self._shard, self._context = shard, context
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._stager = ThreadPoolExecutor(1, "adapter stager", self._enter_thread)

@@ -87,5 +87,9 @@ class Shard(msgspec.Struct, frozen=True):
     cache: KVCacheSpec | None = None
 
     @property
+    def hidden_size(self) -> int:
+        return self.targets[-1].shape[1]
+
+    @property
     def weight_bytes(self) -> int:
         return sum(spec.nbytes for loader in self.weights.values() for spec in loader.specs().values())

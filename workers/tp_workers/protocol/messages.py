@@ -12,7 +12,7 @@ from tp_workers.protocol.adapter_messages import AdapterCommand, AdapterReply
 from tp_workers.protocol.toolkit_messages import Done, ToolkitCommand
 from tp_workers.weights.sources import Range
 
-ROWS = 256  # that the LM head takes at a time, which bounds the memory of the logits
+MAX_LOGITS_ROWS = 256  # that the LM head takes at a time, which bounds the memory of the logits
 
 
 class StoreEntry(Message, frozen=True):
@@ -60,7 +60,7 @@ class LoadModel(Message, frozen=True):
 class InitializeCache(Message, frozen=True):
     """Make the KV cache and capture the graphs. The reply is `CacheInitialized`."""
 
-    blocks: int
+    num_blocks: int
 
 
 class Penalties(msgspec.Struct, frozen=True):
@@ -78,18 +78,27 @@ class SamplingMetadata(msgspec.Struct, frozen=True, omit_defaults=True):
     top_k: int = 0
     top_p: float = 1.0
     noise: float = 0.0  # uniform in [0, 1)
-    forced: int = -1  # a token of the prompt, to be scored
-    top_logprobs: int = 0
-    bias: dict[int, float] = {}
+    forced_token_id: int = -1  # a token of the prompt, whose log-probability is wanted
+    num_top_logprobs: int = 0
+    logit_bias: dict[int, float] = {}
     penalties: Penalties | None = None
 
 
-class SchedulerOutput(Message, frozen=True):
-    """Run a batch and choose a token after some of its rows. Rank 0 replies with `ModelRunnerOutput`."""
+class Forward(Message, frozen=True):
+    """Run the model on a batch.
+
+    Its `Sample` must come next: another batch would overwrite the hidden states, and an adapter command could change
+    the LM head.
+    """
 
     sequences: Sequences
-    logits_indices: list[int]  # those that generate come before those that score
-    sampling_metadata: dict[int, SamplingMetadata] = {}  # by index in `logits_indices`
+    logits_indices: list[int]  # the batch's rows that need logits; those that sample come before those that score
+
+
+class Sample(Message, frozen=True):
+    """Choose a token at each of the last `Forward`'s `logits_indices`. Rank 0 replies with `ModelRunnerOutput`."""
+
+    metadata: dict[int, SamplingMetadata] = {}  # by index in `logits_indices`
 
 
 class Stop(Message, frozen=True):
@@ -113,7 +122,7 @@ class LogMessage(Message, frozen=True):
 
 
 class ModelLoaded(Message, frozen=True):
-    blocks: int  # that fit
+    num_blocks: int  # that fit
 
 
 class Memory(msgspec.Struct, frozen=True):
@@ -131,7 +140,7 @@ class CacheInitialized(Message, frozen=True):
 class ModelRunnerOutput(Message, frozen=True):
     """A token for each of `logits_indices`. Log-probabilities are the model's own, before temperature or bias."""
 
-    tokens: list[int]
+    sampled_token_ids: list[int]
     logprobs: list[float]
     top_logprobs: dict[int, dict[int, float]] = {}
 
@@ -143,7 +152,7 @@ class Failed(Message, frozen=True):
     text: str
 
 
-Command = StoreEntry | LoadModel | InitializeCache | SchedulerOutput | Stop | AdapterCommand | ToolkitCommand
+Command = StoreEntry | LoadModel | InitializeCache | Forward | Sample | Stop | AdapterCommand | ToolkitCommand
 Reply = (
     StoreEntry
     | Handshake

@@ -5,20 +5,22 @@ from __future__ import annotations
 import bisect
 import dataclasses
 import itertools
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from tp_plugins.batch import Sequences
-from tp_plugins.launcher import Launcher
+from tp_plugins.batch import ForwardBatch, Sequences
 from tp_plugins.metadata import Capacity, Limits, MetadataBuilder
 from tp_workers.backends import Program
 
 # Past the last size, a step's kernels take longer than launching them does.
 _DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
 _MIXED_SIZES = (16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 896, 1024, 1280, 1536)
-_ONE_TOKEN = Sequences([0], [1], [0], [0], [[0]])
+
+
+def dummy_batch(metadata_builder: MetadataBuilder, capacity: Capacity) -> ForwardBatch:
+    """One token, padded to the capacity. Running it writes to block 0 of the KV cache."""
+    return metadata_builder.build(Sequences([0], [1], [0], [0], [[0]]), capacity)
 
 
 def decode_capacities(metadata_builder: MetadataBuilder, limits: Limits) -> list[Capacity]:
@@ -32,35 +34,17 @@ class CudaGraphRunner:
     def __init__(self, program: Program, metadata_builder: MetadataBuilder, limits: Limits) -> None:
         self._program, self._metadata_builder = program, metadata_builder
         mixed = sorted({min(size, limits.tokens) for size in _MIXED_SIZES})
-        self._capacities = {
-            False: decode_capacities(metadata_builder, limits),
-            True: [metadata_builder.capacity(size, prefill=True) for size in mixed],
-        }
-        self._largest = metadata_builder.capacity(limits.tokens, prefill=True)
+        self._decode = decode_capacities(metadata_builder, limits)
+        self._mixed = [metadata_builder.capacity(size, prefill=True) for size in mixed]
+        self.capacities = sorted({*self._decode, *self._mixed}, key=dataclasses.astuple, reverse=True)
+        self.largest_step = metadata_builder.capacity(limits.tokens, prefill=True)  # which may be past every graph
         self._graphs: dict[tuple[Capacity, bool], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-
-    def compile(self, compiler: Launcher, for_long_steps: Sequence[Program]) -> Tensor:
-        """Ask for every kernel that any batch can need. The result has the shape of the largest output."""
-        runs = [(self._program, capacity) for capacity in (*self._capacities[False], *self._capacities[True])]
-        runs += [(program, self._largest) for program in (*for_long_steps, self._program)]
-        for (program, capacity), general in itertools.product(runs, (False, True)):
-            batch = dataclasses.replace(
-                self._metadata_builder.build(_ONE_TOKEN, capacity), general=general, launcher=compiler
-            )
-            output = program(batch, batch.tokens)[0]
-        return output
-
-    def run_largest(self) -> Tensor:
-        """A batch that needs as much memory as any. Like `capture`, it writes to block 0 of the cache."""
-        batch = dataclasses.replace(self._metadata_builder.build(_ONE_TOKEN, self._largest), general=True)
-        return self._program(batch, batch.tokens)[0]
 
     def capture(self) -> None:
         """Record the graphs, the largest first so that the others fit in its memory. The stream must be our own."""
         pool = torch.cuda.graph_pool_handle()
-        capacities = sorted({*self._capacities[False], *self._capacities[True]}, key=dataclasses.astuple, reverse=True)
-        for capacity, general in itertools.product(capacities, (True, False)):
-            batch = dataclasses.replace(self._metadata_builder.build(_ONE_TOKEN, capacity), general=general)
+        for capacity, general in itertools.product(self.capacities, (True, False)):
+            batch = dataclasses.replace(dummy_batch(self._metadata_builder, capacity), general=general)
             graph = torch.cuda.CUDAGraph()
             graph.capture_begin(pool, capture_error_mode="thread_local")
             (output,) = self._program(batch, batch.tokens)
@@ -70,7 +54,7 @@ class CudaGraphRunner:
     def replay(self, sequences: Sequences) -> Tensor | None:
         """The program's output, or None for a batch that is larger than any graph."""
         tokens = len(sequences.tokens)
-        capacities = self._capacities[tokens > len(sequences.query_lens)]
+        capacities = self._mixed if tokens > len(sequences.query_lens) else self._decode
         index = bisect.bisect_left(capacities, tokens, key=lambda capacity: capacity.tokens)
         if index == len(capacities):
             return None

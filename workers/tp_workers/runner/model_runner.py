@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
-from tp_plugins.batch import BLOCK_SIZE, Sequences
+from tp_plugins.batch import BLOCK_SIZE
 from tp_plugins.errors import ConfigError
 from tp_plugins.fp8_gemm import has_fp8
-from tp_plugins.launcher import compiling
 from tp_plugins.metadata import MetadataBuilder
 from tp_plugins.tensors import dtype_of
 from tp_workers import backends
 from tp_workers.adapters import AdapterStore
 from tp_workers.ir.graph import Shard
-from tp_workers.protocol.messages import LoadModel, Memory, SchedulerOutput
+from tp_workers.protocol.messages import MAX_LOGITS_ROWS, Forward, LoadModel, Memory, Sample
 from tp_workers.runner import memory
-from tp_workers.runner.cuda_graphs import CudaGraphRunner, decode_capacities
-from tp_workers.runner.lm_head import HeadPrograms, LMHead, SamplerOutput
+from tp_workers.runner.cuda_graphs import CudaGraphRunner, decode_capacities, dummy_batch
+from tp_workers.runner.lm_head import LMHead
 from tp_workers.runner.long_steps import LongSteps
+from tp_workers.runner.sampler import Sampler, SamplerOutput
+from tp_workers.runner.warmup import DummyRun, compile_kernels, sampling_runs, warm_up_sampling
 from tp_workers.weights.loaders import Context
 
 
@@ -35,67 +38,91 @@ def load_weights(shard: Shard, context: Context, progress: Callable[[int], None]
 
 
 class ModelRunner:
-    """Runs the graphs `body`, `head` and `adapted_head`. The head is the shard's last target."""
+    """Runs the shard's graphs `body`, `head` and `adapted_head`. The head is its last adapter target."""
 
-    def __init__(self, build: LoadModel, rank: int, context: Context, progress: Callable[[int], None]) -> None:
-        shard, device = build.shard, context.device
+    def __init__(self, config: LoadModel, rank: int, context: Context, progress: Callable[[int], None]) -> None:
+        shard, limits, device = config.shard, config.limits, context.device
         assert shard.cache is not None
-        self._build, self._cache, self._device = build, shard.cache, device
+        self._config, self._kv_cache_spec, self._device = config, shard.cache, device
         if dtype_of(shard.cache.dtype).itemsize == 1 and not has_fp8(device):
             raise ConfigError(f"kv_cache_dtype=fp8 needs FP8, which {torch.cuda.get_device_name(device)} lacks")
-        memory.require(device, build.memory_share, shard.weight_bytes)
+        memory.require(device, config.memory_share, shard.weight_bytes)
         self._stored = load_weights(shard, context, progress)
-        self._make_cache(1)
-        self.adapters = AdapterStore(build, self._stored, context)
-        self._metadata_builder = MetadataBuilder(build.limits, self.adapters.table)
-        program = functools.partial(backends.build, build.engine, stored=self._stored, context=context)
+        self._allocate_kv_cache(1)
+        self.adapters = AdapterStore(config, self._stored, context)
+        builder = self._metadata_builder = MetadataBuilder(limits, self.adapters.table)
+
+        program = functools.partial(backends.build, config.engine, stored=self._stored, context=context)
         self._body, plain, adapted = (program(shard.graphs[name]) for name in ("body", "head", "adapted_head"))
-        self._long: LongSteps | None = None
-        if not backends.builds_ahead(build.engine):
-            capacities = decode_capacities(self._metadata_builder, build.limits)
-            self._long = LongSteps(shard.graphs["body"], program, self._metadata_builder, capacities)
-        everyone = context.communicators[tuple(range(len(build.vocabulary)))]
-        programs = HeadPrograms(plain, adapted)
-        self._head = LMHead(programs, self._metadata_builder, everyone, build.vocabulary, rank)
-        self._graphs = (
-            CudaGraphRunner(self._body, self._metadata_builder, build.limits) if device.type == "cuda" else None
-        )
+        self._cuda_graphs = CudaGraphRunner(self._body, builder, limits) if device.type == "cuda" else None
+        self._long_steps: LongSteps | None = None
+        if not backends.builds_ahead(config.engine):
+            self._long_steps = LongSteps(shard.graphs["body"], program, builder, decode_capacities(builder, limits))
+
+        everyone = context.communicators[tuple(range(len(config.vocabulary)))]
+        self._lm_head = LMHead(plain, adapted, self.adapters.table, config.vocabulary, rank)
+        previous = builder.prev_sampled_token_ids
+        self._sampler = Sampler(self._lm_head.base_batch, previous, everyone, config.vocabulary, rank)
+        self._unsampled: tuple[Forward, Tensor] | None = None
 
     def profile_num_blocks(self) -> int:
-        """On a GPU this compiles the kernels and runs the largest step, whose memory then stays reserved."""
-        if self._graphs:
-            with compiling(self._metadata_builder.launcher) as compiler:
-                self._head.compile(compiler, self._graphs.compile(compiler, self._long.fronts if self._long else ()))
-            torch.cuda.empty_cache()
-            self._head.warm_up(self._graphs.run_largest())
-            self.adapters.warm_up()
-        room = memory.room(self._device, self._build.memory_share) - self._build.adapter_bytes
-        return max(0, room if self._graphs else room // 2) // self._block_bytes
+        """The KV blocks that fit. On a GPU this first runs the largest step, whose memory then stays reserved."""
+        if self._cuda_graphs:
+            self._warm_up(self._cuda_graphs)
+        room = memory.room(self._device, self._config.memory_share) - self._config.adapter_bytes
+        return max(0, room if self._cuda_graphs else room // 2) // self._block_bytes
 
-    def allocate(self, blocks: int) -> Memory:
-        self._make_cache(blocks)
-        if self._graphs:
-            self._graphs.capture()
-        return Memory(self._build.shard.weight_bytes, blocks * self._block_bytes, memory.held(self._device))
+    def initialize_cache(self, num_blocks: int) -> Memory:
+        self._allocate_kv_cache(num_blocks)
+        if self._cuda_graphs:
+            self._cuda_graphs.capture()
+        return Memory(self._config.shard.weight_bytes, num_blocks * self._block_bytes, memory.held(self._device))
 
-    def step(self, step: SchedulerOutput) -> SamplerOutput:
-        return self._head(step, self._hidden(step.sequences, step.logits_indices))
+    def execute_model(self, forward: Forward) -> None:
+        self._unsampled = forward, self._hidden_states(forward)
 
-    def _hidden(self, sequences: Sequences, rows: list[int]) -> Tensor:
-        if self._graphs and (hidden := self._graphs.replay(sequences)) is not None:
+    def sample_tokens(self, sample: Sample) -> SamplerOutput:
+        assert self._unsampled is not None
+        (forward, hidden), self._unsampled = self._unsampled, None
+        logits = self._lm_head.compute_logits(hidden, forward.sequences, forward.logits_indices)
+        return self._sampler(logits, sample.metadata)
+
+    def _hidden_states(self, forward: Forward) -> Tensor:
+        sequences = forward.sequences
+        if self._cuda_graphs and (hidden := self._cuda_graphs.replay(sequences)) is not None:
             return hidden
-        if self._long and len(sequences.tokens) > len(sequences.query_lens):
-            return self._long(sequences, rows)
+        if self._long_steps and len(sequences.tokens) > len(sequences.query_lens):
+            return self._long_steps(sequences, forward.logits_indices)
         batch = self._metadata_builder.build(sequences)
         return self._body(batch, batch.tokens)[0]
 
+    def _warm_up(self, cuda_graphs: CudaGraphRunner) -> None:
+        shard, builder = self._config.shard, self._metadata_builder
+        hidden = torch.zeros(MAX_LOGITS_ROWS, shard.hidden_size, dtype=dtype_of(shard.dtype), device=self._device)
+        runs = itertools.chain(self._body_runs(cuda_graphs), sampling_runs(self._lm_head, hidden))
+        compile_kernels(builder.launcher, runs)
+        torch.cuda.empty_cache()
+        largest = dataclasses.replace(dummy_batch(builder, cuda_graphs.largest_step), general=True)
+        output = self._body(largest, largest.tokens)  # held, as it is while a step samples
+        warm_up_sampling(self._lm_head, self._sampler, hidden)
+        del output
+        self.adapters.warm_up()
+
+    def _body_runs(self, cuda_graphs: CudaGraphRunner) -> Iterator[DummyRun]:
+        """Between them, these launch every kernel that any batch can need."""
+        eager = [*(self._long_steps.fronts if self._long_steps else ()), self._body]
+        runs = [(self._body, capacity) for capacity in cuda_graphs.capacities]
+        for program, capacity in runs + [(program, cuda_graphs.largest_step) for program in eager]:
+            batch = dummy_batch(self._metadata_builder, capacity)
+            yield DummyRun(program, batch, batch.tokens)
+
     @property
     def _block_bytes(self) -> int:
-        cache = self._cache
-        return len(cache.names) * cache.kv_heads * BLOCK_SIZE * cache.head_dim * dtype_of(cache.dtype).itemsize
+        spec = self._kv_cache_spec
+        return len(spec.names) * spec.kv_heads * BLOCK_SIZE * spec.head_dim * dtype_of(spec.dtype).itemsize
 
-    def _make_cache(self, blocks: int) -> None:
-        cache = self._cache
-        shape = (len(cache.names), blocks, cache.kv_heads, BLOCK_SIZE, cache.head_dim)
-        whole = torch.empty(shape, dtype=dtype_of(cache.dtype), device=self._device)
-        self._stored.update(zip(cache.names, whole, strict=True))
+    def _allocate_kv_cache(self, num_blocks: int) -> None:
+        spec = self._kv_cache_spec
+        shape = (len(spec.names), num_blocks, spec.kv_heads, BLOCK_SIZE, spec.head_dim)
+        whole = torch.empty(shape, dtype=dtype_of(spec.dtype), device=self._device)
+        self._stored.update(zip(spec.names, whole, strict=True))

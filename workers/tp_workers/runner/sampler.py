@@ -1,67 +1,141 @@
-"""Chooses tokens from whole rows of logits. Every rank gets the same answer, since the noise comes with the step."""
+"""From logits to token ids. Every rank samples, and all get the same ids, since the noise comes with the step."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from tp_plugins.contract import Tensors
+from tp_plugins.batch import ForwardBatch
+from tp_plugins.contract import Plugin
+from tp_plugins.greedy import ArgmaxReduce, PartialArgmax
+from tp_plugins.sampling import TopKTopPSample
 from tp_plugins.tensors import to_device
-from tp_workers.protocol.messages import SamplingMetadata
+from tp_workers.distributed import Communicator
+from tp_workers.protocol.messages import ModelRunnerOutput, SamplingMetadata
+from tp_workers.runner.lm_head import Logits
+from tp_workers.runner.logits_processors import apply_logit_bias, apply_penalties
+from tp_workers.weights.sources import Range
+
+_ARGMAX_COLUMNS = 4096  # logits in one partial result of the greedy path
 
 
-def choose(
-    logits: Tensor, choices: Sequence[SamplingMetadata], previous: Tensor, draw: Callable[[Tensors], tuple[Tensor, ...]]
-) -> Tensor:
-    """An id for each row of float32 `logits`. `draw` runs the plugin `TopKTopPSample`."""
-    device, width = logits.device, logits.shape[1]
-    logits = _penalised(_biased(logits, choices), choices, previous)
-    if any(choice.temperature for choice in choices):
-        settings = [_settings(choice, width) for choice in choices]
-        (ids,) = draw({"logits": logits, "settings": to_device(settings, torch.float64, device)})
-    else:
-        ids = logits.argmax(1)
-    if any(choice.forced >= 0 for choice in choices):
-        forced = to_device([choice.forced for choice in choices], torch.int64, device)
-        ids = torch.where(forced >= 0, forced, ids)
-    return ids
+@dataclass(frozen=True)
+class _TopLogprobs:
+    counts: dict[int, int]  # by row of the step
+    token_ids: Tensor
+    logprobs: Tensor
 
 
-def _settings(choice: SamplingMetadata, width: int) -> tuple[float, ...]:
-    if not choice.temperature:
+@dataclass(frozen=True)
+class SamplerOutput:
+    """A step's result on its way to the host."""
+
+    token_ids: Tensor
+    logprobs: Tensor
+    top_logprobs: list[_TopLogprobs]
+    copied: torch.cuda.Event | None
+
+    def read(self) -> ModelRunnerOutput:
+        """Waits for the GPU."""
+        if self.copied:
+            self.copied.synchronize()
+        top_logprobs = {
+            row: dict(zip(token_ids[:count], logprobs[:count], strict=True))
+            for part in self.top_logprobs
+            for (row, count), token_ids, logprobs in zip(
+                part.counts.items(), part.token_ids.tolist(), part.logprobs.tolist(), strict=True
+            )
+            if count
+        }
+        return ModelRunnerOutput(self.token_ids.tolist(), self.logprobs.tolist(), top_logprobs)
+
+
+class Sampler:
+    """Greedy rows need no all-gather of the logits: the ranks exchange only partial maxima and sums.
+
+    The ids are left in `prev_sampled_token_ids`, where the next step's embedding finds them.
+    """
+
+    def __init__(
+        self, batch: ForwardBatch, prev_sampled_token_ids: Tensor, communicator: Communicator,
+        vocabulary: Sequence[Range], rank: int,
+    ) -> None:  # fmt: skip
+        self._batch, self._prev_sampled_token_ids, self._communicator = batch, prev_sampled_token_ids, communicator
+        self._device = prev_sampled_token_ids.device
+        self._partial_argmax = PartialArgmax(vocabulary[rank].start, -(-max(map(len, vocabulary)) // _ARGMAX_COLUMNS))
+
+    def __call__(self, chunks: Iterable[Logits], metadata: Mapping[int, SamplingMetadata]) -> SamplerOutput:
+        """A row with no metadata is greedy."""
+        token_ids, logprobs, top_logprobs = [], [], []
+        for logits in chunks:
+            result = self._greedy(logits.values)
+            first, count = logits.first_row, len(logits.values)
+            wanted = {row - first: one for row, one in metadata.items() if first <= row < first + count}
+            for own in logits.own:
+                theirs = {row: wanted.pop(row, SamplingMetadata()) for row in own.rows}
+                top_logprobs += self._sample(own.values, own.widths, first, theirs, self._index(own.rows), result)
+            if wanted:
+                index = self._index(list(wanted))
+                top_logprobs += self._sample(logits.values[index], logits.widths, first, wanted, index, result)
+            token_ids.append(result[0])
+            logprobs.append(result[1])
+        all_ids, all_logprobs = self._joined(token_ids), self._joined(logprobs)
+        self._prev_sampled_token_ids[: len(all_ids)] = all_ids[: len(self._prev_sampled_token_ids)]
+        on_host = _to_host(all_ids), _to_host(all_logprobs)
+        copied = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
+        return SamplerOutput(*on_host, top_logprobs, copied)
+
+    def _greedy(self, logits: Tensor) -> tuple[Tensor, ...]:
+        """Each row's likeliest id and its log-probability."""
+        (partials,) = self._run(self._partial_argmax, logits=logits)
+        return self._run(ArgmaxReduce(), summaries=self._communicator.all_gather(partials))
+
+    def _sample(
+        self, logits: Tensor, widths: Sequence[int], first_row: int, metadata: Mapping[int, SamplingMetadata],
+        index: Tensor, result: Sequence[Tensor],
+    ) -> list[_TopLogprobs]:  # fmt: skip
+        """Overwrite the rows `index` of the greedy `result`. They have these logits and this metadata."""
+        whole = self._communicator.join_columns(logits, widths).float()
+        token_ids = self._choose(whole, list(metadata.values()))
+        logprobs = whole.log_softmax(1)
+        result[0][index], result[1][index] = token_ids.int(), logprobs.gather(1, token_ids[:, None])[:, 0]
+        counts = {first_row + row: one.num_top_logprobs for row, one in metadata.items()}
+        if not any(counts.values()):
+            return []
+        top = logprobs.topk(min(max(counts.values()), whole.shape[1]), dim=1)
+        return [_TopLogprobs(counts, _to_host(top.indices), _to_host(top.values))]
+
+    def _choose(self, logits: Tensor, metadata: Sequence[SamplingMetadata]) -> Tensor:
+        logits = apply_penalties(apply_logit_bias(logits, metadata), metadata, self._prev_sampled_token_ids)
+        if any(one.temperature for one in metadata):
+            settings = to_device([_settings(one, logits.shape[1]) for one in metadata], torch.float64, self._device)
+            (token_ids,) = self._run(TopKTopPSample(), logits=logits, settings=settings)
+        else:
+            token_ids = logits.argmax(1)
+        if any(one.forced_token_id >= 0 for one in metadata):
+            forced = self._index([one.forced_token_id for one in metadata])
+            token_ids = torch.where(forced >= 0, forced, token_ids)
+        return token_ids
+
+    def _run(self, plugin: Plugin, **inputs: Tensor) -> tuple[Tensor, ...]:
+        return (plugin.run if self._device.type == "cuda" else plugin.reference)(self._batch, inputs)
+
+    def _index(self, values: list[int]) -> Tensor:
+        return to_device(values, torch.int64, self._device)
+
+    def _joined(self, parts: list[Tensor]) -> Tensor:
+        return parts[0] if len(parts) == 1 else torch.cat(parts) if parts else self._prev_sampled_token_ids[:0].clone()
+
+
+def _settings(metadata: SamplingMetadata, width: int) -> tuple[float, ...]:
+    """Temperature, top-k, top-p and noise. A greedy row is one with a top-k of 1."""
+    if not metadata.temperature:
         return 1, 1, 1, 0
-    return max(choice.temperature, 1e-6), min(choice.top_k or width, width), choice.top_p, choice.noise
+    return max(metadata.temperature, 1e-6), min(metadata.top_k or width, width), metadata.top_p, metadata.noise
 
 
-def _biased(logits: Tensor, choices: Sequence[SamplingMetadata]) -> Tensor:
-    entries = [(row, *entry) for row, choice in enumerate(choices) for entry in choice.bias.items()]
-    if not entries:
-        return logits
-    rows, ids, values = to_device(entries, torch.float64, logits.device).unbind(1)
-    return logits.index_put((rows.long(), ids.long()), values.float(), accumulate=True)
-
-
-def _penalised(logits: Tensor, choices: Sequence[SamplingMetadata], previous: Tensor) -> Tensor:
-    penalised = {row: choice.penalties for row, choice in enumerate(choices) if choice.penalties}
-    if not penalised:
-        return logits
-    device, each = logits.device, list(penalised.values())
-    history = [
-        np.stack([np.full(len(one.tokens), index), one.tokens, np.arange(len(one.tokens)) >= one.num_prompt_tokens])
-        for index, one in enumerate(each)
-    ]
-    index, ids, generated = to_device(np.concatenate(history, axis=1), torch.int64, device)
-    ids = torch.where(ids < 0, previous[(-1 - ids).clamp(min=0)], ids)
-    counts = torch.zeros(2, len(each), logits.shape[1], device=device)
-    counts.index_put_((generated, index, ids), torch.ones_like(ids, dtype=torch.float32), accumulate=True)
-    settings = to_device([(one.presence, one.frequency, one.repetition) for one in each], torch.float32, device)
-    presence, frequency, repetition = settings.split(1, dim=1)
-    rows = to_device(list(penalised), torch.int64, device)
-    changed = logits[rows]
-    changed = torch.where(
-        counts.sum(0) > 0, torch.where(changed > 0, changed / repetition, changed * repetition), changed
-    )
-    return logits.index_put((rows,), changed - presence * (counts[1] > 0) - frequency * counts[1])
+def _to_host(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", non_blocking=True)

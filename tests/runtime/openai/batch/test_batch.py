@@ -149,29 +149,27 @@ def test_paths_that_cannot_work_are_named(run, zoo, tmp_path):
 
 
 def test_a_request_that_fails_alone_becomes_an_error_row(run, tiny_llm, monkeypatch):
-    submit = tiny_llm._engine.submit
+    submit = tiny_llm._engine.add_requests
 
-    def fail_one(requests):
+    def fail_one(requests, deliver, *arguments):
         if requests[0].token_ids != [5, 6, 7]:
-            return submit(requests)
-        for request in requests:
-            request.ended = True
-            request.listener.failed(RankError("it killed the ranks"))
+            return submit(requests, deliver, *arguments)
+        for index in range(len(requests)):
+            deliver(index, RankError("it killed the ranks"))
 
-    monkeypatch.setattr(tiny_llm._engine, "submit", fail_one)
+    monkeypatch.setattr(tiny_llm._engine, "add_requests", fail_one)
     rows = run()
     assert texts(rows).keys() == set("acd")
     assert [row["error"]["code"] for row in rows if row["custom_id"] == "b"] == ["unavailable"]
 
 
 def test_when_the_ranks_are_gone_for_good_the_job_stops_and_blames_no_line(run, tiny_llm, tmp_path, monkeypatch):
-    def fail_all(requests):
-        for request in requests:
-            request.ended = True
-            request.listener.failed(RankError("gave up"))
+    def fail_all(requests, deliver, *arguments):
+        for index in range(len(requests)):
+            deliver(index, RankError("gave up"))
 
     with monkeypatch.context() as patch, pytest.raises(RankError, match="gave up"):
-        patch.setattr(tiny_llm._engine, "submit", fail_all)
+        patch.setattr(tiny_llm._engine, "add_requests", fail_all)
         run()
     assert read_rows(tmp_path / "out.jsonl") == []
     assert texts(run()).keys() == set("abcd")

@@ -45,7 +45,7 @@ def test_a_client_that_leaves_frees_its_request(server, tiny_llm, stream):
         assert server.metric("kv_cache_usage_ratio") > 0
         requests = list(tiny_llm._engine.core_client.cores[0].scheduler.running)
     assert_nothing_is_held(server, tiny_llm)
-    assert all(request.num_tokens < request.limit for request in requests)
+    assert all(request.num_tokens < request.max_num_tokens for request in requests)
 
 
 def test_500_streams_with_random_disconnects_leak_nothing(server, tiny_llm):
@@ -137,4 +137,4 @@ def test_requests_that_outlast_the_drain_timeout_are_told_so(tiny_llm):
         closing.uvicorn.should_exit = True
         assert (whole.result().status_code, streamed.result().status_code) == (503, 200)
         assert "shutting down" in whole.result().text and "shutting down" in streamed.result().text[-300:]
-    wait_until(lambda: not tiny_llm._engine.core_client.cores[0].load)
+    wait_until(lambda: not tiny_llm._engine.core_client.cores[0].num_unfinished_requests)

@@ -9,12 +9,12 @@ from tp_workers.backends.tensorrt.library import PLUGIN_LAYERS
 from tp_workers.backends.tensorrt.lowering import Profile, Segment
 from tp_workers.backends.tensorrt.ports import TOKENS, Port, infer_ports
 from tp_workers.ir.fusion import fuse
-from tp_workers.protocol.messages import ROWS, LoadModel
+from tp_workers.protocol.messages import MAX_LOGITS_ROWS, LoadModel
 
 
-def needed_plans(build: LoadModel) -> dict[str, tuple[Segment, Profile]]:
+def needed_plans(config: LoadModel) -> dict[str, tuple[Segment, Profile]]:
     """By key, every plan that the rank will ask for."""
-    shard, cache = build.shard, build.shard.cache
+    shard, cache = config.shard, config.shard.cache
     assert cache is not None
     given = {
         f"{name}:{role}": Port.fixed(spec)
@@ -26,7 +26,7 @@ def needed_plans(build: LoadModel) -> dict[str, tuple[Segment, Profile]]:
     hidden = infer_ports(body, given | {body.inputs[0]: tokens})[body.outputs[0]]
     needed: dict[str, tuple[Segment, Profile]] = {}
     for name, graph in shard.graphs.items():
-        port, most = (tokens, build.limits.tokens) if name == "body" else (hidden, ROWS)
+        port, most = (tokens, config.limits.tokens) if name == "body" else (hidden, MAX_LOGITS_ROWS)
         for node in cut(fuse(graph), given | {graph.inputs[0]: port}, PLUGIN_LAYERS).nodes:
             if isinstance(node.op, Segment):
                 needed |= {node.op.key(profile): (node.op, profile) for profile in counts_by_profile(node.op, most)}

@@ -1,0 +1,55 @@
+"""What a GPU rank does before it serves, so that no step waits for a kernel to compile or finds its memory taken."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tp_plugins.batch import ForwardBatch, Sequences
+from tp_plugins.launcher import Launcher, compiling
+from tp_plugins.sampling import TopKTopPSample
+from tp_workers.backends import Program
+from tp_workers.protocol.messages import MAX_LOGITS_ROWS, Penalties, SamplingMetadata
+from tp_workers.runner.lm_head import LMHead
+from tp_workers.runner.sampler import Sampler
+
+
+class DummyRun(NamedTuple):
+    program: Program
+    batch: ForwardBatch
+    input: Tensor
+
+
+def compile_kernels(launcher: Launcher, runs: Iterable[DummyRun]) -> None:
+    """Compile what each run would launch, with the usual adapter kernels and with the general ones."""
+    with compiling(launcher) as compiler:
+        for run in runs:
+            for general in (False, True):
+                run.program(dataclasses.replace(run.batch, general=general, launcher=compiler), run.input)
+
+
+def sampling_runs(lm_head: LMHead, hidden: Tensor) -> Iterator[DummyRun]:
+    """The sampling kernel, and the adapted head at any number of rows in few tiles or in many."""
+
+    def sample(batch: ForwardBatch, logits: Tensor) -> tuple[Tensor, ...]:
+        return TopKTopPSample().run(batch, {"logits": logits, "settings": logits.new_empty(1, 4).double()})
+
+    yield DummyRun(sample, lm_head.base_batch, hidden.new_empty(1, 1).float())
+    sizes = [MAX_LOGITS_ROWS >> halvings for halvings in range(MAX_LOGITS_ROWS.bit_length())]
+    for rows, num_slots in itertools.product(sizes, (1, 2)):
+        yield DummyRun(lm_head.adapted, lm_head.batch([row % num_slots for row in range(rows)]), hidden[:rows])
+
+
+def warm_up_sampling(lm_head: LMHead, sampler: Sampler, hidden: Tensor) -> None:
+    """Take every path at once and at its largest, so that its memory stays reserved."""
+    rows = len(hidden)
+    lm_head.adapted(lm_head.batch([0] * rows), hidden)
+    everything = SamplingMetadata(
+        temperature=1.0, top_p=0.5, num_top_logprobs=1, logit_bias={0: 1.0}, penalties=Penalties([0, 0], 1, 1, 1, 2)
+    )
+    logits = lm_head.compute_logits(hidden, Sequences([0] * rows, [rows], [0], [0], [[]]), list(range(rows)))
+    sampler(logits, dict.fromkeys(range(rows), everything)).read()
