@@ -3,6 +3,9 @@
 The names in `__all__` are the public interface. Every other module and name is private and may change.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 from tp_plugins.errors import (
     AdapterError,
     ConfigError,
@@ -12,9 +15,6 @@ from tp_plugins.errors import (
     TpRuntimeError,
     UnknownAdapterError,
 )
-from tp_runtime.frontend.async_llm import AsyncLLM
-from tp_runtime.frontend.llm import LLM
-from tp_runtime.outputs import AdapterInfo, Completion, RankInfo
 from tp_runtime.sampling_params import SamplingParams
 
 __all__ = [
@@ -32,3 +32,26 @@ __all__ = [
     "TpRuntimeError",
     "UnknownAdapterError",
 ]
+
+# These import torch, which takes seconds that `tp-runtime --help` should not wait for.
+_LAZY = {
+    "LLM": "frontend.llm",
+    "AsyncLLM": "frontend.async_llm",
+    "AdapterInfo": "outputs",
+    "Completion": "outputs",
+    "RankInfo": "outputs",
+}
+
+if TYPE_CHECKING:
+    from tp_runtime.frontend.async_llm import AsyncLLM
+    from tp_runtime.frontend.llm import LLM
+    from tp_runtime.outputs import AdapterInfo, Completion, RankInfo
+else:
+
+    def __getattr__(name: str) -> type:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_LAZY})

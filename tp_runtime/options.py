@@ -1,4 +1,4 @@
-"""The options of `LLM` and `AsyncLLM`."""
+"""The options of `LLM` and `AsyncLLM`. The command line makes its flags from them, so this imports no torch."""
 
 from __future__ import annotations
 
@@ -7,10 +7,8 @@ import os
 from typing import Annotated, Any, Literal
 
 import msgspec
-import torch
 
 from tp_plugins.errors import ConfigError
-from tp_plugins.tensors import name_of
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
@@ -57,7 +55,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
                 hint = "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(name, fields, 1))
                 raise ConfigError(f"unknown option {name}{hint}")
             try:
-                plain = name_of(value) if isinstance(value, torch.dtype) else value
+                plain = str(value).removeprefix("torch.") if type(value).__module__ == "torch" else value
                 plain = os.fspath(plain) if isinstance(plain, os.PathLike) else plain
                 checked[name] = msgspec.convert(plain, fields[name].type)
             except msgspec.ValidationError as error:

@@ -1,4 +1,7 @@
-"""The `tp-runtime` command. A new command adds one line to `_COMMANDS`."""
+"""The `tp-runtime` command. A new command adds one line to `_COMMANDS`.
+
+Each command imports torch and the rest only when it runs, so that `--help` is quick.
+"""
 
 from __future__ import annotations
 

@@ -8,13 +8,7 @@ from typing import Annotated
 import typer
 
 from tp_runtime.cli.shared import ModelArguments, with_model_arguments
-from tp_runtime.loader.engine_folder import options_for
 from tp_runtime.logger import log
-from tp_runtime.openai.batch.identity import Identity
-from tp_runtime.openai.batch.job import Job
-from tp_runtime.openai.batch.output import Output
-from tp_runtime.openai.batch.source import Source
-from tp_runtime.openai.protocol.models import base_names
 
 ServedNames = Annotated[
     list[str] | None, typer.Option(help="What requests call the base model; by default MODEL. May be repeated.")
@@ -29,6 +23,13 @@ def batch(
     served_model_name: ServedNames = None,
 ) -> None:
     """Answer a file of completion and chat requests. Run it again after a kill, and it does only the rest."""
+    from tp_runtime.loader.engine_folder import options_for
+    from tp_runtime.openai.batch.identity import Identity
+    from tp_runtime.openai.batch.job import Job
+    from tp_runtime.openai.batch.output import Output
+    from tp_runtime.openai.batch.source import Source
+    from tp_runtime.openai.protocol.models import base_names
+
     base = base_names(arguments.model, served_model_name, arguments.adapters())
     source = Source(input_path)
     identity = Identity(arguments.model, options_for(arguments.model, None, arguments.options()), arguments.adapters())

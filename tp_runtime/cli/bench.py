@@ -9,16 +9,18 @@ import json
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tp_plugins.errors import ConfigError
-from tp_runtime.benchmarking.traffic import Client
-from tp_runtime.benchmarking.workloads import WORKLOADS, Workload, load_random_adapters, measure
 from tp_runtime.cli.serve import ApiKey, api_key_from
 from tp_runtime.cli.shared import ModelArguments, with_model_arguments
 from tp_runtime.logger import log
+
+if TYPE_CHECKING:
+    from tp_runtime.benchmarking.traffic import Client
+    from tp_runtime.benchmarking.workloads import Workload
 
 _KINDS = ("lora", "dora", "none")
 
@@ -53,6 +55,9 @@ def bench(
     api_key: ApiKey = None,
 ) -> None:
     """Measure output tokens a second, and print a JSON line for each workload and kind of adapter."""
+    from tp_runtime.benchmarking.traffic import Client
+    from tp_runtime.benchmarking.workloads import WORKLOADS, load_random_adapters, measure
+
     for flag, given, known in (("--workload", workload, WORKLOADS), ("--kind", kind, _KINDS)):
         for name in set(given or ()) - set(known):
             raise ConfigError(f"{flag} is one of {', '.join(known)}, not {name!r}")

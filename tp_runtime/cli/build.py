@@ -9,7 +9,6 @@ import typer
 
 from tp_plugins.errors import ConfigError
 from tp_runtime.cli.shared import ModelArguments, with_model_arguments
-from tp_runtime.loader.engine_folder import write_folder
 from tp_runtime.logger import log
 
 
@@ -19,6 +18,8 @@ def build(
     output: Annotated[Path, typer.Option(help="The engine folder to write.", show_default=False)],
 ) -> None:
     """Build each rank's TensorRT plans. The folder then stands for MODEL, with these options as its defaults."""
+    from tp_runtime.loader.engine_folder import write_folder
+
     if arguments.adapter:
         raise ConfigError("plans do not depend on adapters; give --adapter to the command that runs the folder")
     manifest = write_folder(arguments.model, arguments.options(), output.expanduser())

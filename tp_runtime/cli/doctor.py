@@ -8,7 +8,6 @@ import shutil
 import warnings
 
 import psutil
-import torch
 import typer
 
 from tp_plugins.errors import ConfigError
@@ -25,6 +24,8 @@ _OPTIONAL = {
 
 def doctor() -> None:
     """Say what this machine can run and what it lacks. The exit status is 1 if it cannot run what it should."""
+    import torch
+
     gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     problems = []
     print(f"python        {platform.python_version()} on {platform.system()} {platform.machine()}")

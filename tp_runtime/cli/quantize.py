@@ -9,9 +9,6 @@ from typing import Annotated
 
 import typer
 
-from tp_runtime import quantizer
-from tp_runtime.quantizer import Job
-
 
 def quantize(
     model: Annotated[str, typer.Argument(help="A folder or a hub id.", show_default=False)],
@@ -23,13 +20,14 @@ def quantize(
     ] = None,
     calibration_tokens: Annotated[
         int, typer.Option(min=32, max=1 << 22, help="The most tokens to calibrate on.")
-    ] = Job.calibration_tokens,
-    evaluation_tokens: Annotated[
-        int, typer.Option(min=32, max=1 << 22, help="The most tokens to evaluate on.")
-    ] = Job.evaluation_tokens,
+    ] = 32768,
+    evaluation_tokens: Annotated[int, typer.Option(min=32, max=1 << 22, help="The most tokens to evaluate on.")] = 4096,
     device: Annotated[str, typer.Option(help="auto, cuda or cpu.")] = "auto",
 ) -> None:
     """Write a quantised checkpoint that the model's adapters still fit, and print perplexity before and after."""
+    from tp_runtime import quantizer
+    from tp_runtime.quantizer import Job
+
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that the partial folder goes
     job = Job(model, quantization, calibration, output, evaluation, calibration_tokens, evaluation_tokens, device)
     report = quantizer.quantize(job)

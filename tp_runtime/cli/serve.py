@@ -13,8 +13,6 @@ import typer
 from tp_plugins.errors import ConfigError
 from tp_runtime.cli.batch import ServedNames
 from tp_runtime.cli.shared import ModelArguments, with_model_arguments
-from tp_runtime.frontend.async_llm import AsyncLLM
-from tp_runtime.openai.protocol.models import base_names
 from tp_runtime.openai.server.settings import DRAIN_TIMEOUT, MAX_QUEUE, Settings
 
 _KEY_VARIABLE = "TP_RUNTIME_API_KEY"
@@ -47,6 +45,9 @@ def serve(
     ] = DRAIN_TIMEOUT,
 ) -> None:
     """Serve OpenAI's API, in which the name of the model picks the adapter."""
+    from tp_runtime.frontend.async_llm import AsyncLLM
+    from tp_runtime.openai.protocol.models import base_names
+
     try:
         from tp_runtime.openai.server import listening
     except ModuleNotFoundError as error:

@@ -8,13 +8,14 @@ import inspect
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tp_plugins.errors import ConfigError
-from tp_runtime.executor.launchers import join_mpi_job
-from tp_runtime.frontend.llm import LLM
+
+if TYPE_CHECKING:
+    from tp_runtime.frontend.llm import LLM
 
 
 def flag(text: str, *names: str) -> Any:
@@ -73,6 +74,8 @@ class ModelArguments:
 
     def open(self, **defaults: Any) -> LLM:
         """The model, with its adapters loaded."""
+        from tp_runtime.frontend.llm import LLM
+
         adapters = self.adapters()
         llm = LLM(self.model, **defaults | self.options())
         try:
@@ -90,6 +93,8 @@ def with_model_arguments(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def wrapper(**given: Any) -> None:
+        from tp_runtime.executor.launchers import join_mpi_job
+
         join_mpi_job(given["launcher"])
         command(ModelArguments(**{parameter.name: given.pop(parameter.name) for parameter in shared}), **given)
 
