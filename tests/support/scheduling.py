@@ -17,7 +17,7 @@ NUMBERS = itertools.count(1)
 
 
 def adapter(size=10, name="tenant", pinned=False):
-    description = Description(b"", "lora", 8, (), size, 301, False)
+    description = Description(b"", "lora", 8, (), size, 301)
     return AdapterVersion(next(NUMBERS), name, description, File("path", size), None, pinned=pinned)
 
 

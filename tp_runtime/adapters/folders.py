@@ -72,7 +72,7 @@ def read_chat_template(folder: Path) -> str | None:
 
 
 class Tokenizers:
-    """The tokenizers of adapters with tokens of their own. Equal files share one."""
+    """The tokenizers that adapters were saved with. Equal files share one."""
 
     def __init__(self) -> None:
         self._loaded: weakref.WeakValueDictionary[bytes, Tokenizer] = weakref.WeakValueDictionary()

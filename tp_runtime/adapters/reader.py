@@ -43,17 +43,17 @@ class Reader:
 
     def __init__(self, checkpoint: Checkpoint, executor_config: ExecutorConfig, disk: Disk) -> None:
         build, self._checkpoint, self._disk = executor_config.ranks[-1], checkpoint, disk
-        self._shards, self._budget = [one.shard for one in executor_config.ranks], build.adapter_bytes
+        self._shards, self._budget = [rank.shard for rank in executor_config.ranks], build.adapter_bytes
         tied, biased = checkpoint.config.tie_word_embeddings, frozenset(bias_places(build.shard))
         self._model = BaseModel(build.shard.targets, biased, tied, build.max_lora_rank)
         self._dtype = dtype_of(build.shard.dtype)
-        self._numbers, self._tokenizers = itertools.count(1), folders.Tokenizers()
+        self._numbers = itertools.count(1)
         self._describe = functools.lru_cache(_REMEMBERED)(self._describe_anew)
         self._check_base_name = functools.lru_cache(_REMEMBERED)(self._warn_of_another_base)
         self._by_header: dict[bytes, tuple[Description, dict[str, Stored]]] = {}
 
     def from_memory(self, name: str, tensors: Mapping[str, Tensor], config: Any) -> AdapterVersion:
-        with _naming(name):
+        with naming(name):
             given = config.to_dict() if hasattr(config, "to_dict") else config
             if not isinstance(given, Mapping):
                 raise AdapterError("tensors in memory need config=, a LoraConfig or its fields as a dict")
@@ -65,11 +65,9 @@ class Reader:
 
     def from_folder(self, name: str, folder: Path, lazily: bool = False) -> AdapterVersion:
         """Reading `lazily` leaves the numbers of a safetensors file for the ranks to check, and makes no copy yet."""
-        with _naming(name):
+        with naming(name):
             version = self._version(name, self._read_folder(folder, lazily))
             version.from_adapter_dir = lazily
-            version.chat_template = folders.read_chat_template(folder)
-            version.tokenizer = self._tokenizers.read(folder) if version.description.own_tokens else None
             return version
 
     def _version(self, name: str, read: Read) -> AdapterVersion:
@@ -95,8 +93,8 @@ class Reader:
     def _read_safetensors(self, settings: Settings, path: Path, lazily: bool) -> Read:
         origin = self._disk.link(path)
         key = hashlib.blake2b(_header(path) + msgspec.msgpack.encode((settings, origin.size))).digest()
-        if known := self._by_header.get(key):
-            description, tensors = known
+        if cached := self._by_header.get(key):
+            description, tensors = cached
         else:
             header = read_header(path, AdapterError)
             tensors = {name: Stored(one.offset, one.shape, one.dtype) for name, one in header.items()}
@@ -182,7 +180,6 @@ class Reader:
             modules=tuple(dict.fromkeys(targets[number].name.rpartition(".")[2] for number in sorted(tensors))),
             size=size,
             vocabulary=contents.vocabulary,
-            own_tokens=bool(tensors.get(0, {}).keys() & {"weight", "token_rows"}),
         )
 
 
@@ -207,7 +204,7 @@ def _header(path: Path) -> bytes:
 
 
 @contextlib.contextmanager
-def _naming(name: str) -> Iterator[None]:
+def naming(name: str) -> Iterator[None]:
     try:
         yield
     except (AdapterError, ModelError) as error:  # the second is a failure to read its file

@@ -19,7 +19,6 @@ class Description:
     modules: tuple[str, ...]
     size: int  # bytes on the rank that holds the most
     vocabulary: int
-    own_tokens: bool  # it replaces or adds rows of the embedding
 
 
 def fingerprint(path: Path) -> tuple[int, ...] | None:

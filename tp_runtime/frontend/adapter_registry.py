@@ -14,8 +14,8 @@ from torch import Tensor
 
 from tp_plugins.errors import AdapterError, UnknownAdapterError
 from tp_runtime.adapters.disk import Disk
-from tp_runtime.adapters.folders import AdapterDir
-from tp_runtime.adapters.reader import Reader
+from tp_runtime.adapters.folders import AdapterDir, Tokenizers, read_chat_template
+from tp_runtime.adapters.reader import Reader, naming
 from tp_runtime.adapters.version import AdapterVersion
 from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.checkpoints.files import find_folder
@@ -47,6 +47,7 @@ class AdapterRegistry:
         self._dir = AdapterDir(options.adapter_dir)
         self._disk = Disk(folder, options.adapter_disk_bytes, self._in_use, self._remove)
         self._reader = Reader(checkpoint, executor_config, self._disk)
+        self._tokenizers = Tokenizers()
         self._versions: dict[str, AdapterVersion] = {}
         self._retired: weakref.WeakSet[AdapterVersion] = weakref.WeakSet()  # that requests still refer to
         self._lock = threading.Lock()  # nothing else is taken while it is held
@@ -118,7 +119,13 @@ class AdapterRegistry:
         folder = find_folder(source, _HUB_FILES, AdapterError)
         if not (folder / "adapter_model.safetensors").exists():
             folder = find_folder(source, (*_HUB_FILES, "adapter_model.bin"), AdapterError)
-        return self._reader.from_folder(name, folder)
+        return self._read_folder(name, folder)
+
+    def _read_folder(self, name: str, folder: Path, lazily: bool = False) -> AdapterVersion:
+        version = self._reader.from_folder(name, folder, lazily)
+        with naming(name):
+            version.chat_template, version.tokenizer = read_chat_template(folder), self._tokenizers.read(folder)
+        return version
 
     def _find(self, name: str) -> AdapterVersion:
         if not isinstance(name, str):
@@ -135,7 +142,7 @@ class AdapterRegistry:
         if (folder := self._dir.find(name)) is None:
             raise _unknown(name)
         self._dir.check_links(folder)
-        version = self._reader.from_folder(name, folder, lazily=True)
+        version = self._read_folder(name, folder, lazily=True)
         with self._lock:
             version = self._versions.setdefault(name, version)
         if version.copy:
