@@ -9,7 +9,7 @@ import venv
 from pathlib import Path
 
 import pytest
-import target
+import site
 import yaml
 
 from tests.support.sandbox import PATH, QUIET_RAY, ROOT, eventually, need
@@ -22,7 +22,7 @@ def prepare_node(home):
     environment = home / "tp-runtime-env"
     venv.create(environment, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": environment}))
-    (packages / "dependencies.pth").write_text("\n".join(target.getsitepackages()))
+    (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
     (environment / "bin/ray").write_text(f"#!{environment}/bin/python\nfrom ray.scripts.scripts import main\nmain()\n")
     (environment / "bin/ray").chmod(0o755)
     (home / ".bash_profile").write_text("source ~/.bashrc\n")
