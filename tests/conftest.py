@@ -1,10 +1,19 @@
+import contextlib
+import gc
 import os
+
+# Ranks and pytest's workers outnumber the cores, so a thread that spins takes time from the one that it waits for.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, os.cpu_count() // int(workers))))
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process that a test starts compiles the package again
 
 import pytest
 import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
+    import tests.support.interpreter  # noqa: F401
 os.environ["RAY_ADDRESS"] = "local"  # never join a cluster that happens to run here
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -22,14 +31,26 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks through torch and transformers
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report leaks at exit
+
+
 @pytest.fixture(scope="session")
 def ray_session():
     """Keeps one embedded Ray up, so that each LLM pays only for its ranks."""
+    from tests.support.forkserver import forked_workers
     from tp_runtime.executor.launchers.ray_session import RaySession
 
-    RaySession.enter()
-    yield
-    RaySession.leave()
+    with contextlib.ExitStack() as stack:
+        if not torch.cuda.is_available():  # an import may initialise CUDA, which a fork would break
+            stack.enter_context(forked_workers())
+        RaySession.enter()
+        stack.callback(RaySession.leave)
+        yield
 
 
 @pytest.fixture(scope="session")

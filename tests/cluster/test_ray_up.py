@@ -4,12 +4,12 @@ import json
 import os
 import re
 import shutil
+import site
 import sysconfig
 import venv
 from pathlib import Path
 
 import pytest
-import site
 import yaml
 
 from tests.support.sandbox import PATH, QUIET_RAY, ROOT, eventually, need
