@@ -16,13 +16,15 @@ pip:
   - jinja2
   - msgspec>=0.19
   - numpy
+  - protobuf
   - psutil
   - pyzmq>=26
   - regex
   - rich
   - safetensors
+  - sentencepiece
   - torch>=2.11
-  - transformers>=5
+  - transformers>=5.22
   - typer
   # The `cuda` extra, for GPU nodes.
   - triton>=3.6

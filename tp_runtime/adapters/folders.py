@@ -1,22 +1,27 @@
-"""`adapter_dir`, and what an adapter's folder holds beside its weights."""
+"""Finding an adapter's folder: by a path, by a hub id, or by a name in `adapter_dir`."""
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
-import sys
-import weakref
 from pathlib import Path
 
-from tp_plugins.errors import AdapterError, ConfigError, ModelError
+from tp_plugins.errors import AdapterError, ConfigError
 from tp_runtime.adapters import npy
-from tp_runtime.checkpoints.files import read_json
-from tp_runtime.tokenizer import Tokenizer
+from tp_runtime.adapters.snapshot import ADAPTER_FILES
+from tp_runtime.checkpoints.files import find_folder
 
 CONFIG = "adapter_config.json"
-_MAX_TEMPLATE_BYTES = 1 << 20
-_MAX_TOKENIZER_BYTES = 100 << 20
+_BUT_WEIGHTS = [pattern for pattern in ADAPTER_FILES if pattern != "adapter_model.*"]
+
+
+def find_adapter(source: str | os.PathLike[str]) -> Path:
+    """A local folder, or a hub repository, downloaded. Pickled weights are fetched only if there are no others."""
+    for weights in ("adapter_model.safetensors", "adapter_model.bin"):
+        folder = find_folder(source, [*_BUT_WEIGHTS, weights], AdapterError)
+        if (folder / weights).exists():
+            break
+    return folder
 
 
 class AdapterDir:
@@ -52,47 +57,3 @@ class AdapterDir:
 
     def _inside(self, path: Path) -> bool:
         return self._root is not None and Path(os.path.realpath(path)).is_relative_to(self._root)
-
-
-def read_chat_template(folder: Path) -> str | None:
-    """Equal templates share one string."""
-    file, settings = folder / "chat_template.jinja", folder / "tokenizer_config.json"
-    template = None
-    if file.is_file():
-        try:
-            template = _read(file, _MAX_TEMPLATE_BYTES).decode("utf-8-sig").replace("\r\n", "\n")
-        except UnicodeDecodeError as error:
-            raise AdapterError(f"{file.name} is not UTF-8: {error}") from None
-    elif settings.is_file():
-        template = read_json(settings, AdapterError).get("chat_template")
-        if isinstance(template, list):
-            named = (one.get("template") for one in template if isinstance(one, dict) and one.get("name") == "default")
-            template = next(named, None)
-    return sys.intern(template) if isinstance(template, str) and template.strip() else None
-
-
-class Tokenizers:
-    """The tokenizers that adapters were saved with. Equal files share one."""
-
-    def __init__(self) -> None:
-        self._loaded: weakref.WeakValueDictionary[bytes, Tokenizer] = weakref.WeakValueDictionary()
-
-    def read(self, folder: Path) -> Tokenizer | None:
-        if not (folder / "tokenizer.json").is_file():
-            return None
-        digest = hashlib.blake2b()
-        for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"):
-            digest.update(_read(folder / name, _MAX_TOKENIZER_BYTES) if (folder / name).is_file() else b"\0")
-        try:
-            return self._loaded.get(digest.digest()) or self._loaded.setdefault(digest.digest(), Tokenizer(folder))
-        except ModelError as error:
-            raise AdapterError(str(error)) from error
-
-
-def _read(path: Path, limit: int) -> bytes:
-    try:
-        if path.stat().st_size > limit:
-            raise AdapterError(f"{path.name} is larger than {limit >> 20} MiB")
-        return path.read_bytes()
-    except OSError as error:
-        raise AdapterError(f"cannot read {path.name}: {error.strerror}") from error

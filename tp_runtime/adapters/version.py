@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from tp_runtime.adapters.snapshot import Snapshot
 from tp_runtime.tokenizer import Tokenizer
 
 
@@ -53,8 +54,10 @@ class AdapterVersion:
     description: Description
     copy: File | None
     origin: File | None
-    chat_template: str | None = None
-    tokenizer: Tokenizer | None = None
+    snapshot: Snapshot | None = None  # None for tensors from memory
+    chat_template: str | None = None  # None leaves the model's
+    tokenizer: Tokenizer | None = None  # likewise; adapters share it, so its own `chat_template` may be another's
+    eos_ids: tuple[int, ...] = ()  # beside the model's
     from_adapter_dir: bool = False
     pinned: bool = False
     retired: bool = False  # its name is gone, or means another version

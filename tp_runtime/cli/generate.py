@@ -38,7 +38,8 @@ def generate(
     with arguments.open() as llm:
         if adapter:
             log.info("Answering with the adapter %s", adapter)
-        ids = llm._engine.chat_prompt([{"role": "user", "content": prompt}], adapter) if chat else None
+        turns = [{"role": "user", "content": prompt}]
+        ids = llm._engine.chat_prompt(turns, llm._engine.resolve_adapter(adapter)) if chat else None
         for part in llm.stream(ids or prompt, params, adapter):
             print(part.text, end="", flush=True)
         print()

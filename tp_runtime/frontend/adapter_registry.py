@@ -14,40 +14,42 @@ from torch import Tensor
 
 from tp_plugins.errors import AdapterError, UnknownAdapterError
 from tp_runtime.adapters.disk import Disk
-from tp_runtime.adapters.folders import AdapterDir, Tokenizers, read_chat_template
+from tp_runtime.adapters.folders import AdapterDir, find_adapter
 from tp_runtime.adapters.reader import Reader, naming
+from tp_runtime.adapters.snapshot import Snapshot
+from tp_runtime.adapters.tokenizers import AdapterTokenizers
 from tp_runtime.adapters.version import AdapterVersion
 from tp_runtime.checkpoints import Checkpoint
-from tp_runtime.checkpoints.files import find_folder
 from tp_runtime.core.client import EngineCoreClient
 from tp_runtime.core.request import Request
 from tp_runtime.logger import log
 from tp_runtime.options import Options
 from tp_runtime.outputs import AdapterInfo, Tier
+from tp_runtime.tokenizer import Tokenizer
 
 AdapterSource = str | os.PathLike[str] | Mapping[str, Tensor]
 
 _MAX_NAME = 255
-_HUB_FILES = (
-    "adapter_config.json",
-    "adapter_model.safetensors",
-    "model.lora_*.npy",
-    "tokenizer*.json",
-    "chat_template.jinja",
-)
 _TIERS: tuple[Tier, ...] = ("gpu", "host", "disk")
 
 
 class AdapterRegistry:
     """Safe to call from any thread but an engine core's, or the output thread."""
 
-    def __init__(self, checkpoint: Checkpoint, options: Options, core_client: EngineCoreClient, folder: Path) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        tokenizer: Tokenizer,
+        options: Options,
+        core_client: EngineCoreClient,
+        folder: Path,
+    ) -> None:
         self._cores, executor_config = core_client.cores, core_client.executor_config
         self._slots, self._bytes = options.max_loras, executor_config.ranks[0].adapter_bytes
         self._dir = AdapterDir(options.adapter_dir)
         self._disk = Disk(folder, options.adapter_disk_bytes, self._in_use, self._remove)
         self._reader = Reader(checkpoint, executor_config, self._disk)
-        self._tokenizers = Tokenizers()
+        self._tokenizers = AdapterTokenizers(tokenizer)
         self._versions: dict[str, AdapterVersion] = {}
         self._retired: weakref.WeakSet[AdapterVersion] = weakref.WeakSet()  # that requests still refer to
         self._lock = threading.Lock()  # nothing else is taken while it is held
@@ -116,15 +118,17 @@ class AdapterRegistry:
             return self._reader.from_memory(name, source, config)
         if config is not None:
             raise AdapterError("config= goes with tensors in memory; a folder has its own adapter_config.json")
-        folder = find_folder(source, _HUB_FILES, AdapterError)
-        if not (folder / "adapter_model.safetensors").exists():
-            folder = find_folder(source, (*_HUB_FILES, "adapter_model.bin"), AdapterError)
-        return self._read_folder(name, folder)
+        return self._read_folder(name, find_adapter(source))
 
     def _read_folder(self, name: str, folder: Path, lazily: bool = False) -> AdapterVersion:
+        snapshot = Snapshot(folder)
         version = self._reader.from_folder(name, folder, lazily)
         with naming(name):
-            version.chat_template, version.tokenizer = read_chat_template(folder), self._tokenizers.read(folder)
+            self._tokenizers.attach(version, folder)
+            snapshot.check_unchanged()
+            if not lazily:  # its folder may now go; `adapter_dir` is spared the reading unless a batch job asks
+                snapshot.digests()
+        version.snapshot = snapshot
         return version
 
     def _find(self, name: str) -> AdapterVersion:

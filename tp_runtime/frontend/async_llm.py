@@ -7,9 +7,19 @@ import os
 from collections.abc import AsyncGenerator
 from typing import Any, Self
 
+from tp_runtime.core.request import Request
 from tp_runtime.frontend.adapter_registry import AdapterSource
 from tp_runtime.frontend.collector import OutputCollector
-from tp_runtime.frontend.inputs import SCORING, Adapters, Conversations, Params, Prompts, chat_prompts, make_requests
+from tp_runtime.frontend.inputs import (
+    SCORING,
+    Adapters,
+    Conversations,
+    Params,
+    Prompts,
+    make_chat_requests,
+    make_request,
+    make_requests,
+)
 from tp_runtime.frontend.llm_engine import LLMEngine, Prompt
 from tp_runtime.loader.engine_folder import options_for
 from tp_runtime.outputs import AdapterInfo, Completion, RankInfo
@@ -25,17 +35,13 @@ class AsyncLLM:
     async def generate(
         self, prompts: Prompts, sampling_params: Params = None, adapters: Adapters = None
     ) -> list[Completion]:
-        requests = await asyncio.to_thread(make_requests, self._engine, prompts, sampling_params, adapters)
-        with OutputCollector(self._engine, requests, loop=asyncio.get_running_loop()) as collector:
-            async for _ in collector:
-                pass
-        return collector.completions
+        return await self._run(await asyncio.to_thread(make_requests, self._engine, prompts, sampling_params, adapters))
 
     async def chat(
         self, messages: Conversations, sampling_params: Params = None, adapters: Adapters = None
     ) -> list[Completion]:
-        prompts = await asyncio.to_thread(chat_prompts, self._engine, messages, adapters)
-        return await self.generate(prompts, sampling_params, adapters)
+        requests = await asyncio.to_thread(make_chat_requests, self._engine, messages, sampling_params, adapters)
+        return await self._run(requests)
 
     async def score(self, prompts: Prompts, adapters: Adapters = None) -> list[list[float]]:
         return [answer.prompt_logprobs or [] for answer in await self.generate(prompts, SCORING, adapters)]
@@ -43,8 +49,7 @@ class AsyncLLM:
     async def stream(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None, adapter: str | None = None
     ) -> AsyncGenerator[Completion, None]:
-        params = sampling_params or SamplingParams()
-        request = await asyncio.to_thread(self._engine.make_request, prompt, params, adapter)
+        request = await asyncio.to_thread(make_request, self._engine, prompt, sampling_params, adapter)
         with OutputCollector(self._engine, [request], streaming=True, loop=asyncio.get_running_loop()) as collector:
             async for part in collector:
                 yield part
@@ -71,3 +76,9 @@ class AsyncLLM:
 
     async def __aexit__(self, *error: object) -> None:
         await self.close()
+
+    async def _run(self, requests: list[Request]) -> list[Completion]:
+        with OutputCollector(self._engine, requests, loop=asyncio.get_running_loop()) as collector:
+            async for _ in collector:
+                pass
+        return collector.completions

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
 from tp_plugins.errors import RequestError
+from tp_runtime.adapters.version import AdapterVersion
 from tp_runtime.core.request import Request
 from tp_runtime.frontend.llm_engine import LLMEngine, Prompt
 from tp_runtime.sampling_params import SamplingParams
@@ -20,23 +22,40 @@ Adapters = str | Sequence[str | None] | None
 SCORING = SamplingParams(max_tokens=0, prompt_logprobs=0)
 
 
+def make_request(engine: LLMEngine, prompt: Prompt, params: SamplingParams | None, adapter: str | None) -> Request:
+    return engine.make_request(prompt, params or SamplingParams(), engine.resolve_adapter(adapter))
+
+
 def make_requests(engine: LLMEngine, prompts: Prompts, params: Params, adapters: Adapters) -> list[Request]:
     """Every prompt is checked before any runs."""
     listed = _listed("prompts", prompts, Integral)
-    each_params = _one_each("sampling_params", SamplingParams() if params is None else params, len(listed))
-    each_adapter = _one_each("adapters", adapters, len(listed))
+    return _make_requests(engine, listed, params, _resolve(engine, adapters, len(listed)))
+
+
+def make_chat_requests(engine: LLMEngine, messages: Conversations, params: Params, adapters: Adapters) -> list[Request]:
+    conversations = _listed("messages", messages, Mapping)
+    versions = _resolve(engine, adapters, len(conversations))
+    return _make_requests(engine, list(map(engine.chat_prompt, conversations, versions)), params, versions)
+
+
+def _make_requests(
+    engine: LLMEngine, prompts: Sequence[Prompt], params: Params, versions: Sequence[AdapterVersion | None]
+) -> list[Request]:
+    each_params = _one_each("sampling_params", SamplingParams() if params is None else params, len(prompts))
     requests = []
-    for index, arguments in enumerate(zip(listed, each_params, each_adapter, strict=True)):
+    for index, arguments in enumerate(zip(prompts, each_params, versions, strict=True)):
         try:
             requests.append(engine.make_request(*arguments))
         except RequestError as error:
-            raise RequestError(f"prompt {index}: {error}" if len(listed) > 1 else str(error)) from None
+            raise RequestError(f"prompt {index}: {error}" if len(prompts) > 1 else str(error)) from None
     return requests
 
 
-def chat_prompts(engine: LLMEngine, messages: Conversations, adapters: Adapters) -> list[list[int]]:
-    conversations = _listed("messages", messages, Mapping)
-    return list(map(engine.chat_prompt, conversations, _one_each("adapters", adapters, len(conversations))))
+def _resolve(engine: LLMEngine, adapters: Adapters, count: int) -> list[AdapterVersion | None]:
+    """Each name is resolved once. What is not a name may not be hashable, and goes straight to its refusal."""
+    once = functools.cache(engine.resolve_adapter)
+    names = _one_each("adapters", adapters, count)
+    return [once(name) if isinstance(name, str) else engine.resolve_adapter(name) for name in names]
 
 
 def _listed(name: str, given: Any, item: type) -> list[Any]:

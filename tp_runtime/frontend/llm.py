@@ -9,7 +9,16 @@ from typing import Any, Self
 from tp_runtime.core.request import Request
 from tp_runtime.frontend.adapter_registry import AdapterSource
 from tp_runtime.frontend.collector import OutputCollector
-from tp_runtime.frontend.inputs import SCORING, Adapters, Conversations, Params, Prompts, chat_prompts, make_requests
+from tp_runtime.frontend.inputs import (
+    SCORING,
+    Adapters,
+    Conversations,
+    Params,
+    Prompts,
+    make_chat_requests,
+    make_request,
+    make_requests,
+)
 from tp_runtime.frontend.llm_engine import LLMEngine, Prompt
 from tp_runtime.loader.engine_folder import options_for
 from tp_runtime.logger import progress_bar
@@ -28,20 +37,13 @@ class LLM:
 
     def generate(self, prompts: Prompts, sampling_params: Params = None, adapters: Adapters = None) -> list[Completion]:
         """An answer for each prompt, in order. Parameters and adapters are one for all, or one for each prompt."""
-        requests = make_requests(self._engine, prompts, sampling_params, adapters)
-        with (
-            OutputCollector(self._engine, requests) as collector,
-            progress_bar("Generating", len(requests), self._engine.options.progress) as advance,
-        ):
-            for _ in collector:
-                advance(1)
-        return collector.completions
+        return self._run(make_requests(self._engine, prompts, sampling_params, adapters))
 
     def chat(
         self, messages: Conversations, sampling_params: Params = None, adapters: Adapters = None
     ) -> list[Completion]:
         """The assistant's next turn in one conversation, or in each of several."""
-        return self.generate(chat_prompts(self._engine, messages, adapters), sampling_params, adapters)
+        return self._run(make_chat_requests(self._engine, messages, sampling_params, adapters))
 
     def score(self, prompts: Prompts, adapters: Adapters = None) -> list[list[float]]:
         """For each prompt, the log-probability of every token after the first."""
@@ -51,7 +53,7 @@ class LLM:
         self, prompt: Prompt, sampling_params: SamplingParams | None = None, adapter: str | None = None
     ) -> Iterator[Completion]:
         """One answer, a token at a time. Closing the iterator cancels the request."""
-        return self._stream(self._engine.make_request(prompt, sampling_params or SamplingParams(), adapter))
+        return self._stream(make_request(self._engine, prompt, sampling_params, adapter))
 
     def load_adapter(
         self, name: str, source: AdapterSource, replace: bool = False, *, config: Any = None, pin: bool | None = None
@@ -82,6 +84,15 @@ class LLM:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def _run(self, requests: list[Request]) -> list[Completion]:
+        with (
+            OutputCollector(self._engine, requests) as collector,
+            progress_bar("Generating", len(requests), self._engine.options.progress) as advance,
+        ):
+            for _ in collector:
+                advance(1)
+        return collector.completions
 
     def _stream(self, request: Request) -> Iterator[Completion]:
         with OutputCollector(self._engine, [request], streaming=True) as collector:

@@ -50,7 +50,7 @@ class LLMEngine:
             )
             stack.callback(self.core_client.close)
             self.executor_config = self.core_client.executor_config
-            self.adapter_registry = AdapterRegistry(self.checkpoint, options, self.core_client, folder)
+            self.adapter_registry = AdapterRegistry(self.checkpoint, self.tokenizer, options, self.core_client, folder)
             stack.callback(self.adapter_registry.close)
             self._cleanup = stack.pop_all()
         atexit.register(self.close)
@@ -68,22 +68,27 @@ class LLMEngine:
         atexit.unregister(self.close)
         self._cleanup.close()
 
-    def chat_prompt(
-        self, conversation: Conversation, adapter: str | None, variables: Mapping[str, Any] | None = None
-    ) -> list[int]:
-        version = None if adapter is None else self.adapter_registry.get(adapter)
-        tokenizer, template = self.tokenizer_for(version), version.chat_template if version else None
-        return self._encode(tokenizer, tokenizer.render(conversation, template, variables), special=False)
+    def resolve_adapter(self, name: str | None) -> AdapterVersion | None:
+        """The version that has the name now. Resolve once for a whole call, so that a replacement cannot split it."""
+        return None if name is None else self.adapter_registry.get(name)
 
     def tokenizer_for(self, version: AdapterVersion | None) -> Tokenizer:
-        """An adapter with tokens of its own may bring the tokenizer that spells them."""
-        return version.tokenizer if version and version.tokenizer else self.tokenizer
+        """The tokenizer that the adapter was saved with, or else the model's."""
+        return (version and version.tokenizer) or self.tokenizer
 
-    def make_request(self, prompt: Prompt, params: SamplingParams, adapter: str | None) -> Request:
+    def chat_prompt(
+        self, conversation: Conversation, version: AdapterVersion | None, variables: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        tokenizer = self.tokenizer_for(version)
+        tokenizer.require("chat")
+        if not (template := (version and version.chat_template) or self.tokenizer.chat_template):
+            raise RequestError(f"{self.checkpoint.folder} has no chat template")
+        return self._encode(tokenizer, tokenizer.render(conversation, template, variables), special=False)
+
+    def make_request(self, prompt: Prompt, params: SamplingParams, version: AdapterVersion | None) -> Request:
         """A checked request, for `add_requests`."""
         if not isinstance(params, SamplingParams):
             raise RequestError(f"expected SamplingParams, not {type(params).__name__}")
-        version = None if adapter is None else self.adapter_registry.get(adapter)
         tokenizer = self.tokenizer_for(version)
         size = version.description.vocabulary if version else self.checkpoint.config.vocab_size
         ids = self._encode(tokenizer, prompt) if isinstance(prompt, str) else _integers(prompt)
@@ -97,7 +102,7 @@ class LLMEngine:
         if params.stop:
             tokenizer.require("stop strings")
         limit = self.max_model_len if params.max_tokens is None else len(ids) + int(params.max_tokens)
-        eos_ids = self._eos_ids if tokenizer is self.tokenizer else self._eos_ids | tokenizer.eos_ids
+        eos_ids = self._eos_ids.union(version.eos_ids if version else ())
         stop_ids = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else eos_ids)
         return Request(ids, params, version, min(limit, self.max_model_len), stop_ids)
 

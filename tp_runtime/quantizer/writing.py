@@ -17,9 +17,10 @@ from torch import Tensor
 
 from tp_plugins.errors import ConfigError, ModelError
 from tp_runtime.checkpoints.files import read_json
+from tp_runtime.tokenizer.files import TOKENIZER_FILES
 
 _FILE_BYTES = 2 << 30
-_COPIED = ("generation_config.json", "*token*", "vocab.json", "merges.txt", "chat_template.*", "LICENSE*")
+_COPIED = ("generation_config.json", "*token*", *TOKENIZER_FILES, "chat_template.*", "LICENSE*")
 
 
 @contextlib.contextmanager

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import codecs
 import functools
+import hashlib
 import inspect
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tp_plugins.errors import ModelError, RequestError
+from tp_plugins.errors import RequestError
+from tp_runtime.tokenizer.files import TokenizerFiles
 
 Conversation = Sequence[Mapping[str, Any]]
 Utf8Decoder = functools.partial(codecs.getincrementaldecoder("utf-8"), errors="replace")
 
-_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's spelling of a byte
 # Byte-level vocabularies spell a visible Latin-1 byte as itself, and the others, in order, from U+0100 on.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -25,20 +26,13 @@ _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
 
 
 class Tokenizer:
-    """The model's tokenizer. Without one, prompts must be token ids and answers have no text."""
+    """A model's or an adapter's tokenizer. Without one, prompts must be token ids and completions have no text."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._inner: Any = None
+    def __init__(self, folder: Path, files: TokenizerFiles | None = None) -> None:
+        files = files or TokenizerFiles.read(folder)
+        self.folder, self.chat_template, self.files_digest = folder, files.chat_template, files.digest()
+        self._inner: Any = files.parse() if files.vocabulary else None
         self._bytes: dict[int, bytes] = {}
-        if any((folder / name).exists() for name in _FILES):
-            from transformers import AutoTokenizer
-
-            try:
-                self._inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-                self._inner.encode("")  # the first call changes settings, which is not safe beside other threads
-            except Exception as error:  # the tokenizers library raises plain exceptions
-                raise ModelError(f"cannot load the tokenizer in {folder}: {error}") from error
 
     @property
     def present(self) -> bool:
@@ -48,9 +42,18 @@ class Tokenizer:
     def eos_ids(self) -> set[int]:
         return {self._inner.eos_token_id} - {None} if self.present else set()
 
+    @functools.cached_property
+    def parsed_digest(self) -> bytes:
+        """Equal for tokenizers that behave alike, however their files were written."""
+        inner = self._inner
+        if not (self.present and inner.is_fast):
+            return self.files_digest
+        settings = sorted(inner.special_tokens_map.items()), inner.split_special_tokens
+        return hashlib.sha256(f"{settings!a} {inner.backend_tokenizer.to_str()}".encode()).digest()
+
     def require(self, purpose: str) -> Any:
         if not self.present:
-            raise RequestError(f"{self._folder} has no tokenizer, which is needed for {purpose}")
+            raise RequestError(f"{self.folder} has no tokenizer, which is needed for {purpose}")
         return self._inner
 
     def encode(self, text: str, special: bool = True) -> list[int]:
@@ -67,17 +70,28 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds in the middle of a text. It may be part of a character. A special token adds nothing."""
-        if (known := self._bytes.get(token)) is None:
-            known = self._bytes[token] = self._spell(token)
-        return known
+        if (data := self._bytes.get(token)) is None:
+            data = self._bytes[token] = self._spell(token)
+        return data
 
-    def render(
-        self, conversation: Conversation, template: str | None = None, variables: Mapping[str, Any] | None = None
-    ) -> str:
+    def special_spelling(self, token: int) -> str:
+        """How a prompt or a stop string writes a special token. It is empty for any other."""
+        return "" if self.token_bytes(token) else self.decode([token], special=True)
+
+    def offsets(self, text: str) -> list[int] | None:
+        """The character at which each token of `encode(text)` starts, if this kind of tokenizer can tell."""
+        if not self._inner.is_fast:
+            return None
+        starts, covered = [], 0
+        for start, end in self._inner(text, return_offsets_mapping=True, verbose=False)["offset_mapping"]:
+            # A span may leave out the token's leading spaces, and one that the tokenizer added, as BOS, is (0, 0).
+            starts.append(min(start, covered) if end else covered)
+            covered = max(covered, end)
+        return starts
+
+    def render(self, conversation: Conversation, template: str, variables: Mapping[str, Any] | None = None) -> str:
         """The prompt for the assistant's next turn. Transformers renders templates in Jinja's sandbox."""
         inner = self.require("chat")
-        if not (template or inner.chat_template):
-            raise RequestError(f"{self._folder} has no chat template")
         well_formed = isinstance(conversation, Sequence) and all(
             isinstance(turn, Mapping) and isinstance(turn.get("role"), str) and isinstance(turn.get("content"), str)
             for turn in conversation

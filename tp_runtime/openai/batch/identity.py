@@ -2,60 +2,57 @@
 
 from __future__ import annotations
 
-import hashlib
-import os
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Mapping
 from pathlib import Path
 
-from tp_plugins.errors import AdapterError, ModelError
+from tp_plugins.errors import AdapterError, ConfigError, ModelError
 from tp_runtime.adapters.folders import AdapterDir
+from tp_runtime.adapters.reader import naming
+from tp_runtime.adapters.snapshot import ADAPTER_FILES, MAIN_TOKENIZER_FILES, Digests, Snapshot, matching
+from tp_runtime.adapters.version import AdapterVersion
 from tp_runtime.checkpoints.files import find_folder
 from tp_runtime.loader.engine_folder import open_model
 from tp_runtime.options import Options
 
-_TEXT_FILES = ("tokenizer*.json", "chat_template.jinja")
-_MODEL_FILES = ("config.json", "generation_config.json", *_TEXT_FILES)
-_ADAPTER_FILES = ("adapter_config.json", "adapter_model.*", "model.lora_*.npy", *_TEXT_FILES)
-_SAMPLES, _SAMPLE_BYTES = 1024, 4096
+_MODEL_FILES = ("config.json", "generation_config.json", *MAIN_TOKENIZER_FILES)
 
 
 class Identity:
+    """In one output, a name stands for one adapter: the one that its rows came from, or else the first served."""
+
     def __init__(self, model: str, options: Options, adapters: Mapping[str, str]) -> None:
         checkpoint, _ = open_model(model, options)
-        weights = {Path(one.path) for one in (checkpoint.tensors or {}).values() if hasattr(one, "path")}
+        weights = {Path(tensor.path) for tensor in (checkpoint.tensors or {}).values() if hasattr(tensor, "path")}
         numerics = f"{options.dtype} {options.quantization} {options.kv_cache_dtype}"
         try:
-            self.model = _digest(weights | _matching(checkpoint.folder, _MODEL_FILES), numerics)
+            self.model = Digests.of(checkpoint.folder, weights | matching(checkpoint.folder, _MODEL_FILES), numerics)
         except OSError as error:
             raise ModelError(f"cannot read the model in {checkpoint.folder}: {error}") from error
         self._given, self._adapter_dir = adapters, AdapterDir(options.adapter_dir)
-        self._adapters: dict[str, str] = {}
+        self._adapters: dict[str, Digests] = {}
+        for source in adapters.values():  # from the hub, every file that counts, and not only those that loading needs
+            with contextlib.suppress(AdapterError):  # loading will report it
+                find_folder(source, ADAPTER_FILES, AdapterError)
 
-    def adapter(self, name: str) -> str | None:
-        """None if no adapter has this name."""
+    def adapter(self, name: str) -> Digests | None:
+        """None if no adapter has this name. One that has not been served is read from its folder."""
         if name not in self._adapters:
-            given = self._given.get(name)
-            folder = find_folder(given, _ADAPTER_FILES, AdapterError) if given else self._adapter_dir.find(name)
-            if folder is None:
-                return None
-            try:
-                self._adapters[name] = _digest(_matching(folder, _ADAPTER_FILES))
-            except OSError as error:
-                raise AdapterError(f"cannot read the adapter in {folder}: {error}") from error
+            with naming(name):
+                given = self._given.get(name)
+                folder = find_folder(given, ADAPTER_FILES, AdapterError) if given else self._adapter_dir.find(name)
+                if folder is None:
+                    return None
+                self._adapters[name] = Snapshot(folder).digests()
         return self._adapters[name]
 
-
-def _matching(folder: Path, patterns: Iterable[str]) -> set[Path]:
-    return {path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
-
-
-def _digest(paths: Iterable[Path], extra: str = "") -> str:
-    """A file of up to 4 MiB counts whole, and a larger one by its size and evenly spaced samples."""
-    digest = hashlib.sha256(extra.encode())
-    for path in sorted(paths):
-        size = path.stat().st_size
-        digest.update(b"%b %d\n" % (os.fsencode(path.name), size))
-        with path.open("rb", buffering=0) as file:
-            for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
-                digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, start))
-    return digest.hexdigest()[:16]
+    def check_served(self, version: AdapterVersion) -> None:
+        """Before a line runs on `version`."""
+        assert version.snapshot, "a batch job's adapters come from folders"
+        with naming(version.name):
+            served = version.snapshot.digests()
+        if self._adapters.setdefault(version.name, served) != served:
+            raise ConfigError(
+                f"the files of the adapter {version.name!r} changed while the job was running; put the old ones back "
+                "to resume, or choose another output"
+            )

@@ -1,4 +1,4 @@
-"""Runs the lines that the output lacks, keeping enough of them in the runtime to fill its batches."""
+"""Runs the lines that the output lacks, keeping enough of them in the engine to fill its batches."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from tp_runtime.frontend.llm import LLM
 from tp_runtime.logger import log, progress_bar
 from tp_runtime.openai.batch.output import Output
 from tp_runtime.openai.batch.source import Source, body_of, custom_id_of
-from tp_runtime.openai.protocol.bodies import ChatBody, CompletionBody
 from tp_runtime.openai.protocol.errors import ApiError
 from tp_runtime.openai.protocol.models import Models
 from tp_runtime.openai.protocol.parsing import MAX_BODY_BYTES, parse_object
@@ -28,7 +27,8 @@ _LOG_SECONDS = 30.0
 @dataclass
 class _Running:
     custom_id: str
-    body: CompletionBody | ChatBody
+    adapter: str | None
+    reply: Reply
     requests: list[Request]
     answers: dict[int, Completion] = field(default_factory=dict)
 
@@ -73,10 +73,13 @@ class Job:
             custom_id = claimed
             body = body_of(line)
             requests = self._models.requests(body)
+            if version := requests[0].adapter:
+                self._output.identity.check_served(version)
         except (ApiError, RequestError, AdapterError) as error:
             self._output.error(number, custom_id, ApiError.of(error))
             return
-        self._running[number] = _Running(custom_id, body, requests)
+        reply = Reply(self._models, body, requests)
+        self._running[number] = _Running(custom_id, self._models.adapter(body.model), reply, requests)
         self._sequences += len(requests)
         self._engine.add_requests(requests, functools.partial(self._deliver, number))
 
@@ -97,8 +100,7 @@ class Job:
             if len(line.answers) < len(line.requests):
                 return
             answers = [answer for _, answer in sorted(line.answers.items())]
-            reply = Reply(self._models, line.body, line.requests).whole(answers)
-            self._output.answer(number, line.custom_id, self._models.adapter(line.body.model), reply)
+            self._output.answer(number, line.custom_id, line.adapter, line.reply.whole(answers))
         del self._running[number]
         self._sequences -= len(line.requests)
 

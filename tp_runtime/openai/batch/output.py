@@ -34,6 +34,7 @@ class _Stamp(_Version, omit_defaults=True):
     input: str
     model: str
     adapter: tuple[str, str | None] | None = None  # its name and digest
+    tokenizer: str | None = None  # the `other` digests of the model and the adapter
 
 
 class _Row(msgspec.Struct):
@@ -48,7 +49,7 @@ class Output:
     """Opening it locks it, checks its rows and enters them in the ledger. Nothing changes unless all is well."""
 
     def __init__(self, path: Path, source: Source, identity: Identity) -> None:
-        self.path, self._source, self._identity = path, source, identity
+        self.path, self._source, self.identity = path, source, identity
         self.rows = self.errors = 0
         self._synced = time.monotonic()
         if os.path.exists(path) and (not path.is_file() or path.samefile(source.path)):
@@ -84,11 +85,16 @@ class Output:
         except OSError as error:
             raise ConfigError(f"cannot write the output {self.path}: {error.strerror}") from error
 
+    def _stamp(self, line: int, adapter: str | None) -> _Stamp:
+        model, digests = self.identity.model, None if adapter is None else self.identity.adapter(adapter)
+        used = None if adapter is None else (adapter, digests.main if digests else None)
+        tokenizer = model.other + (digests.other if digests else "")
+        return _Stamp(FORMAT, line, self._source.digest, model.main, used, tokenizer)
+
     def _write(
         self, line: int, custom_id: str | None, response: Any, error: dict[str, Any] | None, adapter: str | None
     ) -> None:
-        used = None if adapter is None else (adapter, self._identity.adapter(adapter))
-        stamp = _Stamp(FORMAT, line, self._source.digest, self._identity.model, used)
+        stamp = self._stamp(line, adapter)
         data = msgspec.json.encode(_Row(f"batch_req_{secrets.token_hex(12)}", custom_id, response, error, stamp))
         data += b"\n"
         with self._writing():
@@ -131,10 +137,14 @@ class Output:
         stamp = msgspec.convert(row.tp_runtime, _Stamp)
         if stamp.input != self._source.digest:
             raise self._refusal(f"it answers a different input than {self._source.path}")
-        if stamp.model != self._identity.model:
+        if stamp.model != self.identity.model.main:
             raise self._refusal("it was written by a different model, or with another dtype or quantisation")
-        if stamp.adapter and stamp.adapter[1] != self._identity.adapter(stamp.adapter[0]):
-            raise self._refusal(f"it was written with a different adapter under the name {stamp.adapter[0]!r}")
+        adapter = stamp.adapter[0] if stamp.adapter else None
+        expected = self._stamp(stamp.line, adapter)
+        if stamp.adapter != expected.adapter:
+            raise self._refusal(f"it was written with a different adapter under the name {adapter!r}")
+        if stamp.tokenizer not in (None, expected.tokenizer):
+            raise self._refusal(f"its line {number} was written with different tokenizer files or end tokens")
         if not self.ledger.finish(stamp.line):
             raise self._refusal(f"its line {number} answers input line {stamp.line} for the second time")
         if row.custom_id is not None:

@@ -1,4 +1,4 @@
-"""The model's name picks the adapter, and a body becomes requests to the runtime."""
+"""The model's name picks the adapter, and a body becomes requests to the engine."""
 
 from __future__ import annotations
 
@@ -35,20 +35,21 @@ class Models:
 
     def requests(self, body: CompletionBody | ChatBody) -> list[Request]:
         """One for each choice, checked but not submitted. This may take long: it tokenises, and may read an adapter."""
-        engine, adapter, chat = self.engine, self.adapter(body.model), isinstance(body, ChatBody)
+        engine, chat = self.engine, isinstance(body, ChatBody)
         choices = [body.sampling_params(choice) for choice in range(body.n)]
-        if body.num_top_logprobs is not None:
-            engine.tokenizer.require("logprobs")
         requests: list[Request] = []
         try:
+            version = engine.resolve_adapter(self.adapter(body.model))
+            if body.num_top_logprobs is not None:
+                engine.tokenizer_for(version).require("logprobs")
             if isinstance(body, ChatBody):
                 turns = [message.turn() for message in body.messages]
-                prompts = [engine.chat_prompt(turns, adapter, body.chat_template_kwargs)]
+                prompts = [engine.chat_prompt(turns, version, body.chat_template_kwargs)]
             else:
                 prompts = body.prompts
             for prompt in prompts:
                 for params in choices:
-                    requests.append(engine.make_request(prompt, params, adapter))
+                    requests.append(engine.make_request(prompt, params, version))
                     prompt = requests[-1].token_ids  # so that it is tokenised once
         except UnknownAdapterError:
             raise self.not_found(body.model) from None

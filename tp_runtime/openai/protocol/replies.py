@@ -17,7 +17,10 @@ Json = dict[str, Any]
 
 
 class Reply:
-    """The reply to one body. It counts the tokens that pass through it."""
+    """The reply to one body. It counts the tokens that pass through it.
+
+    Make it before the requests are added: one that has finished no longer refers to its adapter.
+    """
 
     def __init__(self, models: Models, body: CompletionBody | ChatBody, requests: Sequence[Request]) -> None:
         self._body, self._tokenizer = body, models.engine.tokenizer_for(requests[0].adapter)
