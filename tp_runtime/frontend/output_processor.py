@@ -23,7 +23,7 @@ class OutputProcessor:
         deliver: Callable[[Completion | Exception], None], abort: Callable[[Sequence[Request]], None],
     ) -> None:  # fmt: skip
         self._prompt, self._params = list(request.token_ids), request.params
-        self._streaming, self._deliver, self._abort = streaming, deliver, abort
+        self._tokenizer, self._streaming, self._deliver, self._abort = tokenizer, streaming, deliver, abort
         stops = self._params._stop_strings
         self._detokenizer = IncrementalDetokenizer(tokenizer, self._prompt, stops) if tokenizer.present else None
         self._incremental = streaming or bool(stops)
@@ -38,7 +38,7 @@ class OutputProcessor:
         try:
             result = output.error or self._process(output)
         except Exception as error:  # it fails this request alone
-            result = TpRuntimeError(f"the request's answer could not be made: {error!r}")
+            result = TpRuntimeError(f"the request's output could not be made: {error!r}")
             result.__cause__ = error
         if result is None:
             return
@@ -71,7 +71,9 @@ class OutputProcessor:
         if not self._detokenizer or not (self._incremental or reason):
             return reason
         new = [output.token_id] if self._incremental else self._token_ids
-        self._text += self._detokenizer.push(new[:-1] if reason == "stop" else new, reason is not None)
+        if reason == "stop" and self._tokenizer.token_bytes(output.token_id):
+            new = new[:-1]  # an end token adds no text; a special one has none, and may complete a stop string
+        self._text += self._detokenizer.push(new, reason is not None)
         return "stop" if self._detokenizer.stopped else reason
 
     def _take_completion(self, reason: FinishReason | None) -> Completion:

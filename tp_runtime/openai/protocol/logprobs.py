@@ -2,57 +2,73 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from tp_runtime.frontend.detokenizer import IncrementalDetokenizer
 from tp_runtime.outputs import Completion
 from tp_runtime.tokenizer import Tokenizer, Utf8Decoder
 
 _FLOOR = -9999.0  # JSON has no infinity
 
 
-def chat_logprobs(tokenizer: Tokenizer, part: Completion) -> dict[str, Any]:
+def chat_logprobs(tokenizer: Tokenizer, output: Completion) -> dict[str, Any]:
     def entry(token: int, logprob: float) -> dict[str, Any]:
-        name = _name(tokenizer, token)
-        data = tokenizer.token_bytes(token) or name.encode()
-        return {"token": name, "logprob": max(_FLOOR, logprob), "bytes": list(data)}
+        data = list(_spelling(tokenizer, token))
+        return {"token": _name(tokenizer, token), "logprob": max(_FLOOR, logprob), "bytes": data}
 
     content = [
         entry(token, logprob) | {"top_logprobs": [entry(*other) for other in top.items()]}
-        for token, logprob, top in _rows(part.token_ids, part.logprobs, part.top_logprobs)
+        for token, logprob, top in _rows(output.token_ids, output.logprobs, output.top_logprobs)
     ]
     return {"content": content, "refusal": None}
 
 
 class CompletionLogprobs:
-    """For the parts of one choice, in order, since offsets count characters from the start of its text."""
+    """For the outputs of one choice, in order, since offsets count characters from the start of its text.
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._decoder, self._offset = tokenizer, Utf8Decoder(), 0
+    An echoed prompt spells its special tokens. Generated text omits them, so there they have no width.
+    """
 
-    def __call__(self, part: Completion, echoed: str | None) -> dict[str, Any]:
-        table: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+        self._tokenizer, self._detokenizer = tokenizer, IncrementalDetokenizer(tokenizer, prompt, ())
+        self._offset = 0
+
+    def __call__(self, output: Completion, echoed: str | None, was_text: bool) -> dict[str, Any]:
+        """`was_text` says that the prompt's ids were encoded from `echoed`, and not the other way round."""
+        rows: list[tuple[int, float | None, dict[int, float]]] = []
+        offsets: list[int] = []
         if echoed is not None:
-            first, *others = part.prompt_token_ids
-            self._add(table, [(first, None, {}), *_rows(others, part.prompt_logprobs or [], part.prompt_top_logprobs)])
-            added = max(self._offset - len(echoed), 0)  # some tokenizers put a space before the text
-            table["text_offset"] = [max(offset - added, 0) for offset in table["text_offset"]]
-            self._decoder, self._offset = Utf8Decoder(), len(echoed)
-        self._add(table, _rows(part.token_ids, part.logprobs, part.top_logprobs))
-        return table
+            first, *others = prompt = output.prompt_token_ids
+            rows += [(first, None, {}), *_rows(others, output.prompt_logprobs or [], output.prompt_top_logprobs)]
+            offsets += (was_text and self._tokenizer.offsets(echoed)) or self._spelled_offsets(prompt, len(echoed))
+            self._offset = len(echoed)
+        rows += _rows(output.token_ids, output.logprobs, output.top_logprobs)
+        for token in output.token_ids:
+            offsets.append(self._offset)
+            self._offset += len(self._detokenizer.push([token], last=False))
+        return {
+            "tokens": [_name(self._tokenizer, token) for token, _, _ in rows],
+            "token_logprobs": [None if logprob is None else max(_FLOOR, logprob) for _, logprob, _ in rows],
+            "top_logprobs": [
+                None if value is None else self._named(top | {token: value}) for token, value, top in rows
+            ],
+            "text_offset": offsets,
+        }
 
-    def _add(self, table: dict[str, list[Any]], rows: Sequence[tuple[int, float | None, dict[int, float]]]) -> None:
-        for token, logprob, top in rows:
-            named: dict[str, float] | None = None
-            if logprob is not None:
-                logprob, named = max(_FLOOR, logprob), {}
-                for other, value in (top | {token: logprob}).items():
-                    named.setdefault(_name(self._tokenizer, other), max(_FLOOR, value))
-            table["tokens"].append(_name(self._tokenizer, token))
-            table["token_logprobs"].append(logprob)
-            table["top_logprobs"].append(named)
-            table["text_offset"].append(self._offset)
-            self._offset += len(self._decoder.decode(self._tokenizer.token_bytes(token)))
+    def _spelled_offsets(self, ids: Sequence[int], length: int) -> list[int]:
+        decoder = Utf8Decoder()
+        widths = (len(decoder.decode(_spelling(self._tokenizer, token))) for token in ids)
+        *starts, end = itertools.accumulate(widths, initial=0)
+        added = max(end - length, 0)  # some tokenizers put a space before the text
+        return [max(start - added, 0) for start in starts]
+
+    def _named(self, logprobs: dict[int, float]) -> dict[str, float]:
+        named: dict[str, float] = {}
+        for token, logprob in logprobs.items():
+            named.setdefault(_name(self._tokenizer, token), max(_FLOOR, logprob))
+        return named
 
 
 def _rows(
@@ -61,9 +77,13 @@ def _rows(
     return list(zip(ids, logprobs, tops or [{}] * len(ids), strict=True))
 
 
+def _spelling(tokenizer: Tokenizer, token: int) -> bytes:
+    return tokenizer.token_bytes(token) or tokenizer.special_spelling(token).encode()
+
+
 def _name(tokenizer: Tokenizer, token: int) -> str:
-    data = tokenizer.token_bytes(token)
+    data = _spelling(tokenizer, token)
     try:
-        return data.decode() or tokenizer.decode([token], special=True)
+        return data.decode()
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

@@ -81,13 +81,12 @@ class Reply:
         return {"message": _message(part.text), "logprobs": logprobs}
 
     def _text_choice(self, index: int, part: Completion, first: bool) -> Json:
-        echoed = None
+        prompt, echoed = self._prompts[index // self._body.n], None
         if first and self._body.echo:
-            prompt = self._prompts[index // self._body.n]
-            echoed = prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
+            echoed = prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt, special=True)
         if first and self._scored:
-            self._logprobs[index] = CompletionLogprobs(self._tokenizer)
-        logprobs = self._logprobs[index](part, echoed) if self._scored else None
+            self._logprobs[index] = CompletionLogprobs(self._tokenizer, part.prompt_token_ids)
+        logprobs = self._logprobs[index](part, echoed, isinstance(prompt, str)) if self._scored else None
         return {"text": (echoed or "") + part.text, "logprobs": logprobs}
 
 
