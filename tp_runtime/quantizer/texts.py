@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 from pathlib import Path
 
 from tp_plugins.errors import ConfigError
@@ -12,23 +12,16 @@ WINDOW = 1024
 _MAX_BYTES = 256 << 20
 _FEWEST_TOKENS = 32
 _MOST_CHARACTERS_A_TOKEN = 16  # on average; the rest of a long text is not tokenised
-_ENCODINGS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (b"", "utf-8-sig"),
-)
 
 
 def read_text(path: Path) -> str:
-    """With any byte order mark and any line ends."""
+    """In UTF-8, UTF-16 or UTF-32, with any line ends."""
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_BYTES + 1)
         if len(data) > _MAX_BYTES:
             raise ConfigError(f"{path} is larger than {_MAX_BYTES >> 20} MiB; a few hundred pages are enough")
-        text = data.decode(next(encoding for mark, encoding in _ENCODINGS if data.startswith(mark)))
+        text = data.decode(json.detect_encoding(data))
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import fcntl
 import os
@@ -21,7 +20,7 @@ from tp_runtime.openai.batch.source import Source
 from tp_runtime.openai.protocol.errors import ApiError
 
 FORMAT = 1
-_ROW_START = b'{"id":"batch_req_'
+_ROW_START = '{"id":"batch_req_'
 _SYNC_SECONDS = 5.0
 
 
@@ -117,7 +116,8 @@ class Output:
         end, data = 0, b"\n"
         with self.path.open("rb") as file:
             for number, data in enumerate(file, 1):
-                text = data.removeprefix(codecs.BOM_UTF8).strip().rstrip(b"\0")  # a power cut can leave zeros
+                # Rows are appended in UTF-8. A power cut can leave half a character, and zeros.
+                text = data.decode("utf-8-sig", "surrogateescape").strip().rstrip("\0")
                 try:
                     if text:
                         self._keep(number, msgspec.json.decode(text, type=_Row))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import hashlib
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any
 from tp_plugins.errors import ConfigError
 from tp_runtime.openai.protocol.bodies import ROUTES, ChatBody, CompletionBody
 from tp_runtime.openai.protocol.errors import ApiError
-from tp_runtime.openai.protocol.parsing import MAX_BODY_BYTES, unsupported
+from tp_runtime.openai.protocol.parsing import MAX_BODY_BYTES, parse_object, unsupported
 
 MAX_ID_LENGTH = 1024
 
@@ -26,24 +26,33 @@ class Source:
             raise ConfigError(f"the input {path} {'is not a regular file' if os.path.exists(path) else 'is missing'}")
         self._state = self._stat()
         digest, self.count = hashlib.sha256(), 0
+        first, last, has_request = b"", b"", False
         for number, data in self.lines():
             digest.update(b"%d %b\n" % (number, data))
             self.count += 1
+            first, last, has_request = first or data, data, has_request or _is_request(data)
         self.digest = digest.hexdigest()[:16]
+        if first.startswith(b"[") and (not has_request or (last.endswith(b"]") and not first.endswith(b"]"))):
+            raise ConfigError(f"the input {path} is a JSON array, not JSONL; convert it with: jq -c '.[]'")
+        if self.count > 1 and not has_request:
+            raise ConfigError(
+                f"the input {path} is not batch JSONL: none of its {self.count} lines is a whole JSON object with a "
+                f"custom_id. It starts with {first[:60]!r}"
+            )
 
     def lines(self) -> Iterator[tuple[int, bytes]]:
         """Each line that is not blank, in UTF-8, with its number. One that is too long is cut just past the limit."""
         try:
             with self.path.open("rb") as raw:
-                wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            encoding, errors = ("utf-16", "surrogatepass") if wide else ("utf-8", "surrogateescape")
+                encoding = json.detect_encoding(raw.read(4)).removesuffix("-sig")  # any line may have a BOM
+            errors = "surrogateescape" if encoding == "utf-8" else "surrogatepass"  # a bad character fails one line
             with self.path.open(encoding=encoding, errors=errors) as file:
                 for number, line in enumerate(iter(lambda: file.readline(MAX_BODY_BYTES + 1), ""), 1):
                     rest = line
                     while rest and not rest.endswith("\n"):
                         rest = file.readline(MAX_BODY_BYTES)
                     if len(line.removesuffix("\n")) <= MAX_BODY_BYTES:
-                        line = line.lstrip("\ufeff").strip()  # files that were joined have a mark on inner lines
+                        line = line.lstrip("\ufeff").strip()  # files that were joined have a BOM on inner lines
                     if line:
                         yield number, line.encode(errors=errors)
         except (OSError, UnicodeError) as error:
@@ -59,6 +68,14 @@ class Source:
         except OSError:
             return None
         return state.st_size, state.st_mtime_ns
+
+
+def _is_request(data: bytes) -> bool:
+    """Even a faulty one, which gets an error row of its own."""
+    try:
+        return "custom_id" in parse_object(data)
+    except ApiError:
+        return False
 
 
 def custom_id_of(line: dict[str, Any]) -> str:

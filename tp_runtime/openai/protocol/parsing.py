@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import re
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
@@ -20,7 +20,7 @@ _FIELD_AT_FAULT = re.compile(r"(?:at `\$\.|in `\$\.|^Object missing required fie
 def parse_object(data: bytes) -> dict[str, Any]:
     too_deep = ApiError(f"the JSON is nested more than {MAX_DEPTH} levels deep", code="invalid_json")
     try:
-        value = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))
+        value = msgspec.json.decode(data.decode(json.detect_encoding(data)))
     except RecursionError:
         raise too_deep from None
     except (msgspec.DecodeError, ValueError) as error:
