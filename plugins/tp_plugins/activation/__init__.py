@@ -12,7 +12,7 @@ from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Plugin, Specs, Tensors, TensorSpec
 
 if TYPE_CHECKING:
-    from tp_plugins.epilogue.stages import Stages
+    from tp_plugins.epilogue.args import EpilogueArgs
 
 
 class SiluMul(Plugin, frozen=True):
@@ -27,11 +27,13 @@ class SiluMul(Plugin, frozen=True):
         return (functional.silu(gate) * up,)
 
     def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
-        from tp_plugins.epilogue.stages import Stages
+        from tp_plugins.epilogue.args import EpilogueArgs
 
-        self.launch_after(batch, Stages(inputs["y"], (outputs[0].shape[1],) * 2), inputs, outputs)
+        self.launch_as_tail(batch, EpilogueArgs(inputs["y"], (outputs[0].shape[1],) * 2), inputs, outputs)
 
-    def launch_after(self, batch: ForwardBatch, stages: Stages, inputs: Tensors, outputs: Sequence[Tensor]) -> None:
+    def launch_as_tail(
+        self, batch: ForwardBatch, args: EpilogueArgs, inputs: Tensors, outputs: Sequence[Tensor]
+    ) -> None:
         from tp_plugins.activation.kernels import silu_mul
 
-        silu_mul(batch, stages, outputs[0])
+        silu_mul(batch, args, outputs[0])

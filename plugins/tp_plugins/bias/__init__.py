@@ -20,8 +20,8 @@ class Bias(Plugin, frozen=True):
         return (inputs["y"] + inputs["bias"],)
 
     def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
+        from tp_plugins.epilogue.args import EpilogueArgs
         from tp_plugins.epilogue.plain import store_plain
-        from tp_plugins.epilogue.stages import Stages
 
         y = inputs["y"]
-        store_plain(batch, Stages(y, (y.shape[1],), bias=inputs["bias"]), outputs[0])
+        store_plain(batch, EpilogueArgs(y, (y.shape[1],), bias=inputs["bias"]), outputs[0])

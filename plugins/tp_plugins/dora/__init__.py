@@ -35,7 +35,7 @@ class Dora(Plugin, frozen=True):
         return (y,)
 
     def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
+        from tp_plugins.epilogue.args import EpilogueArgs
         from tp_plugins.epilogue.plain import store_plain
-        from tp_plugins.epilogue.stages import Stages
 
-        store_plain(batch, Stages(inputs["y"], self.widths, self.module, dora=True), outputs[0])
+        store_plain(batch, EpilogueArgs(inputs["y"], self.widths, self.module, dora=True), outputs[0])

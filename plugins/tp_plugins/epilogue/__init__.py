@@ -15,7 +15,7 @@ from tp_plugins.rope import Rope
 
 
 class Epilogue(Plugin, frozen=True):
-    """Lora, Dora, Bias and a tail, fused. It takes their inputs; `y` may be partials [tokens, splits, N]."""
+    """Lora, Dora, Bias and a tail, fused. It takes their inputs; `y` may be split-K's [tokens, splits, N]."""
 
     module: int
     widths: tuple[int, ...]
@@ -43,16 +43,17 @@ class Epilogue(Plugin, frozen=True):
     def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
         from tp_plugins.lora.kernels import shrink
 
-        shrunk = shrink(batch, inputs["x"], self.module, len(self.widths), workspace, in_shadow=inputs["y"].dim() == 3)
-        self.finish(batch, shrunk, inputs, outputs)
+        overlap_gemm = inputs["y"].dim() == 3  # the promise of `BaseGemm.partials`
+        shrunk = shrink(batch, inputs["x"], self.module, len(self.widths), workspace, overlap_gemm)
+        self.expand(batch, shrunk, inputs, outputs)
 
-    def finish(self, batch: ForwardBatch, shrunk: Tensor, inputs: Tensors, outputs: Sequence[Tensor]) -> None:
-        """Launch what follows the shrink."""
+    def expand(self, batch: ForwardBatch, shrunk: Tensor, inputs: Tensors, outputs: Sequence[Tensor]) -> None:
+        """Launch what follows the LoRA shrink."""
+        from tp_plugins.epilogue.args import EpilogueArgs
         from tp_plugins.epilogue.plain import store_plain
-        from tp_plugins.epilogue.stages import Stages
 
-        stages = Stages(inputs["y"], self.widths, self.module, shrunk, self.dora, inputs.get("bias"))
+        args = EpilogueArgs(inputs["y"], self.widths, self.module, shrunk, self.dora, inputs.get("bias"))
         if self.tail:
-            self.tail.launch_after(batch, stages, inputs, outputs)
+            self.tail.launch_as_tail(batch, args, inputs, outputs)
         else:
-            store_plain(batch, stages, outputs[0])
+            store_plain(batch, args, outputs[0])

@@ -43,16 +43,16 @@ class Lora(Plugin, frozen=True):
         return (y,)
 
     def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
+        from tp_plugins.epilogue.args import EpilogueArgs
         from tp_plugins.epilogue.plain import store_plain
-        from tp_plugins.epilogue.stages import Stages
         from tp_plugins.lora.kernels import shrink
 
-        shrunk = shrink(batch, inputs["x"], self.module, len(self.widths), workspace, in_shadow=False)
-        store_plain(batch, Stages(inputs["y"], self.widths, self.module, shrunk=shrunk), outputs[0])
+        shrunk = shrink(batch, inputs["x"], self.module, len(self.widths), workspace, overlap_gemm=False)
+        store_plain(batch, EpilogueArgs(inputs["y"], self.widths, self.module, shrunk=shrunk), outputs[0])
 
 
 def shrink_splits(batch: ForwardBatch, depth: int) -> int:
-    """Small batches split K, so that the shrink has enough blocks to end before the base GEMM does."""
+    """Small batches split K, so that the shrink has enough thread blocks to end before the base GEMM does."""
     return max(1, min(8 if batch.general else 16, depth // 512)) if batch.decoding else 1
 
 

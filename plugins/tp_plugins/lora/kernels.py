@@ -1,4 +1,4 @@
-"""The shrink, x A^T. The epilogue does the expand."""
+"""The LoRA shrink, x A^T. The epilogue does the expand."""
 
 from typing import Any, NamedTuple
 
@@ -13,37 +13,37 @@ from tp_plugins.lora import shrink_splits
 from tp_plugins.primitives import RANK, SCALE, A, as_pointer, release, table_entry, wait
 
 _FEW_TILES = 8  # up to here, latency decides the time, and bandwidth beyond
-_PIECE_BYTES = 8 << 10  # of A, in the registers of one block
+_PIECE_BYTES = 8 << 10  # of A, in the registers of one thread block
 _PIECE_SPAN = 2048  # long, so that the epilogue has few splits to sum
 
 
 @triton.jit
-def _look_up(entry: tl.tensor, x: tl.tensor) -> tuple[tl.tensor, ...]:
-    """The rank, A and the scale."""
+def _load_a(entry: tl.tensor, x_ptr: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The rank, the pointer to A and the scale."""
     scale = tl.load(entry + SCALE).to(tl.int32).to(tl.float32, bitcast=True)
-    return tl.load(entry + RANK).to(tl.int32), as_pointer(tl.load(entry + A), x.dtype.element_ty), scale
+    return tl.load(entry + RANK).to(tl.int32), as_pointer(tl.load(entry + A), x_ptr.dtype.element_ty), scale
 
 
 @triton.jit(do_not_specialize=["module"])
 def _shrink(
-    x: tl.tensor, shrunk: tl.tensor, items: tl.tensor, table: tl.tensor, module: tl.int32,
+    x_ptr: tl.tensor, shrunk_ptr: tl.tensor, items_ptr: tl.tensor, table_ptr: tl.tensor, module: tl.int32,
     MODULES: tl.constexpr, SECTIONS: tl.constexpr, MAX_RANK: tl.constexpr, K: tl.constexpr, SPLITS: tl.constexpr,
     SPAN: tl.constexpr, TILE: tl.constexpr, BR: tl.constexpr, BK: tl.constexpr,
-    SHADOW: tl.constexpr, PDL: tl.constexpr,
+    OVERLAP_GEMM: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """x [tokens, K] -> shrunk [tokens, SECTIONS, SPLITS, MAX_RANK], already times the adapter's scale.
 
-    An item is a tile of tokens and BR ranks, so an adapter costs its own rank and each A is read once a tile. In
-    the SHADOW of the base GEMM, which has itself waited for x, it runs at once and only one block waits, at its end.
+    A work item is a tile of tokens and BR ranks, so an adapter costs its own rank and each A is read once a tile. With
+    OVERLAP_GEMM it runs beside the base GEMM, which has itself waited for x: only one thread block waits, at its end.
     """
     section, split = tl.program_id(0), tl.program_id(1)
     release(PDL)
-    if not SHADOW:
+    if not OVERLAP_GEMM:
         wait(PDL)
-    for item in range(1 + tl.program_id(2), 1 + tl.load(items), tl.num_programs(2)):
-        first, count = tl.load(items + item * 4), tl.load(items + item * 4 + 1)
-        adapter_slot, first_rank = tl.load(items + item * 4 + 2), tl.load(items + item * 4 + 3)
-        rank, a, scale = _look_up(table_entry(table, adapter_slot, module + section, MODULES), x)
+    for item in range(1 + tl.program_id(2), 1 + tl.load(items_ptr), tl.num_programs(2)):
+        first, count = tl.load(items_ptr + item * 4), tl.load(items_ptr + item * 4 + 1)
+        adapter_slot, first_rank = tl.load(items_ptr + item * 4 + 2), tl.load(items_ptr + item * 4 + 3)
+        rank, a, scale = _load_a(table_entry(table_ptr, adapter_slot, module + section, MODULES), x_ptr)
         if first_rank < rank:
             t, r = tl.arange(0, TILE), first_rank + tl.arange(0, BR)
             rows = (first + t).to(tl.int64)[None, :]
@@ -52,23 +52,23 @@ def _shrink(
                 k = split * SPAN + done + tl.arange(0, BK)
                 w = tl.load(a + r[:, None] * K + k[None, :], (r[:, None] < rank) & (k[None, :] < K), 0.0)
                 v = tl.load(
-                    x + rows * K + k[:, None], (t[None, :] < count) & (k[:, None] < K), 0.0, cache_modifier=".cg"
+                    x_ptr + rows * K + k[:, None], (t[None, :] < count) & (k[:, None] < K), 0.0, cache_modifier=".cg"
                 )
                 total = tl.dot(w, v, total, input_precision="ieee")
-            out = shrunk + ((rows * SECTIONS + section) * SPLITS + split) * MAX_RANK + r[:, None]
+            out = shrunk_ptr + ((rows * SECTIONS + section) * SPLITS + split) * MAX_RANK + r[:, None]
             tl.store(out, total * scale, t[None, :] < count)
-    if SHADOW and section + split + tl.program_id(2) == 0:
+    if OVERLAP_GEMM and section + split + tl.program_id(2) == 0:
         wait(PDL)
 
 
 def pipeline(batch: ForwardBatch) -> tuple[int, int]:
-    """The bytes of each row in a stage, and the stages. A few blocks can only be fast with much in flight."""
+    """The bytes of each row in a pipeline stage, and the stages. Few thread blocks need many loads in flight."""
     if batch.general:
         return 128, 4
     return (512, 5) if len(batch.tiles) <= _FEW_TILES and batch.decoding else (256, 4)
 
 
-def shrink(batch: ForwardBatch, x: Tensor, module: int, sections: int, workspace: Tensor, in_shadow: bool) -> Tensor:
+def shrink(batch: ForwardBatch, x: Tensor, module: int, sections: int, workspace: Tensor, overlap_gemm: bool) -> Tensor:
     (tokens, depth), max_rank = x.shape, batch.max_rank
     splits = shrink_splits(batch, depth)
     shrunk = TensorSpec((tokens, sections, splits, max_rank), torch.float32).inside(workspace)
@@ -79,14 +79,14 @@ def shrink(batch: ForwardBatch, x: Tensor, module: int, sections: int, workspace
     batch.launcher.beside_gemm()(
         _shrink, (sections, splits, lanes), x, shrunk, batch.shrinks, batch.adapters.entries, module,
         MODULES=batch.adapters.modules, SECTIONS=sections, MAX_RANK=max_rank, K=depth, SPLITS=splits,
-        SPAN=span, TILE=batch.tile, BR=batch.rank_block, BK=block, SHADOW=in_shadow,
+        SPAN=span, TILE=batch.tile, BR=batch.rank_block, BK=block, OVERLAP_GEMM=overlap_gemm,
         num_warps=4 if batch.general else 2, num_stages=stages,
     )  # fmt: skip
     return shrunk
 
 
-class Pieces(NamedTuple):
-    """The compile-time shape of a shrink that runs in a GEMM's kernel. A block takes `ranks` by `span` of A."""
+class FusedShrinkConfig(NamedTuple):
+    """The constants of a shrink that runs in a GEMM's kernel. A thread block takes a piece of A, `ranks` by `span`."""
 
     modules: int
     sections: int
@@ -97,38 +97,40 @@ class Pieces(NamedTuple):
     max_rank: int
 
 
-class ShrinkInGemm(NamedTuple):
+class FusedShrink(NamedTuple):
     shrunk: Tensor
     blocks: int
     arguments: tuple[Any, ...]  # for `shrink_piece`
 
 
-def shrink_in_gemm(batch: ForwardBatch, x: Tensor, module: int, sections: int, workspace: Tensor) -> ShrinkInGemm:
+def fused_shrink(batch: ForwardBatch, x: Tensor, module: int, sections: int, workspace: Tensor) -> FusedShrink:
     """For a few tokens of a batch that is not `general`."""
     (tokens, depth), max_rank = x.shape, batch.max_rank
     splits = min(shrink_splits(batch, depth), triton.cdiv(depth, _PIECE_SPAN))
     shrunk = TensorSpec((tokens, sections, splits, max_rank), torch.float32).inside(workspace)
     span = triton.next_power_of_2(triton.cdiv(depth, splits))
     ranks = max(1, min(max_rank, _PIECE_BYTES // (span * x.element_size())))
-    how = Pieces(batch.adapters.modules, sections, depth, splits, span, ranks, max_rank)
-    return ShrinkInGemm(
-        shrunk, shrunk.numel() // ranks, (x, shrunk, batch.adapter_slots, batch.adapters.entries, module, how)
+    config = FusedShrinkConfig(batch.adapters.modules, sections, depth, splits, span, ranks, max_rank)
+    return FusedShrink(
+        shrunk, shrunk.numel() // ranks, (x, shrunk, batch.adapter_slots, batch.adapters.entries, module, config)
     )
 
 
 @triton.jit
 def shrink_piece(
-    index: tl.tensor, x: tl.tensor, shrunk: tl.tensor, adapter_slots: tl.tensor, table: tl.tensor, module: tl.tensor,
-    HOW: tl.constexpr, PDL: tl.constexpr,
+    index: tl.tensor, x_ptr: tl.tensor, shrunk_ptr: tl.tensor, adapter_slots_ptr: tl.tensor, table_ptr: tl.tensor,
+    module: tl.tensor, CONFIG: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The values of `shrunk` from `index * HOW.ranks` on. They belong to one token, so no tensor core is needed."""
-    first, each = index * HOW.ranks, tl.arange(0, tl.constexpr(HOW.ranks))
-    vector = first // HOW.max_rank
-    row, section = vector // (HOW.splits * HOW.sections), vector // HOW.splits % HOW.sections
-    r, k = first % HOW.max_rank + each, vector % HOW.splits * HOW.span + tl.arange(0, tl.constexpr(HOW.span))
-    rank, a, scale = _look_up(table_entry(table, tl.load(adapter_slots + row), module + section, HOW.modules), x)
-    w = tl.load(a + r[:, None] * HOW.depth + k[None, :], (r[:, None] < rank) & (k[None, :] < HOW.depth), 0.0)
+    """The values of `shrunk` from `index * CONFIG.ranks` on. They are one token's, so they need no tensor core."""
+    first, each = index * CONFIG.ranks, tl.arange(0, tl.constexpr(CONFIG.ranks))
+    vector = first // CONFIG.max_rank
+    row, section = vector // (CONFIG.splits * CONFIG.sections), vector // CONFIG.splits % CONFIG.sections
+    r = first % CONFIG.max_rank + each
+    k = vector % CONFIG.splits * CONFIG.span + tl.arange(0, tl.constexpr(CONFIG.span))
+    entry = table_entry(table_ptr, tl.load(adapter_slots_ptr + row), module + section, CONFIG.modules)
+    rank, a, scale = _load_a(entry, x_ptr)
+    w = tl.load(a + r[:, None] * CONFIG.depth + k[None, :], (r[:, None] < rank) & (k[None, :] < CONFIG.depth), 0.0)
     wait(PDL)
     release(PDL)
-    v = tl.load(x + row * HOW.depth + k[None, :], k[None, :] < HOW.depth, 0.0)
-    tl.store(shrunk + first + each, tl.sum(w.to(tl.float32) * v.to(tl.float32), 1) * scale)
+    v = tl.load(x_ptr + row * CONFIG.depth + k[None, :], k[None, :] < CONFIG.depth, 0.0)
+    tl.store(shrunk_ptr + first + each, tl.sum(w.to(tl.float32) * v.to(tl.float32), 1) * scale)

@@ -37,7 +37,7 @@ class AdaptedQServeGemm(Plugin, frozen=True):
         return self.epilogue.reference(batch, {**inputs, "y": y})
 
     def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
-        from tp_plugins.lora.kernels import shrink_in_gemm
+        from tp_plugins.lora.kernels import fused_shrink
         from tp_plugins.qserve_gemm.vector import qserve_gemv
 
         specs = {role: TensorSpec.of(tensor) for role, tensor in inputs.items()}
@@ -47,9 +47,9 @@ class AdaptedQServeGemm(Plugin, frozen=True):
             self.gemm.launch(batch, _operands(inputs), [y], workspace[:0])
             self.epilogue.launch(batch, {**inputs, "y": y}, outputs, workspace)
         else:
-            shrink = shrink_in_gemm(batch, inputs["x"], self.epilogue.module, len(self.epilogue.widths), workspace)
+            shrink = fused_shrink(batch, inputs["x"], self.epilogue.module, len(self.epilogue.widths), workspace)
             qserve_gemv(batch, _operands(inputs), y, shrink)
-            self.epilogue.finish(batch, shrink.shrunk, {**inputs, "y": y}, outputs)
+            self.epilogue.expand(batch, shrink.shrunk, {**inputs, "y": y}, outputs)
 
 
 def _operands(inputs: Mapping[str, T]) -> dict[str, T]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Tensors
 from tp_plugins.gemm.waiting import BLOCKS, RUN_BYTES, await_input
-from tp_plugins.lora.kernels import ShrinkInGemm, shrink_piece
+from tp_plugins.lora.kernels import FusedShrink, shrink_piece
 from tp_plugins.qserve_gemm.kernels import INTERPRETED, OPERANDS
 
 _REGISTERS = 56 << 10  # of a multiprocessor's 64K, which leaves room for the kernels that follow
@@ -118,7 +118,7 @@ def _qserve_gemv(
         )
 
 
-def qserve_gemv(batch: ForwardBatch, inputs: Tensors, y: Tensor, shrink: ShrinkInGemm | None = None) -> None:
+def qserve_gemv(batch: ForwardBatch, inputs: Tensors, y: Tensor, shrink: FusedShrink | None = None) -> None:
     (tokens, depth), width = inputs["x"].shape, len(inputs["weight"])
     words = {**inputs, "x": inputs["x"].view(torch.int32), "weight": inputs["weight"].view(torch.int32)}
     rows, threads, resident = 4, 64, 8 if tokens == 1 else 4  # `resident` blocks share a multiprocessor

@@ -13,7 +13,7 @@ from tp_plugins.contract import Plugin, Specs, Tensors, TensorSpec
 from tp_plugins.norm import rms_norm
 
 if TYPE_CHECKING:
-    from tp_plugins.epilogue.stages import Stages
+    from tp_plugins.epilogue.args import EpilogueArgs
 
 
 class Rope(Plugin, frozen=True):
@@ -52,14 +52,16 @@ class Rope(Plugin, frozen=True):
         return (_rotate(q, cos, sin).flatten(1),)
 
     def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
-        from tp_plugins.epilogue.stages import Stages
+        from tp_plugins.epilogue.args import EpilogueArgs
 
-        self.launch_after(batch, Stages(inputs["y"], self.widths), inputs, outputs)
+        self.launch_as_tail(batch, EpilogueArgs(inputs["y"], self.widths), inputs, outputs)
 
-    def launch_after(self, batch: ForwardBatch, stages: Stages, inputs: Tensors, outputs: Sequence[Tensor]) -> None:
+    def launch_as_tail(
+        self, batch: ForwardBatch, args: EpilogueArgs, inputs: Tensors, outputs: Sequence[Tensor]
+    ) -> None:
         from tp_plugins.rope.kernels import rotate_and_cache
 
-        rotate_and_cache(batch, stages, self, inputs, outputs[0])
+        rotate_and_cache(batch, args, self, inputs, outputs[0])
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
