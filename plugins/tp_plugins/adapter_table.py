@@ -13,7 +13,7 @@ from torch import Tensor
 
 # The int64 fields of one entry. Addresses are 16-byte aligned, and zero means absent.
 A, B, GAIN, SHIFT, RANK, SCALE, WEIGHT, TOKEN_ROWS = range(8)
-TOKEN_MAP = SHIFT  # only the embedding's kernel reads it, and an embedding has no shift
+TOKEN_MAP = SHIFT  # in an entry with TOKEN_ROWS; a ninth field would outgrow 64 bytes
 FIELDS = 8
 ADDRESSES = {
     "a": A, "b": B, "gain": GAIN, "shift": SHIFT, "weight": WEIGHT, "token_rows": TOKEN_ROWS, "token_map": TOKEN_MAP,
@@ -88,7 +88,9 @@ class AdapterTable:
         self.ranks[adapter_slot] = int(entries[:, RANK].max())
         self._weights[adapter_slot] = weights
         self.general.discard(adapter_slot)
-        if self.ranks[adapter_slot] > USUAL_RANK or entries[:, SHIFT].any():
+        # Only the embedding and the head have token rows, and a head that has them runs outside the kernels.
+        shifted = entries[entries[:, TOKEN_ROWS] == 0, SHIFT].any()
+        if self.ranks[adapter_slot] > USUAL_RANK or shifted:
             self.general.add(adapter_slot)
         self.heads.pop(adapter_slot, None)
         if self.modules - 1 in weights:
