@@ -36,7 +36,7 @@ class Launcher:
     def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         if 0 in grid:
             return
-        constants["PDL"] = self.pdl
+        constants |= {"PDL": self.pdl, "enable_fp_fusion": True}  # from 3.10 on, Triton fuses multiply-adds on request
         if self.pdl:
             constants["launch_pdl"] = True
         if self.compile_only:
