@@ -25,9 +25,9 @@ class Fp8Gemm(BaseGemm, frozen=True):
     `weight_scales` is float32 [groups, N]: one row, or one for each 128 inputs. The real inputs are the `features`
     columns from `offset`. Without `act_scales`, `x` is [tokens, features] in `dtype` and only the weight is rounded.
 
-    The routes: `low-latency` is a split-K kernel; `general` is cuBLAS, or a kernel with large tiles for the shapes and
-    scales that cuBLAS lacks; `dequantize` widens both operands to `dtype` inside the kernel. `auto` picks between the
-    first two by the number of tokens, and takes the third on a card without FP8.
+    The routes: `low-latency` is a split-K kernel; `general` is cuBLAS, or a kernel with large tiles for the shapes,
+    types and scales that cuBLAS lacks; `dequantize` widens both operands to `dtype` inside the kernel. `auto` picks
+    between the first two by the number of tokens, and takes the third on a card without FP8.
     """
 
     dtype: str
@@ -54,7 +54,7 @@ class Fp8Gemm(BaseGemm, frozen=True):
         x, weight, (y,) = inputs["x"], inputs["weight"], outputs
         specs = {role: TensorSpec.of(tensor) for role, tensor in inputs.items()}
         widen = self.route == "dequantize" or x.dtype != FP8 or not self._card_has_fp8(x.device)
-        fits_cublas = x.is_cuda and not _grouped(specs) and len(weight) % 16 == 0 and y.element_size() == 2
+        fits_cublas = x.is_cuda and not _grouped(specs) and len(weight) % 16 == 0 and _scaled_mm_writes(y)
         if widen or self._narrow(len(x)) or not fits_cublas:
             fp8_gemm(batch, inputs, y, self._tiling(specs), self.offset, getattr(torch, self.dtype) if widen else None)
         elif not batch.launcher.compile_only:
@@ -85,6 +85,21 @@ class Fp8Gemm(BaseGemm, frozen=True):
 
 def _grouped(inputs: Specs) -> bool:
     return inputs["weight_scales"].shape[0] > 1 or ("act_scales" in inputs and inputs["act_scales"].shape[1] > 1)
+
+
+def _scaled_mm_writes(y: Tensor) -> bool:
+    """Whether `torch._scaled_mm`, with a scale for each row, can write this type.
+
+    It calls cuBLAS only on Hopper, from CUDA 12.9 on. Elsewhere it has CUTLASS kernels, which in torch 2.11 to 2.13
+    accept a float16 output and fill it with bfloat16 bits.
+    """
+    return y.dtype == torch.bfloat16 or (y.dtype == torch.float16 and _scaled_mm_is_cublas(y.device))
+
+
+@functools.cache
+def _scaled_mm_is_cublas(device: torch.device) -> bool:
+    cuda = tuple(map(int, (torch.version.cuda or "0").split(".")))
+    return torch.cuda.get_device_capability(device) == (9, 0) and cuda >= (12, 9)
 
 
 @functools.cache
