@@ -11,7 +11,7 @@ from torch import Tensor
 from tp_workers.ir.graph import Graph
 from tp_workers.weights.loaders import Context
 
-# Takes a batch and the graph's inputs in order, and returns its outputs.
+# Takes a batch and the graph's inputs in order, and gives its outputs. The kernel check also passes an `observer`.
 Program = Callable[..., tuple[Tensor, ...]]
 
 _BACKENDS = {

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 from collections import ChainMap, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
 from tp_plugins.batch import ForwardBatch
+from tp_plugins.contract import Plugin, Tensors
 from tp_workers.backends.overlap import Apply, Overlapped, fold
 from tp_workers.ir.graph import AllGather, AllReduce, Graph
 from tp_workers.weights.loaders import Context
+
+# Is called in place of the `Apply` that it gets, so it sees each plugin's inputs and outputs.
+Observer = Callable[[Apply, Plugin, ForwardBatch, Tensors], tuple[Tensor, ...]]
 
 
 class EagerProgram:
@@ -29,7 +34,8 @@ class EagerProgram:
             for value in set(node.outputs) - set(graph.outputs):
                 self._dead[last_use[value] + 1].append(value)
 
-    def __call__(self, batch: ForwardBatch, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def __call__(self, batch: ForwardBatch, *inputs: Tensor, observer: Observer | None = None) -> tuple[Tensor, ...]:
+        apply = functools.partial(observer, self._apply) if observer else self._apply
         made = dict(zip(self._graph.inputs, inputs, strict=True))
         values = ChainMap(made, self._stored)  # type: ignore[arg-type]
         for index, node in enumerate(self._graph.nodes):
@@ -38,9 +44,9 @@ class EagerProgram:
             if isinstance(op, AllReduce | AllGather):
                 results = (self._exchange(op, tensors["x"], batch.launcher.compile_only),)
             elif isinstance(op, Overlapped):
-                results = (op(self._apply, self._communicators[op.group], batch, tensors),)
+                results = (op(apply, self._communicators[op.group], batch, tensors),)
             else:
-                results = self._apply(op, batch, tensors)
+                results = apply(op, batch, tensors)
             made.update(zip(node.outputs, results, strict=False))
             for value in self._dead.get(index, ()):
                 del made[value]

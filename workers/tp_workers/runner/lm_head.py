@@ -43,7 +43,7 @@ class LMHead:
     def __init__(
         self, plain: Program, adapted: Program, adapters: AdapterTable, vocabulary: Sequence[Range], rank: int
     ) -> None:
-        self._plain, self.adapted, self._adapters = plain, adapted, adapters
+        self.plain, self.adapted, self._adapters = plain, adapted, adapters
         self._metadata_builder = MetadataBuilder(Limits(MAX_LOGITS_ROWS, MAX_LOGITS_ROWS), adapters)
         self._widths, self._rank = [len(ids) for ids in vocabulary], rank
         self.base_batch = self.batch([0])  # for kernels that read no adapter
@@ -80,7 +80,7 @@ class LMHead:
         if self._changes_head(shared):
             (values,) = self.adapted(self.batch(shared), hidden)
         else:
-            (values,) = self._plain(self.base_batch, hidden)
+            (values,) = self.plain(self.base_batch, hidden)
         own = [self._own_logits(self._adapters.heads[one], rows, hidden, values) for one, rows in own_rows.items()]
         return Logits(first_row, values, self._widths, own)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch import Tensor
 from tp_plugins.batch import BLOCK_SIZE
 from tp_plugins.errors import ConfigError
 from tp_plugins.fp8_gemm import has_fp8
-from tp_plugins.metadata import MetadataBuilder
+from tp_plugins.metadata import Capacity, MetadataBuilder
 from tp_plugins.tensors import dtype_of
 from tp_workers import backends
 from tp_workers.adapters import AdapterStore
@@ -21,6 +21,7 @@ from tp_workers.ir.graph import Shard
 from tp_workers.protocol.messages import MAX_LOGITS_ROWS, Forward, LoadModel, Memory, Sample
 from tp_workers.runner import memory
 from tp_workers.runner.cuda_graphs import CudaGraphRunner, decode_capacities, dummy_batch
+from tp_workers.runner.kernel_check import Comparison, KernelCheck
 from tp_workers.runner.lm_head import LMHead
 from tp_workers.runner.long_steps import LongSteps
 from tp_workers.runner.sampler import Sampler, SamplerOutput
@@ -78,6 +79,13 @@ class ModelRunner:
             self._cuda_graphs.capture()
         return Memory(self._config.shard.weight_bytes, num_blocks * self._block_bytes, memory.held(self._device))
 
+    def check_kernels(self, capacities: Sequence[Capacity]) -> list[Comparison]:
+        """Raises `ConfigError` if a kernel differs from its reference."""
+        check = KernelCheck(self._config, self._stored, self._metadata_builder)
+        unadapted = self._long_steps.fronts[0] if self._long_steps else None
+        check.run(self._body, unadapted, capacities, self._lm_head, self._sampler.partial_argmax)
+        return check.comparisons
+
     def execute_model(self, forward: Forward) -> None:
         self._unsampled = forward, self._hidden_states(forward)
 
@@ -101,6 +109,7 @@ class ModelRunner:
         hidden = torch.zeros(MAX_LOGITS_ROWS, shard.hidden_size, dtype=dtype_of(shard.dtype), device=self._device)
         runs = itertools.chain(self._body_runs(cuda_graphs), sampling_runs(self._lm_head, hidden))
         compile_kernels(builder.launcher, runs)
+        self.check_kernels(cuda_graphs.capacities)
         torch.cuda.empty_cache()
         largest = dataclasses.replace(dummy_batch(builder, cuda_graphs.largest_step), general=True)
         output = self._body(largest, largest.tokens)  # held, as it is while a step samples

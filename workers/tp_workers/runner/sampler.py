@@ -65,7 +65,7 @@ class Sampler:
     ) -> None:  # fmt: skip
         self._batch, self._prev_sampled_token_ids, self._communicator = batch, prev_sampled_token_ids, communicator
         self._device = prev_sampled_token_ids.device
-        self._partial_argmax = PartialArgmax(vocabulary[rank].start, -(-max(map(len, vocabulary)) // _ARGMAX_COLUMNS))
+        self.partial_argmax = PartialArgmax(vocabulary[rank].start, -(-max(map(len, vocabulary)) // _ARGMAX_COLUMNS))
 
     def __call__(self, chunks: Iterable[Logits], metadata: Mapping[int, SamplingMetadata]) -> SamplerOutput:
         """A row with no metadata is greedy."""
@@ -90,7 +90,7 @@ class Sampler:
 
     def _greedy(self, logits: Tensor) -> tuple[Tensor, ...]:
         """Each row's likeliest id and its log-probability."""
-        (partials,) = self._run(self._partial_argmax, logits=logits)
+        (partials,) = self._run(self.partial_argmax, logits=logits)
         return self._run(ArgmaxReduce(), summaries=self._communicator.all_gather(partials))
 
     def _sample(

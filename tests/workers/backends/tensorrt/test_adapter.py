@@ -133,7 +133,7 @@ class WithPluginLayers:
     """A real graph, in which a plugin layer's outputs are stood in for by inputs of the shapes that it declares."""
 
     def __init__(self):
-        self._builder = trt.GraphBuilder(LOG)
+        self._builder = trt.Builder(LOG)
         self._graph = self._builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         self.plugins, self.outputs = [], []
 

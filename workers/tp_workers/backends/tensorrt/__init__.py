@@ -15,8 +15,8 @@ from tp_plugins.contract import Plugin, Tensors, TensorSpec
 from tp_plugins.epilogue import Epilogue
 from tp_plugins.launcher import Launcher
 from tp_workers.backends import Program
-from tp_workers.backends.eager import EagerProgram
-from tp_workers.backends.tensorrt.cutting import cut
+from tp_workers.backends.eager import EagerProgram, Observer
+from tp_workers.backends.tensorrt.cutting import cut, without_partials
 from tp_workers.backends.tensorrt.device import Branch
 from tp_workers.backends.tensorrt.execution import Plans, Runner, allocate
 from tp_workers.backends.tensorrt.library import PLUGIN_LAYERS
@@ -63,9 +63,12 @@ class _Program:
         self._on_branch: set[int] = set()
         self._epilogues: set[int] = set()  # that follow a plan
 
-    def __call__(self, batch: ForwardBatch, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def __call__(self, batch: ForwardBatch, *inputs: Tensor, observer: Observer | None = None) -> tuple[Tensor, ...]:
+        if observer and PLUGIN_LAYERS:  # a plan would hide its plugins, so launch the same kernels outside it
+            unplanned = EagerProgram(without_partials(self._graph, True), self._stored, self._context, Plugin.start)
+            return unplanned(batch, *inputs, observer=observer)
         self._program = self._program or self._cut(inputs)
-        return self._program(batch, *inputs)
+        return self._program(batch, *inputs, observer=observer)
 
     def _cut(self, inputs: Sequence[Tensor]) -> EagerProgram:
         graph, stored = self._graph, self._stored

@@ -23,7 +23,7 @@ def cut(graph: Graph, given: Mapping[str, Port], plugin_layers: bool) -> Graph:
     `given` has the ports of the inputs, weights and caches. Collectives always stay outside.
     """
     summed = {node.outputs for node in graph.nodes if isinstance(node.op, BaseGemm) and node.op.partials}
-    graph = replace(graph, nodes=tuple(_whole_gemm(node, plugin_layers) for node in graph.nodes))
+    graph = without_partials(graph, plugin_layers)
     ports = infer_ports(graph, given)
     stored = set(given) - set(graph.inputs)
     readers = Counter(value for node in graph.nodes for value in node.inputs.values())
@@ -45,11 +45,15 @@ def cut(graph: Graph, given: Mapping[str, Port], plugin_layers: bool) -> Graph:
     return replace(graph, nodes=tuple(nodes))
 
 
-def _whole_gemm(node: Node, plugin_layers: bool) -> Node:
-    """A plugin's partials change their shape with the token count, which a plan cannot follow."""
-    if isinstance(node.op, BaseGemm) and (plugin_layers or is_native(node.op)):
-        return replace(node, op=replace(node.op, partials=False))
-    return node
+def without_partials(graph: Graph, plugin_layers: bool) -> Graph:
+    """Split-K's partial sums change their shape with the token count, which a plan cannot follow."""
+
+    def whole(node: Node) -> Node:
+        if isinstance(node.op, BaseGemm) and (plugin_layers or is_native(node.op)):
+            return replace(node, op=replace(node.op, partials=False))
+        return node
+
+    return replace(graph, nodes=tuple(map(whole, graph.nodes)))
 
 
 def _segment(

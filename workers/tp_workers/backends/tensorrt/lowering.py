@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
+from torch import Tensor
 
-from tp_plugins.contract import Plugin
+from tp_plugins.batch import ForwardBatch
+from tp_plugins.contract import Plugin, Tensors
 from tp_plugins.gemm import Gemm
 from tp_plugins.tensors import dtype_of
 from tp_workers.backends.tensorrt import adapter, device, native
@@ -57,6 +59,17 @@ class Segment(Plugin, frozen=True):
     graph: Graph
     ports: dict[str, Port]
     split: bool = False  # whether the last node, a `Gemm`, becomes a `SplitGemm` for few tokens
+
+    def __str__(self) -> str:
+        return f"TensorRT's plan for {', '.join(type(node.op).__name__ for node in self.graph.nodes)}"
+
+    def reference(self, batch: ForwardBatch, inputs: Tensors) -> tuple[Tensor, ...]:
+        values = dict(inputs)
+        for node in self.graph.nodes:
+            assert isinstance(node.op, Plugin)
+            results = node.op.reference(batch, {role: values[value] for role, value in node.inputs.items()})
+            values.update(zip(node.outputs, results, strict=True))
+        return tuple(values[value] for value in self.graph.outputs)
 
     def key(self, profile: Profile) -> str:
         """Names the plan. Whatever would make a plan stale changes its key."""
@@ -110,7 +123,7 @@ def _plugin(node: Node, passed: Collection[str], ports: Mapping[str, Port]) -> A
 
 
 def build_plan(segment: Segment, profile: Profile) -> bytes:
-    builder = trt.GraphBuilder(LOG)
+    builder = trt.Builder(LOG)
     net = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     define(net, segment.tuned(profile))
     config = builder.create_builder_config()
@@ -123,5 +136,5 @@ def build_plan(segment: Segment, profile: Profile) -> bytes:
     config.add_optimization_profile(shapes)
     plan = builder.build_serialized_network(net, config)
     if plan is None:
-        raise LOG.failure(f"build a plan for {', '.join(type(node.op).__name__ for node in segment.graph.nodes)}")
+        raise LOG.failure(f"build {segment}")
     return bytes(plan)
