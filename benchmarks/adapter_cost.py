@@ -16,7 +16,7 @@ REPEATS = 2
 VLLM = {0: 7511, 32: 2774}  # docs/performance.md says where these come from
 
 
-def curves(llm: LLM) -> dict[str, dict[int, float]]:
+def curves(llm: LLM) -> dict[str, dict[int, int]]:
     names = load_random_adapters(llm, max(COUNTS), 16, dora=True)
     by_count = {count: round(measure(llm, WORKLOADS["chat"], names[:count], repeats=REPEATS)) for count in COUNTS}
     by_rank = {}

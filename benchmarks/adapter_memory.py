@@ -43,7 +43,12 @@ def main(model: Path, adapters: int = 10_000, shapes: int = 1):
                 folder.mkdir()
                 (folder / "adapter_config.json").write_text(json.dumps(config | {"lora_alpha": 1 + index % shapes}))
                 os.link(narrow / "first/adapter_model.safetensors", folder / "adapter_model.safetensors")
-            report("load_adapter", adapters, lambda: [llm.load_adapter(f"{one.name}+", one) for one in folders])
+
+            def load_all():
+                for folder in folders:
+                    llm.load_adapter(f"{folder.name}+", folder)
+
+            report("load_adapter", adapters, load_all)
             report("adapter_dir", adapters, llm.adapters)
 
 

@@ -78,15 +78,15 @@ def first_use(llm, folder, kind, vocabulary):
 def serve(llm, names, clients, tokens_out, vocabulary):
     """Output tokens a second, and the share of requests whose adapter had to be brought to the GPU."""
     params = SamplingParams(max_tokens=tokens_out, temperature=0, ignore_eos=True)
-    adapter_manager = llm._engine.core_client.cores[0].scheduler.adapter_manager
-    work, loads, start = prompts(len(names), vocabulary), adapter_manager.loads, time.perf_counter()
+    (core,) = llm._engine.core_client.cores
+    work, loads, start = prompts(len(names), vocabulary), core.stats().num_adapter_loads, time.perf_counter()
     with ThreadPoolExecutor(clients) as pool:
         answers = list(pool.map(lambda prompt, name: llm.generate([prompt], params, name)[0], work, names))
     rate = sum(len(answer.token_ids) for answer in answers) / (time.perf_counter() - start)
-    return rate, (adapter_manager.loads - loads) / len(names)
+    return rate, (core.stats().num_adapter_loads - loads) / len(names)
 
 
-def bring_in(llm, names):
+def make_resident(llm, names):
     llm.generate([[0]] * len(names), ONE_TOKEN, names)
 
 
@@ -99,19 +99,19 @@ def main(
     names, odds = [f"tenant-{index}" for index in range(adapters)], 1 / np.arange(1, adapters + 1)
     drawn, earlier = (random.choice(names, count, p=odds / odds.sum()).tolist() for count in (requests, 50 * pool))
     distinct = list(dict.fromkeys(drawn))
-    each = 8 * sum(sum(target.shape) for target in targets if target.name.endswith(PROJECTIONS[:4]))  # values
+    lora_values = 8 * sum(sum(target.shape) for target in targets if target.name.endswith(PROJECTIONS[:4]))
 
     with tempfile.TemporaryDirectory(prefix="tp-runtime-") as folder, ThreadPoolExecutor(1) as writer:
 
         def start(adapter_slots):
             return LLM(
                 model, load_format="dummy", adapter_dir=folder, max_loras=adapter_slots,
-                adapter_gpu_bytes=adapter_slots * each * 4,
+                adapter_gpu_bytes=adapter_slots * lora_values * 4,
                 max_num_seqs=clients, max_model_len=512, enable_prefix_caching=False, progress=False,
             )  # fmt: skip
 
         def all_resident(llm):
-            bring_in(llm, distinct)
+            make_resident(llm, distinct)
             rate, misses = serve(llm, drawn, clients, tokens_out, vocabulary)
             assert misses == 0
             return rate
@@ -121,7 +121,7 @@ def main(
             writing.result()
             for kind in ("lora", "dora"):
                 print(json.dumps(first_use(llm, Path(folder), kind, vocabulary)), flush=True)
-            bring_in(llm, list(dict.fromkeys(earlier))[:pool][::-1])  # the latest draw last
+            make_resident(llm, list(dict.fromkeys(earlier))[:pool][::-1])  # the latest draw last
             rate, misses = serve(llm, drawn, clients, tokens_out, vocabulary)
             result = {"zipf_requests": requests, "distinct": len(distinct), "pool": pool, "miss_rate": round(misses, 3)}
             print(json.dumps(result | {"rate": round(rate)}), flush=True)

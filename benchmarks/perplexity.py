@@ -1,4 +1,4 @@
-"""The perplexity table of docs/quantisation.md, on the prose of Python's `pydoc_data.topics`.
+"""The perplexity table of docs/performance.md, on the prose of Python's `pydoc_data.topics`.
 
     python benchmarks/perplexity.py HuggingFaceTB/SmolLM2-135M-Instruct -tp 2 --engine cpu
 

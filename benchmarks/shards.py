@@ -4,38 +4,50 @@ python benchmarks/shards.py measure RESULTS.json     on a GPU
 python benchmarks/shards.py tables RESULTS.json      the measured times, then the projection
 """
 
+import functools
 import json
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
-from step_profile import Rig, blocks_for, microseconds, parse_step
+from step_profile import ShardRunner, blocks_for, microseconds, parse_step
+
+
+class Steps(NamedTuple):
+    """A workload as its average decode step and its prefill step, with the number of each."""
+
+    decode: str
+    num_decodes: int
+    prefill: str
+    num_prefills: int
+
 
 SHAPES = Path(__file__).with_name("shapes")
 RANKS = {"8b": (1, 2, 4, 8), "70b": (2, 4, 8)}
 LAYERS = 4
-# For each workload: its average decode step, the steps of that kind, its prefill step, and the steps of that kind.
 WORKLOADS = {
-    "single": ("1x1@256", 255, "1x128@0", 1),
-    "chat": ("64x1@256", 255, "64x128@0", 1),
-    "bulk": ("256x1@1088", 127, "8x1024@0", 32),
+    "single": Steps("1x1@256", 255, "1x128@0", 1),
+    "chat": Steps("64x1@256", 255, "64x128@0", 1),
+    "bulk": Steps("256x1@1088", 127, "8x1024@0", 32),
 }
-STEPS = [workload[index] for index in (0, 2) for workload in WORKLOADS.values()]
+STEPS = [steps.decode for steps in WORKLOADS.values()] + [steps.prefill for steps in WORKLOADS.values()]
 # Assumed of NCCL's all-reduce over NVLink. Neither has been measured.
 LATENCY_US, BUS_BYTES_PER_US = 15, 350_000
 
 
 def time_shard(shape: str, ranks: int) -> dict[str, float]:
-    """Microseconds for one layer at each step, and for the head at each decode step."""
-    rig = Rig(str(SHAPES / shape), LAYERS, torch.device("cuda"), tensor_parallel_size=ranks)
-    rig.load(blocks_for(STEPS), 32, 16)
-    batches = [rig.batch(step, 32) for step in STEPS]
-    rig.compile(batches)
-    times = {step: microseconds(rig.capture(batch).replay) / LAYERS for step, batch in zip(STEPS, batches, strict=True)}
-    head = rig.stored["lm_head.weight:weight"]
+    """Microseconds for one layer at each step, and for the LM head at each decode step."""
+    runner = ShardRunner(str(SHAPES / shape), LAYERS, torch.device("cuda"), tensor_parallel_size=ranks)
+    runner.load(blocks_for(STEPS), 32, 16)
+    batches = [runner.batch(step, 32) for step in STEPS]
+    runner.compile(batches)
+    graphs = zip(STEPS, map(runner.capture, batches), strict=True)
+    times = {step: microseconds(graph.replay) / LAYERS for step, graph in graphs}
+    head = runner.stored["lm_head.weight:weight"]
     for step, *_ in WORKLOADS.values():
         hidden = head[: parse_step(step)[0]].clone()
-        times[f"head {step}"] = microseconds(lambda hidden=hidden: hidden @ head.T)
+        times[f"head {step}"] = microseconds(functools.partial(torch.matmul, hidden, head.T))
     return {step: round(time, 1) for step, time in times.items()}
 
 

@@ -32,9 +32,11 @@ def soak(llm: LLM, adapters: dict[str, Path], kills: int, generator: random.Rand
 
     expected = [run(salt) for salt in range(ROUNDS)]
     core, ranks = llm._engine.core_client.cores[0], len(llm.ranks())
-    pids, phases, rounds, wrong = set(), Counter(), 0, 0
+    pids: set[int] = set()
+    phases: Counter[str] = Counter()
+    rounds = wrong = 0
 
-    def now(command: object) -> bool:
+    def should_kill(command: object) -> bool:
         phase = next((name for name, holds in PHASES.items() if holds(command)), "other")
         fresh = core.healthy and core.num_restarts == phases.total()  # one kill for each set of ranks
         if chosen := fresh and phases.total() < kills and generator.random() < 0.08:
@@ -46,7 +48,7 @@ def soak(llm: LLM, adapters: dict[str, Path], kills: int, generator: random.Rand
         pids.update(rank.pid for rank in llm.ranks())
         strike(llm, generator.randrange(ranks))
 
-    with sabotage(now, kill, times=kills):
+    with sabotage(should_kill, kill, times=kills):
         while core.num_restarts < kills:
             wrong += run(rounds % ROUNDS) != expected[rounds % ROUNDS]
             rounds += 1

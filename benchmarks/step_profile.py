@@ -33,24 +33,26 @@ from tp_workers.weights.loaders import Context
 from tp_workers.weights.sources import Files
 
 
-class Rig:
-    """Rank 0's body, with a KV cache and adapters."""
+class ShardRunner:
+    """Rank 0's decoder layers in this process, with a KV cache and adapters."""
 
     def __init__(self, model: str, layers: int | None, device: torch.device, **options: object) -> None:
         checkpoint = Checkpoint.open(model, dummy=True)
-        config = replace(checkpoint.config, num_hidden_layers=layers or checkpoint.config.num_hidden_layers)
-        self.layers = config.num_hidden_layers
+        self.layers = layers or checkpoint.config.num_hidden_layers
+        config = replace(checkpoint.config, num_hidden_layers=self.layers)
         executor_config = make_executor_config(
             dataclasses.replace(checkpoint, config=config), Options.parse(options), "cuda"
         )
-        self.build, self.device = executor_config.ranks[0], device
+        self.config, self.device = executor_config.ranks[0], device
         self.context = Context(device, Files(), defaultdict(Communicator))
-        self.table = AdapterTable(self.build.max_loras, len(self.build.shard.targets), self.build.max_lora_rank, device)
+        shard = self.config.shard
+        self.table = AdapterTable(self.config.max_loras, len(shard.targets), self.config.max_lora_rank, device)
         self.stored: dict[str, torch.Tensor] = {}
-        self.body = backends.build(self.build.engine, self.build.shard.graphs["body"], self.stored, self.context)
+        self.body = backends.build(self.config.engine, shard.graphs["body"], self.stored, self.context)
 
     def load(self, blocks: int, adapters: int, rank: int) -> None:
-        shard, cache = self.build.shard, self.build.shard.cache
+        shard, cache = self.config.shard, self.config.shard.cache
+        assert cache is not None
         self.stored |= load_weights(shard, self.context, lambda loaded: None)
         for name in cache.names:
             self.stored[name] = self._random(blocks, cache.kv_heads, BLOCK_SIZE, cache.head_dim).to(
@@ -73,12 +75,12 @@ class Rig:
         each = -(-(context + tokens) // BLOCK_SIZE)
         sequences = Sequences(
             tokens=torch.randint(1000, (count * tokens,)).tolist(),
-            counts=[tokens] * count,
-            starts=[context] * count,
+            query_lens=[tokens] * count,
+            num_computed_tokens=[context] * count,
             adapter_slots=sorted(index % adapters + 1 if adapters else 0 for index in range(count)),
-            blocks=[list(range(index * each, (index + 1) * each)) for index in range(count)],
+            block_tables=[list(range(index * each, (index + 1) * each)) for index in range(count)],
         )
-        metadata_builder = MetadataBuilder(self.build.limits, self.table)
+        metadata_builder = MetadataBuilder(self.config.limits, self.table)
         return metadata_builder.build(
             sequences, metadata_builder.capacity(count, prefill=False) if tokens == 1 else None
         )
@@ -97,7 +99,7 @@ class Rig:
         return graph
 
     def _random(self, *shape: int) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype_of(self.build.shard.dtype), device=self.device).normal_(0, 0.01)
+        return torch.empty(shape, dtype=dtype_of(self.config.shard.dtype), device=self.device).normal_(0, 0.01)
 
 
 def parse_step(step: str) -> tuple[int, ...]:
@@ -108,7 +110,7 @@ def blocks_for(steps: list[str]) -> int:
     return max(count * -(-(context + tokens) // BLOCK_SIZE) for count, tokens, context in map(parse_step, steps))
 
 
-def microseconds(run: Callable[[], None], repeats: int = 9) -> float:
+def microseconds(run: Callable[[], object], repeats: int = 9) -> float:
     """The median time on the device, with the runs queued back to back."""
     events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
     run()
@@ -121,7 +123,7 @@ def microseconds(run: Callable[[], None], repeats: int = 9) -> float:
 
 
 def timeline(run: Callable[[], None], layers: int) -> list[tuple[str, float]]:
-    """A layer's kernels, each with the time by which it moved the end of the work on. Kernels overlap."""
+    """A layer's kernels, each with the time from the previous kernel's end to its own, since kernels overlap."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         run()
         torch.cuda.synchronize()
@@ -144,15 +146,17 @@ def main() -> None:
     parser.add_argument("--options", type=json.loads, default={}, help="options of LLM, as JSON")
     given = parser.parse_args()
     torch.cuda.set_stream(torch.cuda.Stream())
-    rig = Rig(given.model, given.layers, torch.device("cuda"), tensor_parallel_size=given.tp, **given.options)
-    rig.load(blocks_for(given.steps), max(given.adapters), given.rank)
+    runner = ShardRunner(
+        given.model, given.layers, torch.device("cuda"), tensor_parallel_size=given.tp, **given.options
+    )
+    runner.load(blocks_for(given.steps), max(given.adapters), given.rank)
     for step in given.steps:
         for adapters in given.adapters:
-            batch = rig.batch(step, adapters)
-            rig.compile([batch])
-            graph = rig.capture(batch)
-            print(f"{step}, {adapters} adapters: {microseconds(graph.replay) / rig.layers:.1f} us a layer")
-            print("   ", ", ".join(f"{name} {gain:.1f}" for name, gain in timeline(graph.replay, rig.layers)))
+            batch = runner.batch(step, adapters)
+            runner.compile([batch])
+            graph = runner.capture(batch)
+            print(f"{step}, {adapters} adapters: {microseconds(graph.replay) / runner.layers:.1f} us a layer")
+            print("   ", ", ".join(f"{name} {gain:.1f}" for name, gain in timeline(graph.replay, runner.layers)))
 
 
 if __name__ == "__main__":

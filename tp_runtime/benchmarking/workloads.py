@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -74,7 +75,7 @@ def load_random_adapters(llm: LLM, count: int, rank: int, dora: bool) -> list[st
     return names
 
 
-def measure(llm: LLM, workload: Workload, adapters: Sequence[str], repeats: int) -> float:
+def measure(llm: LLM, workload: Workload, adapters: Sequence[str], repeats: int, **sampling: Any) -> float:
     """Output tokens a second, prefill included: the median of `repeats` runs on fresh prompts, after a warm-up."""
     random, rates = np.random.default_rng(), []
     names = [adapters[index % len(adapters)] if adapters else None for index in range(workload.requests)]
@@ -82,7 +83,7 @@ def measure(llm: LLM, workload: Workload, adapters: Sequence[str], repeats: int)
         requests, tokens_out = (workload.requests, workload.tokens_out) if run else (max(len(adapters), 1), 2)
         shape = len(names[:requests]), workload.tokens_in
         prompts = random.integers(llm._engine.checkpoint.config.vocab_size, size=shape).tolist()
-        params = SamplingParams(max_tokens=tokens_out, temperature=0, ignore_eos=True)
+        params = SamplingParams(max_tokens=tokens_out, ignore_eos=True, **{"temperature": 0} | sampling)
         start = time.perf_counter()
         answers = llm.generate(prompts, params, names[:requests])
         rates.append(sum(len(answer.token_ids) for answer in answers) / (time.perf_counter() - start))
