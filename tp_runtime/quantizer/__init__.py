@@ -16,7 +16,7 @@ from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.logger import log
 from tp_runtime.options import Options
 from tp_runtime.quantizer import texts
-from tp_runtime.quantizer.reading import Reader, Windows
+from tp_runtime.quantizer.runner import Reader, Windows
 from tp_runtime.quantizer.schemes import SCHEMES
 from tp_runtime.quantizer.writing import Writer, new_folder
 from tp_runtime.tokenizer import Tokenizer

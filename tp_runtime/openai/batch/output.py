@@ -15,7 +15,7 @@ import msgspec
 
 from tp_plugins.errors import ConfigError
 from tp_runtime.openai.batch.identity import Identity
-from tp_runtime.openai.batch.ledger import Ledger
+from tp_runtime.openai.batch.progress import Ledger
 from tp_runtime.openai.batch.source import Source
 from tp_runtime.openai.protocol.errors import ApiError
 

@@ -14,7 +14,7 @@ from tp_runtime.openai.protocol.bodies import ChatBody, CompletionBody
 from tp_runtime.openai.protocol.errors import ApiError
 from tp_runtime.openai.protocol.models import Models
 from tp_runtime.openai.protocol.replies import Reply
-from tp_runtime.openai.server.mailbox import Mailbox
+from tp_runtime.openai.server.dispatcher import Mailbox
 from tp_runtime.openai.server.metrics import Metrics
 from tp_runtime.outputs import Completion
 
