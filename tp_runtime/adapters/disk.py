@@ -92,10 +92,10 @@ class Disk:
     def _make_room(self, size: int) -> None:
         while self._freed:
             self._used -= self._freed.popleft()
-        leaving, excess = [], self._used + size - self._budget
+        evicted, excess = [], self._used + size - self._budget
         for version in self._recent if excess > 0 else ():
             if version.copy and not version.pinned and not self._in_use(version) and _can_return(version):
-                leaving.append(version)
+                evicted.append(version)
                 if (excess := excess - version.copy.size) <= 0:
                     break
         if excess > 0:
@@ -103,7 +103,7 @@ class Disk:
                 f"its {size} bytes do not fit in adapter_disk_bytes={self._budget} beside the adapters that are "
                 "in use, pinned or held nowhere else; unload some, or raise the budget"
             )
-        for version in leaving:
+        for version in evicted:
             del self._recent[version]
             if version.origin:
                 version.copy = None

@@ -80,9 +80,9 @@ class AdapterRegistry:
         if version := self._versions.get(name):
             self._remove(version)
         with self._lock:
-            going = [one for one in self._retired if one.name == name]
+            retired = [old for old in self._retired if old.name == name]
         self._synchronize()
-        for request in [request for one in going for request in self._requests(one)]:
+        for request in [request for old in retired for request in self._requests(old)]:
             while not request.is_finished:
                 time.sleep(0.005)
         self._synchronize()
@@ -104,11 +104,11 @@ class AdapterRegistry:
                 log.warning("Not listed: %s", error)
                 continue
             tiers = [core.adapter_tier(version) for core in self._cores]
-            about = version.description
+            description = version.description
             infos.append(
                 AdapterInfo(
-                    name=name, kind=about.kind, rank=about.rank, modules=about.modules, size=about.size,
-                    tier=min(tiers, key=_TIERS.index), pinned=version.pinned,
+                    name=name, kind=description.kind, rank=description.rank, modules=description.modules,
+                    size=description.size, tier=min(tiers, key=_TIERS.index), pinned=version.pinned,
                 )
             )  # fmt: skip
         return infos
@@ -166,24 +166,24 @@ class AdapterRegistry:
             self._retire(old)
 
     def _publish_pinned(self, version: AdapterVersion, replace: bool) -> None:
-        pinned = [one for one in list(self._versions.values()) if one.pinned]
-        old = [one for one in pinned if one.name == version.name]
-        sizes = [one.description.size for one in (*pinned, version) if one not in old]
+        pinned = [other for other in list(self._versions.values()) if other.pinned]
+        old = [other for other in pinned if other.name == version.name]
+        sizes = [other.description.size for other in (*pinned, version) if other not in old]
         if len(sizes) > self._slots or sum(sizes) > self._bytes:
             raise AdapterError(
                 f"cannot pin {version.name!r}: {len(sizes)} pinned adapters of {sum(sizes)} bytes would not fit in "
                 f"max_loras={self._slots} and adapter_gpu_bytes={self._bytes}"
             )
-        for one in (version, *old):
-            one.pinned = one is version
+        for other in (version, *old):
+            other.pinned = other is version
         try:
             for core in self._cores:
                 if core.healthy:
                     core.load_adapter(version)
             self._publish(version, replace)
         except BaseException:
-            for one in old:
-                one.pinned = not one.retired
+            for other in old:
+                other.pinned = not other.retired
             self._retire(version)
             raise
 

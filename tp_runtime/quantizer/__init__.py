@@ -16,7 +16,7 @@ from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.logger import log
 from tp_runtime.options import Options
 from tp_runtime.quantizer import texts
-from tp_runtime.quantizer.runner import Reader, Windows
+from tp_runtime.quantizer.runner import LayerwiseRunner, Windows
 from tp_runtime.quantizer.schemes import SCHEMES
 from tp_runtime.quantizer.writing import Writer, new_folder
 from tp_runtime.tokenizer import Tokenizer
@@ -64,13 +64,14 @@ def quantize(job: Job) -> Report:
         evaluation = texts.windows(unseen, unseen_name, tokenizer, job.evaluation_tokens, positions)
         options = Options(max_model_len=min(texts.WINDOW, positions))
         log.info("Calibrating on %d tokens, on the %s", _count(calibration), "GPU" if device.type == "cuda" else "CPU")
-        before = Reader(checkpoint, options, device, evaluation).perplexity("Evaluating the original")
-        _write(checkpoint, job.quantization, Reader(checkpoint, options, device, calibration), Writer(folder))
-        after = Reader(Checkpoint.open(folder), options, device, evaluation).perplexity("Evaluating the result")
+        before = LayerwiseRunner(checkpoint, options, device, evaluation).perplexity("Evaluating the original")
+        _write(checkpoint, job.quantization, LayerwiseRunner(checkpoint, options, device, calibration), Writer(folder))
+        result = Checkpoint.open(folder)
+        after = LayerwiseRunner(result, options, device, evaluation).perplexity("Evaluating the result")
     return Report(before, after, _count(evaluation))
 
 
-def _write(checkpoint: Checkpoint, quantization: str, reader: Reader, writer: Writer) -> None:
+def _write(checkpoint: Checkpoint, quantization: str, runner: LayerwiseRunner, writer: Writer) -> None:
     """Each layer is calibrated on what the layers before it give once they are rounded."""
     scheme, left, done = SCHEMES[quantization], dict(checkpoint.tensors or {}), itertools.count(1)
 
@@ -88,7 +89,7 @@ def _write(checkpoint: Checkpoint, quantization: str, reader: Reader, writer: Wr
             log.info("Quantised layer %d of %d", next(done), checkpoint.config.num_hidden_layers)
         return real.to(weight.dtype)
 
-    reader.hidden_states("Quantising", visit)
+    runner.hidden_states("Quantising", visit)
     for name, source in left.items():
         writer.add(name, Named(name, source).read(Files(), torch.device("cpu")).view(source.shape))
     writer.finish(checkpoint.folder, scheme.settings())

@@ -26,7 +26,7 @@ Windows = Sequence[Sequence[int]]
 Visitor = Callable[[Sequence[AdapterTarget], Tensor, Sequence[Tensor]], Tensor]
 
 
-class Reader:
+class LayerwiseRunner:
     """The whole model on one device, through the plugins' references. Each window is a sequence of its own."""
 
     def __init__(self, checkpoint: Checkpoint, options: Options, device: torch.device, windows: Windows) -> None:

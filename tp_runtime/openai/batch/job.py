@@ -30,7 +30,7 @@ class _Running:
     adapter: str | None
     reply: Reply
     requests: list[Request]
-    answers: dict[int, Completion] = field(default_factory=dict)
+    outputs: dict[int, Completion] = field(default_factory=dict)
 
 
 class Job:
@@ -48,7 +48,7 @@ class Job:
         try:
             with progress_bar("Answering", self._source.count, options.progress) as advance:
                 for number, data in self._source.lines():
-                    if not self._output.ledger.is_finished(number):
+                    if not self._output.progress.is_finished(number):
                         self._start(number, data)
                     while self._sequences >= window or not self._results.empty():
                         self._collect()
@@ -67,7 +67,7 @@ class Job:
                 raise ApiError(f"the line is longer than {MAX_BODY_BYTES >> 20} MiB", code="too_large")
             line = parse_object(data)
             claimed = custom_id_of(line)
-            if (owner := self._output.ledger.claim(claimed, number)) != number:
+            if (owner := self._output.progress.claim(claimed, number)) != number:
                 message = f"the custom_id {claimed!r} is a repeat of line {owner}'s"
                 raise ApiError(message, code="duplicate_custom_id", param="custom_id")
             custom_id = claimed
@@ -76,7 +76,7 @@ class Job:
             if version := requests[0].adapter:
                 self._output.identity.check_served(version)
         except (ApiError, RequestError, AdapterError) as error:
-            self._output.error(number, custom_id, ApiError.of(error))
+            self._output.write_error(number, custom_id, ApiError.of(error))
             return
         reply = Reply(self._models, body, requests)
         self._running[number] = _Running(custom_id, self._models.adapter(body.model), reply, requests)
@@ -94,13 +94,13 @@ class Job:
             self._engine.abort_requests(line.requests)
             if not isinstance(result, RequestError | AdapterError):
                 self._check_ranks()
-            self._output.error(number, line.custom_id, ApiError.of(result))
+            self._output.write_error(number, line.custom_id, ApiError.of(result))
         else:
-            line.answers[index] = result
-            if len(line.answers) < len(line.requests):
+            line.outputs[index] = result
+            if len(line.outputs) < len(line.requests):
                 return
-            answers = [answer for _, answer in sorted(line.answers.items())]
-            self._output.answer(number, line.custom_id, line.adapter, line.reply.whole(answers))
+            outputs = [output for _, output in sorted(line.outputs.items())]
+            self._output.write_response(number, line.custom_id, line.adapter, line.reply.whole(outputs))
         del self._running[number]
         self._sequences -= len(line.requests)
 

@@ -15,7 +15,7 @@ import msgspec
 
 from tp_plugins.errors import ConfigError
 from tp_runtime.openai.batch.identity import Identity
-from tp_runtime.openai.batch.progress import Ledger
+from tp_runtime.openai.batch.progress import Progress
 from tp_runtime.openai.batch.source import Source
 from tp_runtime.openai.protocol.errors import ApiError
 
@@ -45,7 +45,7 @@ class _Row(msgspec.Struct):
 
 
 class Output:
-    """Opening it locks it, checks its rows and enters them in the ledger. Nothing changes unless all is well."""
+    """Opening it locks it, checks its rows and records them in `progress`. Nothing changes unless all is well."""
 
     def __init__(self, path: Path, source: Source, identity: Identity) -> None:
         self.path, self._source, self.identity = path, source, identity
@@ -54,18 +54,18 @@ class Output:
         if os.path.exists(path) and (not path.is_file() or path.samefile(source.path)):
             raise ConfigError(f"the output {path} must be a regular file, and not the input")
         with contextlib.ExitStack() as stack, self._writing():
-            self.ledger = stack.enter_context(contextlib.closing(Ledger()))
+            self.progress = stack.enter_context(contextlib.closing(Progress()))
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = stack.enter_context(path.open("ab", buffering=0))
             self._lock()
             self._resume()
             self._cleanup = stack.pop_all()
 
-    def answer(self, line: int, custom_id: str, adapter: str | None, body: dict[str, Any]) -> None:
+    def write_response(self, line: int, custom_id: str, adapter: str | None, body: dict[str, Any]) -> None:
         response = {"status_code": 200, "request_id": body["id"], "body": body}
         self._write(line, custom_id, response, None, adapter)
 
-    def error(self, line: int, custom_id: str | None, error: ApiError) -> None:
+    def write_error(self, line: int, custom_id: str | None, error: ApiError) -> None:
         fields = {"code": error.code, "message": f"line {line}: {error.message}", "param": error.param, "line": line}
         self._write(line, custom_id, None, fields, None)
         self.errors += 1
@@ -145,10 +145,10 @@ class Output:
             raise self._refusal(f"it was written with a different adapter under the name {adapter!r}")
         if stamp.tokenizer not in (None, expected.tokenizer):
             raise self._refusal(f"its line {number} was written with different tokenizer files or end tokens")
-        if not self.ledger.finish(stamp.line):
+        if not self.progress.finish(stamp.line):
             raise self._refusal(f"its line {number} answers input line {stamp.line} for the second time")
         if row.custom_id is not None:
-            self.ledger.claim(row.custom_id, stamp.line)
+            self.progress.claim(row.custom_id, stamp.line)
         self.rows += 1
         self.errors += row.error is not None
 

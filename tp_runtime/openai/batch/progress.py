@@ -5,7 +5,7 @@ from __future__ import annotations
 import sqlite3
 
 
-class Ledger:
+class Progress:
     def __init__(self) -> None:
         self._database = sqlite3.connect("")  # a temporary file, which vanishes even after a kill
         self._database.executescript(

@@ -15,10 +15,10 @@ from tp_runtime.sampling_params import SamplingParams
 
 MAX_N = 128
 MAX_SEQUENCES = 1024  # prompts times n
-MAX_ALTERNATIVES = 20
+MAX_TOP_LOGPROBS = 20
 MAX_LISTED_TOKENS = 1024  # in logit_bias and in stop_token_ids
 
-Alternatives = Annotated[int, Meta(ge=0, le=MAX_ALTERNATIVES)]
+TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 Count = Annotated[int, Meta(ge=0)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
@@ -28,7 +28,7 @@ class StreamOptions(msgspec.Struct):
     continuous_usage_stats: bool | None = None
 
 
-class Generation(Body, kw_only=True):
+class GenerationBody(Body, kw_only=True):
     model: str = ""
     n: Annotated[int, Meta(ge=1, le=MAX_N)] = 1
     stream: bool = False
@@ -76,7 +76,7 @@ class Generation(Body, kw_only=True):
 
     def sampling_params(self, choice: int) -> SamplingParams:
         """Each of the `n` choices has a seed of its own."""
-        scores = self.num_top_logprobs if self.echo else None
+        prompt_logprobs = self.num_top_logprobs if self.echo else None
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         try:
             return SamplingParams(
@@ -89,7 +89,7 @@ class Generation(Body, kw_only=True):
                 stop_token_ids=self.stop_token_ids,
                 ignore_eos=self.ignore_eos,
                 logprobs=self.num_top_logprobs,
-                prompt_logprobs=(scores or 0) if self.token_limit == 0 else scores,
+                prompt_logprobs=(prompt_logprobs or 0) if self.token_limit == 0 else prompt_logprobs,
                 presence_penalty=self.presence_penalty,
                 frequency_penalty=self.frequency_penalty,
                 repetition_penalty=self.repetition_penalty,
@@ -105,12 +105,12 @@ class Generation(Body, kw_only=True):
         return super().declared(given, prefix)
 
 
-class CompletionBody(Generation, kw_only=True):
+class CompletionBody(GenerationBody, kw_only=True):
     prompt: str | list[str | int | list[int]]
     max_tokens: Count | None = 16
-    logprobs: Alternatives | None = None
+    logprobs: TopLogprobs | None = None
 
-    neutral = {**Generation.neutral, "add_special_tokens": (True,)}
+    neutral = {**GenerationBody.neutral, "add_special_tokens": (True,)}
 
     def __post_init__(self) -> None:
         if isinstance(self.prompt, list) and len(set(map(type, self.prompt))) > 1:
@@ -173,15 +173,15 @@ class Message(Body, kw_only=True):
         return super().declared(given, prefix)
 
 
-class ChatBody(Generation, kw_only=True):
+class ChatBody(GenerationBody, kw_only=True):
     messages: Annotated[list[Message], Meta(min_length=1)]
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
     logprobs: bool = False
-    top_logprobs: Alternatives = 0
+    top_logprobs: TopLogprobs = 0
     chat_template_kwargs: dict[str, Any] = {}
 
-    neutral = {**Generation.neutral, "add_special_tokens": (False,)}
+    neutral = {**GenerationBody.neutral, "add_special_tokens": (False,)}
 
     def __post_init__(self) -> None:
         if self.top_logprobs and not self.logprobs:
@@ -202,8 +202,8 @@ class ChatBody(Generation, kw_only=True):
         fields = super().declared(given, prefix)
         if isinstance(fields.get("messages"), list):
             fields["messages"] = [
-                Message.declared(one, f"messages[{index}].") if isinstance(one, dict) else one
-                for index, one in enumerate(fields["messages"])
+                Message.declared(message, f"messages[{index}].") if isinstance(message, dict) else message
+                for index, message in enumerate(fields["messages"])
             ]
         return fields
 

@@ -35,7 +35,7 @@ def parse_object(data: bytes) -> dict[str, Any]:
 def _too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_DEPTH):
-        inside = (one.values() if type(one) is dict else one for one in level)
+        inside = (node.values() if type(node) is dict else node for node in level)
         level = [item for items in inside for item in items if type(item) is dict or type(item) is list]
     return bool(level)
 

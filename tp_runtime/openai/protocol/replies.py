@@ -1,4 +1,4 @@
-"""Answers in OpenAI's shape, whole or as the chunks of a stream."""
+"""Replies in OpenAI's shape, whole or as the chunks of a stream."""
 
 from __future__ import annotations
 
@@ -24,35 +24,35 @@ class Reply:
 
     def __init__(self, models: Models, body: CompletionBody | ChatBody, requests: Sequence[Request]) -> None:
         self._body, self._tokenizer = body, models.engine.tokenizer_for(requests[0].adapter)
-        self._chat, self._scored = isinstance(body, ChatBody), body.num_top_logprobs is not None
+        self._chat, self._has_logprobs = isinstance(body, ChatBody), body.num_top_logprobs is not None
         self._prompts = body.prompts if isinstance(body, CompletionBody) else []
         chat_kind = "chat.completion.chunk" if body.stream else "chat.completion"
-        self._head: Json = {
+        self._common_fields: Json = {
             "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{secrets.token_hex(16)}",
             "object": chat_kind if self._chat else "text_completion",
             "created": int(time.time()),
             "model": body.model or models.base[0],
         }
-        self._begun: set[int] = set()
+        self._started: set[int] = set()
         self._logprobs: dict[int, CompletionLogprobs] = {}
         self._prompt_tokens = self._completion_tokens = 0
 
-    def whole(self, answers: Sequence[Completion]) -> Json:
-        choices = [self._choice(index, answer) for index, answer in enumerate(answers)]
-        return {**self._head, "choices": choices, "usage": self._usage()}
+    def whole(self, outputs: Sequence[Completion]) -> Json:
+        choices = [self._choice(index, output) for index, output in enumerate(outputs)]
+        return {**self._common_fields, "choices": choices, "usage": self._usage()}
 
-    def chunks(self, index: int, part: Completion) -> list[Json]:
+    def chunks(self, index: int, output: Completion) -> list[Json]:
         """A chat opens with the role alone. OpenAI's client would count log-probabilities in that chunk twice."""
-        if self._chat and index not in self._begun:
+        if self._chat and index not in self._started:
             opening = {"index": index, "delta": _message(""), "logprobs": None, "finish_reason": None}
-            return [self._chunk(opening), self._chunk(self._choice(index, part))]
-        return [self._chunk(self._choice(index, part))]
+            return [self._chunk(opening), self._chunk(self._choice(index, output))]
+        return [self._chunk(self._choice(index, output))]
 
     def usage_chunk(self) -> Json:
-        return {**self._head, "choices": [], "usage": self._usage()}
+        return {**self._common_fields, "choices": [], "usage": self._usage()}
 
     def _chunk(self, choice: Json) -> Json:
-        chunk, options = {**self._head, "choices": [choice]}, self._body.stream_options
+        chunk, options = {**self._common_fields, "choices": [choice]}, self._body.stream_options
         if options.include_usage:
             chunk["usage"] = self._usage() if options.continuous_usage_stats else None
         return chunk
@@ -61,33 +61,33 @@ class Reply:
         prompt, completion = self._prompt_tokens, self._completion_tokens
         return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
-    def _choice(self, index: int, part: Completion) -> Json:
-        first = index not in self._begun
+    def _choice(self, index: int, output: Completion) -> Json:
+        first = index not in self._started
         if first:
-            self._begun.add(index)
-            self._prompt_tokens += 0 if index % self._body.n else len(part.prompt_token_ids)
-        self._completion_tokens += len(part.token_ids)
-        choice = self._chat_choice(part) if self._chat else self._text_choice(index, part, first)
-        choice["index"], choice["finish_reason"] = index, part.finish_reason
+            self._started.add(index)
+            self._prompt_tokens += 0 if index % self._body.n else len(output.prompt_token_ids)
+        self._completion_tokens += len(output.token_ids)
+        choice = self._chat_choice(output) if self._chat else self._text_choice(index, output, first)
+        choice["index"], choice["finish_reason"] = index, output.finish_reason
         if self._body.return_token_ids:
-            choice["token_ids"] = part.token_ids
-            choice["prompt_token_ids"] = part.prompt_token_ids if first else None
+            choice["token_ids"] = output.token_ids
+            choice["prompt_token_ids"] = output.prompt_token_ids if first else None
         return choice
 
-    def _chat_choice(self, part: Completion) -> Json:
-        logprobs = chat_logprobs(self._tokenizer, part) if self._scored else None
+    def _chat_choice(self, output: Completion) -> Json:
+        logprobs = chat_logprobs(self._tokenizer, output) if self._has_logprobs else None
         if self._body.stream:
-            return {"delta": {"content": part.text}, "logprobs": logprobs}
-        return {"message": _message(part.text), "logprobs": logprobs}
+            return {"delta": {"content": output.text}, "logprobs": logprobs}
+        return {"message": _message(output.text), "logprobs": logprobs}
 
-    def _text_choice(self, index: int, part: Completion, first: bool) -> Json:
+    def _text_choice(self, index: int, output: Completion, first: bool) -> Json:
         prompt, echoed = self._prompts[index // self._body.n], None
         if first and self._body.echo:
             echoed = prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt, special=True)
-        if first and self._scored:
-            self._logprobs[index] = CompletionLogprobs(self._tokenizer, part.prompt_token_ids)
-        logprobs = self._logprobs[index](part, echoed, isinstance(prompt, str)) if self._scored else None
-        return {"text": (echoed or "") + part.text, "logprobs": logprobs}
+        if first and self._has_logprobs:
+            self._logprobs[index] = CompletionLogprobs(self._tokenizer, output.prompt_token_ids)
+        logprobs = self._logprobs[index](output, echoed, isinstance(prompt, str)) if self._has_logprobs else None
+        return {"text": (echoed or "") + output.text, "logprobs": logprobs}
 
 
 def _message(content: str) -> Json:

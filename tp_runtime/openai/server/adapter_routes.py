@@ -49,7 +49,7 @@ class AdapterRoutes:
         return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
 
     def _confined(self, given: str) -> Path:
-        """One answer serves for a path that is outside and one that is missing, so it tells nothing of other files."""
+        """One message serves for a path that is outside and one that is missing, so it tells nothing of other files."""
         try:
             folder = Path(os.path.realpath(self._root / given))
             if self._inside(folder) and all(map(self._inside, folder.iterdir())):

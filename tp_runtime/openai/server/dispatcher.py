@@ -11,27 +11,27 @@ from typing import Any
 _GATHER_SECONDS = 0.001
 
 
-class Mailbox:
+class LoopDispatcher:
     """Wakes the loop once for a step, not once for each of its tokens.
 
-    The loop waits a moment before it reads, or it would take the GIL from that thread after the step's first token.
+    The loop waits a moment before it runs them, or it would take the GIL from the output thread mid-step.
     """
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._calls: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
-        self._due = False
+        self._callbacks: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
+        self._scheduled = False
 
-    def post(self, function: Callable[..., None], *arguments: Any) -> None:
-        """From any thread. The loop makes the calls in order."""
-        self._calls.append((function, arguments))
-        if not self._due:
-            self._due = True
+    def call_soon(self, function: Callable[..., None], *arguments: Any) -> None:
+        """From any thread. The loop runs the callbacks in order."""
+        self._callbacks.append((function, arguments))
+        if not self._scheduled:
+            self._scheduled = True
             with contextlib.suppress(RuntimeError):  # the loop has closed, and nobody is listening
-                self._loop.call_soon_threadsafe(self._loop.call_later, _GATHER_SECONDS, self._read)
+                self._loop.call_soon_threadsafe(self._loop.call_later, _GATHER_SECONDS, self._run_callbacks)
 
-    def _read(self) -> None:
-        self._due = False
-        for _ in range(len(self._calls)):
-            function, arguments = self._calls.popleft()
+    def _run_callbacks(self) -> None:
+        self._scheduled = False
+        for _ in range(len(self._callbacks)):
+            function, arguments = self._callbacks.popleft()
             function(*arguments)

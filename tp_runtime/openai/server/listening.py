@@ -19,7 +19,7 @@ from tp_runtime.openai.server.app import make_app
 from tp_runtime.openai.server.settings import Settings
 
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep idle connections, so that they close first
-_LAST_WORDS_SECONDS = 5  # after the drain timeout, for clients to read their errors
+_GRACE_SECONDS = 5  # after the drain timeout, for clients to read their errors
 
 
 class Server(uvicorn.Server):
@@ -30,13 +30,13 @@ class Server(uvicorn.Server):
         self._serving, self._drain_timeout = app.state.serving, settings.drain_timeout
         config = uvicorn.Config(
             app, lifespan="off", ws="none", log_level="warning", access_log=False, server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS, timeout_graceful_shutdown=self._drain_timeout + _LAST_WORDS_SECONDS,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS, timeout_graceful_shutdown=self._drain_timeout + _GRACE_SECONDS,
         )  # fmt: skip
         super().__init__(config)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         log.info("Shutting down: %d sequences get %d s to finish", self._serving.accepted, self._drain_timeout)
-        asyncio.get_running_loop().call_later(self._drain_timeout, self._serving.give_up)
+        asyncio.get_running_loop().call_later(self._drain_timeout, self._serving.abort_all)
         await super().shutdown(sockets)
 
 

@@ -1,4 +1,4 @@
-"""Sends a call's answer, whole or as server-sent events, for as long as the client is there."""
+"""Sends a request's reply, whole or as server-sent events, and aborts it if the client disconnects."""
 
 from __future__ import annotations
 
@@ -40,40 +40,40 @@ class ServingResponse(Response):
         self._serving, self._body = serving, body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answering = asyncio.ensure_future(self._answer(scope, receive, send))
-        leaving = asyncio.ensure_future(receive())  # the body has been read, so only a disconnect can come
+        responding = asyncio.ensure_future(self._respond(scope, receive, send))
+        disconnect = asyncio.ensure_future(receive())  # the body has been read, so only a disconnect can come
         try:
-            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([responding, disconnect], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            answering.cancel()
-            leaving.cancel()
-        if answering.done():
-            answering.result()
+            responding.cancel()
+            disconnect.cancel()
+        if responding.done():
+            responding.result()
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        call = ServingRequest(self._serving, self._body)
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = ServingRequest(self._serving, self._body)
         try:
-            reply = await call.start()
+            reply = await request.start()
             if self._body.stream:
-                await self._stream(call, reply, send)
+                await self._stream(request, reply, send)
             else:
-                await (await self._whole(call, reply))(scope, receive, send)
+                await (await self._full_response(request, reply))(scope, receive, send)
         finally:
-            call.close()
+            request.close()
 
-    async def _whole(self, call: ServingRequest, reply: Reply) -> Response:
-        answers = [answer for _, answer in sorted((await call.take()).items())]
+    async def _full_response(self, request: ServingRequest, reply: Reply) -> Response:
+        outputs = [output for _, output in sorted((await request.get_outputs()).items())]
         if self._body.num_top_logprobs is None:
-            return json_response(reply.whole(answers))
-        return json_response(await asyncio.to_thread(reply.whole, answers))  # log-probabilities are bulky
+            return json_response(reply.whole(outputs))
+        return json_response(await asyncio.to_thread(reply.whole, outputs))  # log-probabilities are bulky
 
-    async def _stream(self, call: ServingRequest, reply: Reply, send: Send) -> None:
-        events = await _events(call, reply)
+    async def _stream(self, request: ServingRequest, reply: Reply, send: Send) -> None:
+        events = await _events(request, reply)
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
-            while not call.ended:
+            while not request.is_finished:
                 await send({"type": "http.response.body", "body": events, "more_body": True})
-                events = await _events(call, reply)
+                events = await _events(request, reply)
             if self._body.stream_options.include_usage:
                 events += _event(reply.usage_chunk())
         except TpRuntimeError as error:
@@ -81,9 +81,9 @@ class ServingResponse(Response):
         await send({"type": "http.response.body", "body": events + b"data: [DONE]\n\n"})
 
 
-async def _events(call: ServingRequest, reply: Reply) -> bytes:
-    parts = await call.take()
-    return b"".join([_event(chunk) for new in parts.items() for chunk in reply.chunks(*new)])
+async def _events(request: ServingRequest, reply: Reply) -> bytes:
+    outputs = await request.get_outputs()
+    return b"".join([_event(chunk) for index, output in outputs.items() for chunk in reply.chunks(index, output)])
 
 
 def _event(value: Any) -> bytes:
