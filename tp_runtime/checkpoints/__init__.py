@@ -5,16 +5,21 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from tp_plugins.errors import ModelError
-from tp_runtime.checkpoints.config import ModelConfig
+from tp_runtime.checkpoints.config import DTYPES, ModelConfig
 from tp_runtime.checkpoints.files import find_folder, read_header, read_json
 from tp_runtime.checkpoints.formats import declared_format, undeclared_format
 from tp_runtime.checkpoints.formats.base import FLOATS, Format, Stored
 from tp_runtime.checkpoints.pickles import read_pickle
+from tp_runtime.checkpoints.tensors import EMBEDDING, tie_weights, with_model_names
+from tp_runtime.logger import log
 from tp_workers.weights.sources import RandomTensor, Source
 
 METADATA = ("*.json", "*.jinja", "tokenizer*", "merges.txt", "recipe.yaml")
 _PICKLES = ("pytorch_model*.bin", "quant_model.pt", "model.pt", "scale.pt")
+_ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 @dataclass(frozen=True)
@@ -23,25 +28,30 @@ class Checkpoint:
     config: ModelConfig
     tensors: dict[str, Source] | None  # None for random weights
     format: Format | None = None  # None if it is not quantised
+    declares_tied: bool = False  # what config.json says, which PEFT goes by even where the stored head differs
 
     @classmethod
     def open(cls, model: str | Path, dummy: bool = False) -> Checkpoint:
         """A folder or a hub id. The configuration is checked before any weights are downloaded."""
         folder = find_folder(model, METADATA, ModelError)
+        if not (folder / "config.json").exists():
+            _refuse_adapter(folder)
         config = ModelConfig.read(folder)
         declared = declared_format(folder, config.quantization_config)
+        declares_tied = config.tie_word_embeddings
         if dummy:
-            return cls(folder, config, None, declared)
-        for weights in (("model*.safetensors",), _PICKLES):
-            folder = find_folder(model, (*METADATA, *weights), ModelError)
-            if paths := _weight_files(folder):
-                break
-        else:
-            raise ModelError(f"{folder} has no .safetensors weights; save the model with save_pretrained()")
-        tensors: dict[str, Source] = {}
-        for path in paths:
-            tensors.update(read_header(path, ModelError) if path.suffix == ".safetensors" else read_pickle(path))
-        return cls(folder, config, tensors, declared or undeclared_format(Stored(folder, tensors)))
+            return cls(folder, replace(config, dtype=config.dtype or "float32"), None, declared, declares_tied)
+        folder, tensors = _read_tensors(model, config.transformers_weights)
+        if (folder / _ADAPTER_CONFIG).exists():
+            log.warning(
+                "%s also holds an adapter, which transformers would apply. Here it is applied only if you load this "
+                "folder as an adapter too, and name it in requests", folder,
+            )  # fmt: skip
+        tied = declares_tied and tie_weights(tensors)
+        stored_dtype = tensors[EMBEDDING].dtype if EMBEDDING in tensors else None
+        dtype = config.dtype or (stored_dtype if stored_dtype in DTYPES else "float32")
+        config = replace(config, tie_word_embeddings=tied, dtype=dtype)
+        return cls(folder, config, tensors, declared or undeclared_format(Stored(folder, tensors)), declares_tied)
 
     @property
     def changed_basis(self) -> bool:
@@ -61,26 +71,55 @@ class Checkpoint:
             raise ModelError(f"{where} has shape {tensor.shape}, but config.json implies {shape}")
         if tensor.dtype not in FLOATS:
             raise ModelError(f"{where} is {tensor.dtype}, where 16- or 32-bit floats were expected")
+        if self.format and f"{name}_scale" in self.tensors:
+            raise ModelError(f"{self.folder} has {name}_scale, but only the decoder's linear layers may be quantised")
         return tensor
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def _refuse_adapter(folder: Path) -> None:
+    if (folder / _ADAPTER_CONFIG).exists():
+        raise ModelError(f"{folder} is an adapter; start its base model and pass this folder to load_adapter")
+
+
+def _read_tensors(model: str | Path, named: str | None) -> tuple[Path, dict[str, Source]]:
+    """The folder, with its weights downloaded, and their places. `named` is config.json's `transformers_weights`."""
+    for patterns in (("*.safetensors" if named else "model*.safetensors",), _PICKLES):
+        folder = find_folder(model, (*METADATA, *patterns), ModelError)
+        if paths := _weight_files(folder, named):
+            break
+    else:
+        _refuse_adapter(folder)  # some trainers save the base's config.json with an adapter
+        raise ModelError(f"{folder} has no .safetensors weights; save the model with save_pretrained()")
+    tensors: dict[str, Source] = {}
+    for path in paths:
+        tensors.update(read_header(path, ModelError) if path.suffix == ".safetensors" else read_pickle(path))
+    return folder, with_model_names(folder, tensors)
+
+
+def _weight_files(folder: Path, named: str | None) -> list[Path]:
     """A quantiser's output comes first, since it may have been saved into the original model's folder."""
     if (folder / "quant_model.pt").exists():
         return [folder / "quant_model.pt"]
     if (folder / "scale.pt").exists():
         return [folder / "model.pt", folder / "scale.pt"]
+    if named:
+        if Path(named).is_absolute() or ".." in Path(named).parts:
+            raise ModelError(f"transformers_weights is {named!r:.80}, which is not a file inside {folder}")
+        return _shards(folder, folder / named) if named.endswith(".index.json") else [folder / named]
     for name in ("model.safetensors", "pytorch_model.bin"):
-        index = folder / f"{name}.index.json"
         if (folder / name).exists():
             return [folder / name]
-        if index.exists():
-            names = read_json(index, ModelError).get("weight_map")
-            if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
-                raise ModelError(f"{index} has no weight_map from tensors to files")
-            paths = [folder / name for name in sorted(set(names.values()))]
+        if (index := folder / f"{name}.index.json").exists():
+            paths = _shards(folder, index)
             if name.endswith(".safetensors") or any(path.exists() for path in paths):
                 return paths
     if (folder / "model.pt").exists():
         raise ModelError(f"{folder} has DeepCompressor's model.pt, but not the scale.pt that belongs to it")
-    return sorted(folder.glob("*.safetensors"))
+    return sorted(set(folder.glob("*.safetensors")) - {folder / _ADAPTER_WEIGHTS})
+
+
+def _shards(folder: Path, index: Path) -> list[Path]:
+    names = read_json(index, ModelError).get("weight_map")
+    if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
+        raise ModelError(f"{index} has no weight_map from tensors to files")
+    return [folder / name for name in sorted(set(names.values()))]

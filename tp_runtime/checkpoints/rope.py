@@ -1,40 +1,35 @@
-"""The frequencies of the rotary embedding, in float32 as transformers works them out."""
+"""RoPE's inverse frequencies, in float32 as transformers works them out."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from tp_plugins.errors import ModelError
 
-
-def _llama3(base: Tensor, settings: Mapping[str, Any]) -> Tensor:
-    """Waves longer than the original context are slowed by `factor`, short ones are kept, and those between blend."""
-    turns = settings["original_max_position_embeddings"] / (2 * math.pi / base)
-    low, high = settings["low_freq_factor"], settings["high_freq_factor"]
-    kept = ((turns - low) / (high - low)).clamp(0, 1)
-    return (1 - kept) * base / settings["factor"] + kept * base
+# These have one table for all lengths and leave the cosines and sines unscaled. Dynamic scaling starts only past
+# max_position_embeddings, which no request reaches.
+_ROPE_TYPES = ("default", "linear", "llama3", "dynamic")
 
 
-_TYPES: dict[str, Callable[[Tensor, Mapping[str, Any]], Tensor]] = {
-    "default": lambda base, settings: base,
-    "linear": lambda base, settings: base / settings["factor"],
-    "llama3": _llama3,
-}
+def inverse_frequencies(config: Any, head_dim: int) -> tuple[float, ...]:
+    """`config` is transformers' own, which has gathered every spelling into `rope_parameters`."""
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-
-def frequencies(config: Mapping[str, Any], head_dim: int) -> tuple[float, ...]:
-    """Reads both `rope_parameters` and the older `rope_theta` with `rope_scaling`."""
-    settings = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if config.get(key) is not None}
-    settings |= config.get("rope_scaling") or config.get("rope_parameters") or {}
-    kind = settings.get("rope_type", settings.get("type", "default"))
-    if kind not in _TYPES:
-        raise ModelError(f"unknown RoPE type {kind!r}; supported are {', '.join(_TYPES)}")
-    if settings.get("partial_rotary_factor", 1) != 1:
+    parameters = config.rope_parameters
+    if any(isinstance(value, dict) for value in parameters.values()):
+        raise ModelError("rope_parameters for each layer type are not supported")
+    if (rope_type := parameters["rope_type"]) not in _ROPE_TYPES:
+        raise ModelError(f"unknown RoPE type {rope_type!r}; supported are {', '.join(_ROPE_TYPES)}")
+    if parameters.get("partial_rotary_factor") not in (None, 1):
         raise ModelError("a partial_rotary_factor other than 1 is not supported")
-    base = 1.0 / settings.get("rope_theta", 10000.0) ** (torch.arange(0, head_dim, 2).float() / head_dim)
-    return tuple(_TYPES[kind](base, settings).tolist())
+    if not isinstance(theta := parameters["rope_theta"], int | float) or theta <= 0:
+        raise ModelError(f"rope_theta is {theta!r:.40}, where a positive number was expected")
+    if rope_type in ("default", "dynamic"):
+        inv_freq = 1.0 / theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
+    else:
+        inv_freq, _ = ROPE_INIT_FUNCTIONS[rope_type](config)
+    if not inv_freq.isfinite().all():
+        raise ModelError(f"the RoPE parameters {parameters} give frequencies that are not finite")
+    return tuple(inv_freq.tolist())

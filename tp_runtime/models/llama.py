@@ -3,9 +3,15 @@
 from tp_runtime.checkpoints.config import ModelConfig
 from tp_runtime.models.layers.attention import Attention
 from tp_runtime.models.layers.builder import GraphBuilder
-from tp_runtime.models.layers.decoder import GatedMlp, decoder
+from tp_runtime.models.layers.decoder import DecoderLayer, GatedMLP, causal_lm
 
 
 def describe(builder: GraphBuilder, config: ModelConfig) -> None:
-    attention = Attention(config, qkv_bias=config.attention_bias, output_bias=config.attention_bias)
-    decoder(builder, config, [attention] * config.num_hidden_layers, GatedMlp(config, bias=config.mlp_bias))
+    layers = [
+        DecoderLayer(
+            self_attn=Attention(config, qkv_bias=config.attention_bias, o_bias=config.attention_bias),
+            mlp=GatedMLP(config, bias=config.mlp_bias),
+        )
+        for _ in range(config.num_hidden_layers)
+    ]
+    causal_lm(builder, config, layers)

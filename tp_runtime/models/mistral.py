@@ -1,11 +1,17 @@
-"""Mistral: no biases, and a sliding window in every layer."""
+"""Mistral and Ministral: no biases, and a sliding window in every layer or in those that `layer_types` names."""
 
 from tp_runtime.checkpoints.config import ModelConfig
 from tp_runtime.models.layers.attention import Attention
 from tp_runtime.models.layers.builder import GraphBuilder
-from tp_runtime.models.layers.decoder import GatedMlp, decoder
+from tp_runtime.models.layers.decoder import DecoderLayer, GatedMLP, causal_lm
 
 
 def describe(builder: GraphBuilder, config: ModelConfig) -> None:
-    attention = Attention(config, window=config.sliding_window or 0)
-    decoder(builder, config, [attention] * config.num_hidden_layers, GatedMlp(config))
+    layers = [
+        DecoderLayer(
+            self_attn=Attention(config, sliding_window=config.window(layer)),
+            mlp=GatedMLP(config),
+        )
+        for layer in range(config.num_hidden_layers)
+    ]
+    causal_lm(builder, config, layers)

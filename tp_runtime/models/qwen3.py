@@ -1,13 +1,23 @@
-"""Qwen3: a norm on each head of q and k."""
+"""Qwen3: an RMSNorm on each head of q and k."""
 
 from tp_runtime.checkpoints.config import ModelConfig
 from tp_runtime.models.layers.attention import Attention
 from tp_runtime.models.layers.builder import GraphBuilder
-from tp_runtime.models.layers.decoder import GatedMlp, decoder
-from tp_runtime.models.qwen2 import windows
+from tp_runtime.models.layers.decoder import DecoderLayer, GatedMLP, causal_lm
 
 
 def describe(builder: GraphBuilder, config: ModelConfig) -> None:
-    bias = config.attention_bias
-    attentions = [Attention(config, bias, bias, head_norms=True, window=window) for window in windows(config)]
-    decoder(builder, config, attentions, GatedMlp(config))
+    layers = [
+        DecoderLayer(
+            self_attn=Attention(
+                config,
+                qkv_bias=config.attention_bias,
+                o_bias=config.attention_bias,
+                qk_norm=True,
+                sliding_window=config.window(layer),
+            ),
+            mlp=GatedMLP(config),
+        )
+        for layer in range(config.num_hidden_layers)
+    ]
+    causal_lm(builder, config, layers)

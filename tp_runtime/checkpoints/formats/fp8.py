@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from tp_plugins.errors import ModelError
 from tp_plugins.quantize import GROUP
 from tp_runtime.checkpoints.formats.base import FLOATS, Format, Shape, Stored, squeezed
+from tp_runtime.logger import log
 from tp_workers.weights.matrices.fp8 import Activations, Fp8Matrix
 from tp_workers.weights.matrices.reading import Named
 
@@ -98,7 +99,7 @@ class ModelOpt(_Fp8):
         return self._ALGORITHMS.get(self._algorithm, f"ModelOpt's {self._algorithm}")
 
 
-class _Rounding(msgspec.Struct):
+class _QuantizationArgs(msgspec.Struct):
     num_bits: int = 8
     type: str = "int"
     symmetric: bool = True
@@ -110,8 +111,9 @@ class _Rounding(msgspec.Struct):
 
 class _Group(msgspec.Struct):
     targets: list[str]
-    weights: _Rounding | None = None
-    input_activations: _Rounding | None = None
+    weights: _QuantizationArgs | None = None
+    input_activations: _QuantizationArgs | None = None
+    output_activations: _QuantizationArgs | None = None
 
 
 class _Applied(msgspec.Struct):
@@ -130,6 +132,7 @@ class _CompressedSettings(msgspec.Struct):
     config_groups: dict[str, _Group] = {}
     transform_config: _Transforms | None = None
     sparsity_config: dict[str, Any] | None = None
+    kv_cache_scheme: _QuantizationArgs | None = None
 
 
 class CompressedTensors(_Fp8):
@@ -137,13 +140,15 @@ class CompressedTensors(_Fp8):
         settings = msgspec.convert(config, _CompressedSettings)
         if (sparse := (settings.sparsity_config or {}).get("format", "dense")) != "dense":
             raise ModelError(f"{folder} stores its weights as {sparse}, which is not supported")
+        if settings.kv_cache_scheme:
+            log.warning("The kv_cache_scheme of %s and its scales are not applied: kv_cache_dtype decides", folder)
         transforms = (settings.transform_config or _Transforms()).config_groups.values()
         places = {applied.location for transform in transforms for applied in transform.apply}
         if online := sorted(places - {"weight_input", "weight_output"}):
             raise ModelError(f"{folder} needs transforms at run time (at {', '.join(online)}), which are not supported")
-        loader = folder / "recipe.yaml"
+        recipe = folder / "recipe.yaml"
         self.changed_basis = bool(places) or (
-            loader.is_file() and bool(re.search(rb"(SmoothQuant|AWQ|SpinQuant)Modifier", loader.read_bytes()))
+            recipe.is_file() and bool(re.search(rb"(SmoothQuant|AWQ|SpinQuant)Modifier", recipe.read_bytes()))
         )
         targets = [(target, group) for group in settings.config_groups.values() for target in group.targets]
         targets.sort(key=lambda pair: (pair[0] == "Linear", pair[0].startswith("re:")))  # the most exact wins
@@ -153,19 +158,21 @@ class CompressedTensors(_Fp8):
         group = next((group for pattern, group in self._targets if pattern.match(module)), None)
         if group is None or group.weights is None:
             return "a scheme that config_groups does not list"
+        if group.output_activations:
+            return "output_activations"
         weights, inputs = group.weights, group.input_activations
-        for what, rounding in (("weights", weights), ("activations", inputs)):
-            if rounding and (rounding.num_bits, rounding.type, rounding.symmetric) != (8, "float", True):
-                return f"{'' if rounding.symmetric else 'asymmetric '}{rounding.type}{rounding.num_bits} {what}"
+        for what, args in (("weights", weights), ("activations", inputs)):
+            if args and (args.num_bits, args.type, args.symmetric) != (8, "float", True):
+                return f"{'' if args.symmetric else 'asymmetric '}{args.type}{args.num_bits} {what}"
         activations: Activations = "none"
         match inputs:
-            case _Rounding(dynamic=False, strategy="tensor" | None):
+            case _QuantizationArgs(dynamic=False, strategy="tensor" | None):
                 activations = "static"
-            case _Rounding(dynamic=True, strategy="token" | "tensor" | None):
+            case _QuantizationArgs(dynamic=True, strategy="token" | "tensor" | None):
                 activations = "token"
-            case _Rounding(dynamic=True, strategy="group", group_size=128):
+            case _QuantizationArgs(dynamic=True, strategy="group", group_size=128):
                 activations = "group"
-            case _Rounding():
+            case _QuantizationArgs():
                 return f"the activation strategy {inputs.strategy!r} with dynamic={inputs.dynamic}"
         match weights.strategy, weights.block_structure:
             case "tensor" | None, _:

@@ -15,7 +15,7 @@ from tp_workers.weights.sources import Slice, Source
 
 @dataclass
 class GraphBuilder:
-    """Collects nodes, weights and targets. It holds no tensors."""
+    """Collects nodes, weight loaders and adapter targets. It holds no tensors."""
 
     rank: int
     group: Group
@@ -43,7 +43,7 @@ class GraphBuilder:
         return {role: f"{name}:{role}" for role in self._weights.setdefault(name, loader).specs()}
 
     def stack(self, name: str, parts: Sequence[Slice]) -> str:
-        """A tensor in the model's type."""
+        """The slices, concatenated by rows into one weight of the model's dtype."""
         return self.store(name, Stacked(tuple(parts), self.dtype))["weight"]
 
     def target(self, target: AdapterTarget) -> int:

@@ -1,4 +1,4 @@
-"""x W^T, for each way that W may be stored. A new scheme adds a function and one line to `_SCHEMES`."""
+"""The GEMM x W^T, for each way that W may be stored. A new scheme adds a function and one line to `_SCHEMES`."""
 
 from __future__ import annotations
 
@@ -40,17 +40,25 @@ class GemmOutput:
 
 
 def multiply(builder: GraphBuilder, x: str, projections: Sequence[Projection]) -> GemmOutput:
-    matrices = [builder.quantization.matrix(one.name, one.shape) for one in projections]
+    """Add one GEMM for projections that read the same input, with their weights stacked."""
+    matrices = [builder.quantization.matrix(projection.name, projection.shape) for projection in projections]
     schemes = [matrix.scheme if matrix else "unquantised" for matrix in matrices]
     if len(set(schemes)) > 1:
-        found = "; ".join(f"{one.name}.weight is {scheme}" for one, scheme in zip(projections, schemes, strict=True))
+        found = "; ".join(
+            f"{projection.name}.weight is {scheme}" for projection, scheme in zip(projections, schemes, strict=True)
+        )
         raise ModelError(f"layers that read one input must be quantised alike, but {found}")
     build = next(build for kind, build in _SCHEMES.items() if isinstance(matrices[0], kind))
     return build(builder, x, projections, matrices)
 
 
-def _plain(builder: GraphBuilder, x: str, projections: Sequence[Projection], matrices: Sequence[None]) -> GemmOutput:
-    parts = [Slice(builder.source(f"{one.name}.weight", one.shape), one.rows, one.columns) for one in projections]
+def _unquantized(
+    builder: GraphBuilder, x: str, projections: Sequence[Projection], matrices: Sequence[None]
+) -> GemmOutput:
+    parts = [
+        Slice(builder.source(f"{projection.name}.weight", projection.shape), projection.rows, projection.columns)
+        for projection in projections
+    ]
     weights = {"weight": builder.stack(f"{projections[0].name}.weight", parts)}
     return GemmOutput(builder.add(Gemm(), x=x, **weights), Gemm(), weights)
 
@@ -58,13 +66,13 @@ def _plain(builder: GraphBuilder, x: str, projections: Sequence[Projection], mat
 def _fp8(builder: GraphBuilder, x: str, projections: Sequence[Projection], matrices: Sequence[Fp8Matrix]) -> GemmOutput:
     name, activations, route = projections[0].name, matrices[0].activations, builder.quantization.fp8_route
     columns, offset = _columns(projections[0], matrices[0].grouped or activations == "group")
-    parts = tuple((matrix, one.rows) for matrix, one in zip(matrices, projections, strict=True))
+    parts = tuple((matrix, projection.rows) for matrix, projection in zip(matrices, projections, strict=True))
     weights = builder.store(f"{name}.weight", Fp8Weights(columns, offset, parts))
     inputs = {"x": x}
     if scales := tuple(matrix.input_scale for matrix in matrices if matrix.input_scale):
         inputs |= builder.store(f"{name}.input_scale", InputScale(scales))
     if activations != "none":
-        inputs = _rounded(builder, Quantize("fp8", activations == "group", offset), inputs)
+        inputs = _quantize_input(builder, Quantize("fp8", activations == "group", offset), inputs)
     op = Fp8Gemm(builder.dtype, len(columns), offset, "auto" if route == "overlapped" else route)
     return GemmOutput(builder.add(op, **inputs, **weights), op, weights)
 
@@ -73,26 +81,26 @@ def _w4a8(
     builder: GraphBuilder, x: str, projections: Sequence[Projection], matrices: Sequence[AnyW4A8Matrix]
 ) -> GemmOutput:
     columns, offset = _columns(projections[0], matrices[0].grouped)
-    parts = tuple((matrix, one.rows) for matrix, one in zip(matrices, projections, strict=True))
+    parts = tuple((matrix, projection.rows) for matrix, projection in zip(matrices, projections, strict=True))
     weights = builder.store(f"{projections[0].name}.weight", QServeWeights(columns, offset, parts))
     op = QServeGemm(builder.dtype, len(columns), offset)
     return GemmOutput(
-        builder.add(op, **_rounded(builder, Quantize("int8", offset=offset), {"x": x}), **weights), op, weights
+        builder.add(op, **_quantize_input(builder, Quantize("int8", offset=offset), {"x": x}), **weights), op, weights
     )
 
 
 def _columns(projection: Projection, grouped: bool) -> tuple[Range, int]:
-    """This rank's inputs, and how far into a group they start."""
+    """This rank's input columns, and how far into a quantisation group they start."""
     columns = projection.columns or Range(0, projection.shape[1])
     return columns, columns.start % GROUP if grouped else 0
 
 
-def _rounded(builder: GraphBuilder, op: Quantize, inputs: dict[str, str]) -> dict[str, str]:
+def _quantize_input(builder: GraphBuilder, op: Quantize, inputs: dict[str, str]) -> dict[str, str]:
     return dict(zip(op.roles, builder.add_many(op, len(op.roles), **inputs), strict=True))
 
 
 _SCHEMES: dict[type, Callable[[GraphBuilder, str, Sequence[Projection], Any], GemmOutput]] = {
-    type(None): _plain,
+    type(None): _unquantized,
     Fp8Matrix: _fp8,
     W4A8Matrix: _w4a8,
 }

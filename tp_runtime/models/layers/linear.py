@@ -1,4 +1,4 @@
-"""Linear layers split by output (column) or by input (row), with an adapter for every token."""
+"""Linear layers split by output (column) or by input (row), where each token may have its own adapter."""
 
 from __future__ import annotations
 
@@ -18,34 +18,37 @@ from tp_workers.weights.sources import Range, Slice
 def adapt(builder: GraphBuilder, x: str, projections: Sequence[Projection], gemm: GemmOutput) -> str:
     """Add LoRA and DoRA to a GEMM. Both are linear in the rank's columns, so they need no collective."""
     module, first_row = len(builder.targets), 0
-    for one in projections:
-        summed_over = builder.group if one.columns is not None else ()
+    for projection in projections:
+        summed_over = builder.group if projection.columns is not None else ()
         builder.target(
             AdapterTarget(
-                one.name,
+                projection.name,
                 "linear",
-                one.shape,
-                one.rows,
-                one.columns,
+                projection.shape,
+                projection.rows,
+                projection.columns,
                 summed_over,
                 gemm.op,
                 gemm.weights,
                 first_row,
             )
         )
-        first_row += len(one.rows)
-    widths = tuple(len(one.rows) for one in projections)
+        first_row += len(projection.rows)
+    widths = tuple(len(projection.rows) for projection in projections)
     return builder.add(Dora(module, widths), y=builder.add(Lora(module, widths), x=x, y=gemm.output))
 
 
 def add_bias(builder: GraphBuilder, y: str, projections: Sequence[Projection]) -> str:
-    parts = [Slice(builder.source(f"{one.name}.bias", one.shape[:1]), one.rows) for one in projections]
+    parts = [
+        Slice(builder.source(f"{projection.name}.bias", projection.shape[:1]), projection.rows)
+        for projection in projections
+    ]
     return builder.add(Bias(), y=y, bias=builder.stack(f"{projections[0].name}.bias", parts))
 
 
 @dataclass(frozen=True)
 class MergedColumnParallelLinear:
-    """Column layers that read one input, as one GEMM. The output has each one's columns in turn."""
+    """Column-parallel layers that read the same input, as one GEMM. Their outputs lie side by side."""
 
     projections: tuple[Projection, ...]
     bias: bool = False
@@ -57,7 +60,7 @@ class MergedColumnParallelLinear:
 
 @dataclass(frozen=True)
 class RowParallelLinear:
-    """Each rank multiplies its `columns` of the input, and the ranks' results are summed."""
+    """Each rank multiplies its `columns` of the input, and an all-reduce sums the results."""
 
     name: str
     in_features: int
@@ -66,10 +69,10 @@ class RowParallelLinear:
     columns: Range
 
     def __call__(self, builder: GraphBuilder, x: str) -> str:
-        whole = [
+        projections = [
             Projection(self.name, (self.out_features, self.in_features), Range(0, self.out_features), self.columns)
         ]
-        gemm = multiply(builder, x, whole)
+        gemm = multiply(builder, x, projections)
         overlapped = builder.quantization.fp8_route == "overlapped" and isinstance(gemm.op, Fp8Gemm)
-        y = builder.sum_over_ranks(adapt(builder, x, whole, gemm), overlapped)
-        return add_bias(builder, y, whole) if self.bias else y
+        y = builder.sum_over_ranks(adapt(builder, x, projections, gemm), overlapped)
+        return add_bias(builder, y, projections) if self.bias else y

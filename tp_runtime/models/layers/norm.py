@@ -11,13 +11,13 @@ from tp_workers.weights.sources import Range, Slice
 
 
 @dataclass(frozen=True)
-class Norm:
+class RMSNorm:
     name: str
     size: int
     eps: float
 
     def declare(self, builder: GraphBuilder) -> tuple[int, str]:
-        """The module's number and its weight."""
+        """The norm's index among the adapter targets, and its weight."""
         name, shape = f"{self.name}.weight", (self.size,)
         module = builder.target(AdapterTarget(self.name, "norm", shape, Range(0, self.size)))
         return module, builder.stack(name, [Slice(builder.source(name, shape))])
@@ -26,5 +26,5 @@ class Norm:
         """norm(x + residual), and that sum."""
         module, weight = self.declare(builder)
         added = {"residual": residual} if residual else {}
-        normed, total = builder.add_many(RmsNorm(module, self.eps), 2, x=x, weight=weight, **added)
-        return normed, total
+        normed, summed = builder.add_many(RmsNorm(module, self.eps), 2, x=x, weight=weight, **added)
+        return normed, summed

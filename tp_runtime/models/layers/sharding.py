@@ -10,12 +10,12 @@ from tp_workers.weights.sources import Range
 
 
 def split(size: int, parts: int) -> tuple[Range, ...]:
-    """Nearly equal ranges, the larger first. Their edges fall on the coarsest grid that costs little balance."""
+    """Nearly equal ranges, the larger first. Their edges take the largest alignment that costs little balance."""
     if size < parts:
         raise ConfigError(f"a dimension of {size} cannot be split over {parts} ranks")
-    grain = next((grain for grain in (128, 64, 16, 8) if size >= 8 * grain * parts), 1)
-    each, larger = divmod(-(-size // grain), parts)
-    edges = [min(size, grain * (each * part + min(part, larger))) for part in range(parts + 1)]
+    alignment = next((alignment for alignment in (128, 64, 16, 8) if size >= 8 * alignment * parts), 1)
+    base, remainder = divmod(-(-size // alignment), parts)
+    edges = [min(size, alignment * (base * part + min(part, remainder))) for part in range(parts + 1)]
     return tuple(itertools.starmap(Range, itertools.pairwise(edges)))
 
 
@@ -26,7 +26,7 @@ class Heads:
 
 
 def split_heads(heads: int, kv_heads: int, ranks: int) -> tuple[Heads, ...]:
-    """Whole KV groups while there are enough. With more ranks, each takes some queries of a group and its KV head."""
+    """A rank gets whole KV heads with their query heads. With more ranks than KV heads, those are replicated."""
     if ranks > heads:
         raise ConfigError(f"tensor_parallel_size is {ranks}, but the model has only {heads} query heads")
     group = heads // kv_heads
@@ -34,6 +34,6 @@ def split_heads(heads: int, kv_heads: int, ranks: int) -> tuple[Heads, ...]:
         return tuple(Heads(keys.scaled(group), keys) for keys in split(kv_heads, ranks))
     return tuple(
         Heads(Range(key * group + queries.start, key * group + queries.stop), Range(key, key + 1))
-        for key, sharers in enumerate(split(ranks, kv_heads))
-        for queries in split(group, len(sharers))
+        for key, replicas in enumerate(split(ranks, kv_heads))
+        for queries in split(group, len(replicas))
     )

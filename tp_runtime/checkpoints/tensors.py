@@ -1,0 +1,53 @@
+"""Which stored tensor is which parameter of the model, by the rules of transformers' `from_pretrained`."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from tp_plugins.errors import ModelError
+from tp_plugins.tensors import bytes_of
+from tp_workers.weights.sources import Files, Range, Source
+
+EMBEDDING, LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_NAME = re.compile(r"(?:model\.){0,2}(?P<decoder>(?:embed_tokens|layers|norm)\..+)|(?:model\.)?(?P<head>lm_head\..+)")
+_COMPARED_VALUES = 1 << 19  # at a time, so that both chunks stay in the CPU's cache
+
+
+def with_model_names(folder: Path, stored: Mapping[str, Source]) -> dict[str, Source]:
+    """A bare decoder's tensors lack the prefix `model.`, and those of a wrapped model have one too many."""
+    keys: dict[str, str] = {}
+    for key in stored:
+        match = _NAME.fullmatch(key)
+        name = (match["head"] or f"model.{match['decoder']}") if match else key
+        if keys.setdefault(name, key) != key:
+            raise ModelError(f"{folder} has both {keys[name]} and {key}, which are one parameter")
+    return {name: stored[key] for name, key in keys.items()}
+
+
+def tie_weights(tensors: dict[str, Source]) -> bool:
+    """For a model that declares a tied head, whether it is: either tensor may stand for both, unless they differ."""
+    if EMBEDDING not in tensors and LM_HEAD in tensors:
+        tensors[EMBEDDING] = tensors.pop(LM_HEAD)
+    return LM_HEAD not in tensors or equal_values(tensors[EMBEDDING], tensors[LM_HEAD], torch.float32)
+
+
+def equal_values(first: Source, second: Source, dtype: torch.dtype) -> bool:
+    """Whether two tensors are equal once converted to `dtype`. Reading stops at the first difference."""
+    if first == second:  # torch.save stores shared memory once
+        return True
+    if first.shape != second.shape or not first.shape:
+        return False
+    rows, step = first.shape[0], max(1, _COMPARED_VALUES // max(1, math.prod(first.shape[1:])))
+    for start in range(0, rows, step):
+        part = Range(start, min(start + step, rows))
+        (left,), (right,) = (source.chunks(part, Files(), torch.device("cpu")) for source in (first, second))
+        # Comparing bits is several times faster than comparing 16-bit floats.
+        same_bits = left.dtype == right.dtype and bytes(bytes_of(left)) == bytes(bytes_of(right))
+        if not same_bits and not torch.equal(left.to(dtype), right.to(dtype)):
+            return False
+    return True
