@@ -123,10 +123,10 @@ def open_model(model: Model, options: Options) -> tuple[Checkpoint, list[Prebuil
 
 
 def with_plans(executor_config: ExecutorConfig, prebuilt: list[Prebuilt]) -> ExecutorConfig:
-    builds = tuple(
-        msgspec.structs.replace(executor_config.ranks[rank], prebuilt=own) for rank, own in enumerate(prebuilt)
+    ranks = tuple(
+        msgspec.structs.replace(executor_config.ranks[rank], prebuilt=plans) for rank, plans in enumerate(prebuilt)
     )
-    return dataclasses.replace(executor_config, ranks=builds or executor_config.ranks)
+    return dataclasses.replace(executor_config, ranks=ranks or executor_config.ranks)
 
 
 def write_folder(model: Model, given: dict[str, Any], output: Path) -> Manifest:
@@ -140,14 +140,14 @@ def write_folder(model: Model, given: dict[str, Any], output: Path) -> Manifest:
         model, given = source.manifest.model, source.manifest.options | given
     options = Options.parse(given | {"engine": "tensorrt"})
     checkpoint, _ = open_model(model, options)
-    builds = make_executor_config(checkpoint, options, "cuda").ranks
-    options = msgspec.structs.replace(options, dtype=builds[0].shard.dtype)
-    needed = [needed_plans(build) for build in builds]
+    ranks = make_executor_config(checkpoint, options, "cuda").ranks
+    options = msgspec.structs.replace(options, dtype=ranks[0].shard.dtype)
+    needed = [needed_plans(command) for command in ranks]
     recorded = {name: getattr(options, name) for name in (*_FIXED, *given)}
     reference = str(checkpoint.folder) if os.path.isdir(os.path.expanduser(model)) else str(model)
-    manifest = Manifest(FORMAT_VERSION, reference, recorded, toolchain(), [{} for _ in builds])
+    manifest = Manifest(FORMAT_VERSION, reference, recorded, toolchain(), [{} for _ in ranks])
     try:
-        _claim(output)
+        _prepare_output(output)
         built: dict[str, bytes] = {}
         with progress_bar("Building", sum(map(len, needed)), options.progress) as advance:
             for rank, plans in enumerate(needed):
@@ -157,7 +157,7 @@ def write_folder(model: Model, given: dict[str, Any], output: Path) -> Manifest:
                     manifest.ranks[rank][key] = hashlib.sha256(built[key]).hexdigest()
                     advance(1)
         _write(output / MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
-        _sweep(output, manifest)
+        _remove_stale_plans(output, manifest)
     except OSError as error:
         raise ConfigError(f"cannot write {error.filename or output}: {error.strerror}") from error
     return manifest
@@ -167,7 +167,7 @@ def _plan_path(folder: Path, rank: int, key: str) -> Path:
     return folder / f"rank{rank}" / f"{key}.engine"
 
 
-def _claim(output: Path) -> None:
+def _prepare_output(output: Path) -> None:
     output.mkdir(parents=True, exist_ok=True)
     foreign = [path.name for path in output.iterdir() if not path.name.startswith(".") and not path.match("rank[0-9]*")]
     if foreign and MANIFEST not in foreign:
@@ -181,8 +181,7 @@ def _write(path: Path, data: bytes) -> None:
     partial.replace(path)
 
 
-def _sweep(output: Path, manifest: Manifest) -> None:
-    """Remove the plans of earlier builds."""
+def _remove_stale_plans(output: Path, manifest: Manifest) -> None:
     kept = {_plan_path(output, rank, key) for rank, plans in enumerate(manifest.ranks) for key in plans}
     for path in set(output.glob(f"rank*/{'[0-9a-f]' * 32}.engine")) - kept:
         path.unlink()

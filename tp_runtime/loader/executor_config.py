@@ -1,4 +1,4 @@
-"""Decides what each rank builds, from the checkpoint, the options and the hardware."""
+"""Decides what each rank commands, from the checkpoint, the options and the hardware."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from tp_runtime.options import Options
 from tp_workers.ir.graph import AdapterTarget, Shard
 from tp_workers.protocol.messages import LoadModel
 
-_STEP_TOKENS = {"cpu": 512, "cuda": 8192}
+_DEFAULT_BATCHED_TOKENS = {"cpu": 512, "cuda": 8192}
 
 
 @dataclass(frozen=True)
@@ -56,12 +56,12 @@ def describe_shards(checkpoint: Checkpoint, options: Options, device: str) -> li
 def make_executor_config(checkpoint: Checkpoint, options: Options, device: str) -> ExecutorConfig:
     """`device` is "cpu" or "cuda"."""
     length, ranks = context_length(checkpoint, options), options.tensor_parallel_size
-    tokens = options.max_num_batched_tokens or max(_STEP_TOKENS[device], options.max_num_seqs)
+    tokens = options.max_num_batched_tokens or max(_DEFAULT_BATCHED_TOKENS[device], options.max_num_seqs)
     limits = Limits(tokens, min(options.max_num_seqs, tokens), -(-length // BLOCK_SIZE))
-    sharers = ranks * options.data_parallel_size if options.share_gpus or device == "cpu" else 1
+    ranks_per_device = ranks * options.data_parallel_size if options.share_gpus or device == "cpu" else 1
     shards = describe_shards(checkpoint, options, device)
-    adapter_bytes = options.adapter_gpu_bytes or max(_usual_pool(shard, options) for shard in shards)
-    builds = tuple(
+    adapter_bytes = options.adapter_gpu_bytes or max(_default_adapter_bytes(shard, options) for shard in shards)
+    commands = tuple(
         LoadModel(
             shard=shard,
             engine=device if options.engine == "auto" else options.engine,
@@ -72,24 +72,24 @@ def make_executor_config(checkpoint: Checkpoint, options: Options, device: str) 
             max_loras=options.max_loras,
             max_lora_rank=options.max_lora_rank,
             adapter_bytes=adapter_bytes,
-            memory_share=options.gpu_memory_utilization / sharers,
+            memory_share=options.gpu_memory_utilization / ranks_per_device,
         )
         for shard in shards
     )
-    return ExecutorConfig(builds, length, limits)
+    return ExecutorConfig(commands, length, limits)
 
 
-def _usual_pool(shard: Shard, options: Options) -> int:
-    """Room for a rank-16 DoRA on every projection in each slot, or for the largest adapter that can load."""
+def _default_adapter_bytes(shard: Shard, options: Options) -> int:
+    """Room for a rank-16 DoRA on every projection in each adapter slot, or for the largest adapter that can load."""
 
     def size(targets: Sequence[AdapterTarget], rank: int, vectors: int) -> int:
         padded = -(-rank // RANK_ALIGNMENT) * RANK_ALIGNMENT
-        sides = [(len(target.rows), len(target.columns) if target.columns else target.shape[-1]) for target in targets]
-        return sum(padded * (rows + columns) * itemsize + vectors * (4 * rows + 16) for rows, columns in sides)
+        shapes = [(len(target.rows), len(target.columns) if target.columns else target.shape[-1]) for target in targets]
+        return sum(padded * (rows + columns) * itemsize + vectors * (4 * rows + 16) for rows, columns in shapes)
 
     itemsize, embedding = dtype_of(shard.dtype).itemsize, shard.targets[0]
     projections = [target for target in shard.targets[:-1] if target.kind == "linear"]
     largest = size([embedding, *projections, shard.targets[-1]], options.max_lora_rank, vectors=2)
-    whole_copies = 2 * len(embedding.rows) * embedding.shape[1] * itemsize
+    saved_embeddings = 2 * len(embedding.rows) * embedding.shape[1] * itemsize
     usual = size(projections, min(USUAL_RANK, options.max_lora_rank), vectors=1)
-    return max(options.max_loras * usual, largest + whole_copies * 5 // 4)  # those may have added rows
+    return max(options.max_loras * usual, largest + saved_embeddings * 5 // 4)  # they may have rows for added tokens
