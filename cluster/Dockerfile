@@ -1,6 +1,7 @@
 # One image for the head and the workers. From the repository's root:
 #   docker build -f cluster/Dockerfile -t tp-runtime:0.1.0 .
 # CUDA's libraries come from PyPI, so a host needs only a driver for CUDA 13 and the NVIDIA container toolkit.
+# Give `docker run` --gpus all and --shm-size 1g: NCCL needs more shared memory than Docker's 64 MB.
 FROM python:3.12-slim-bookworm
 
 # Triton compiles its launchers with gcc, and KubeRay's probes run wget.
@@ -24,4 +25,6 @@ RUN pip install --no-cache-dir ".[${EXTRAS}]" "ray[default]==${RAY_VERSION}" \
 USER 1000
 WORKDIR /home/runtime
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility RAY_USAGE_STATS_ENABLED=0
+# GKE mounts the driver here, and does not tell the dynamic linker.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 CMD ["tp-runtime", "doctor"]

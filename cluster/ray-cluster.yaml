@@ -24,17 +24,19 @@ file_mounts:
 rsync_exclude:
   - "**/__pycache__"
 
-# Each node needs the same Python, 3.11 or later, as python3. GPU nodes also need a C compiler, for Triton.
+# Each node needs the same Python, 3.11 or later, as python3. GPU nodes also need a driver for CUDA 13
+# and, for Triton, a C compiler and Python's headers.
 setup_commands:
   - test -x ~/tp-runtime-env/bin/python || python3 -m venv ~/tp-runtime-env
   - grep -qs tp-runtime-env ~/.bashrc || echo 'export PATH=~/tp-runtime-env/bin:$PATH' >> ~/.bashrc
   - ~/tp-runtime-env/bin/python -m pip install --quiet "$HOME/tp-runtime$(nvidia-smi -L >/dev/null 2>&1 && echo '[cuda]')"
 
 # Ray 2.61 and later turn on token authentication, and `ray up` copies your token to every node.
+# It also sets OMP_NUM_THREADS=1 for these commands, which the ranks would inherit and obey.
 head_start_ray_commands:
   - ray stop
-  - ray start --head --port=6379 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
+  - env -u OMP_NUM_THREADS ray start --head --port=6379 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
 
 worker_start_ray_commands:
   - ray stop
-  - ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats
+  - env -u OMP_NUM_THREADS ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats

@@ -1,6 +1,10 @@
 # A KubeRay job: the driver on a head with no GPU, and two ranks on one worker. Needs KubeRay 1.6 or later.
 # Build cluster/Dockerfile, push it, put its name in the two `image` fields, and:
-#   kubectl apply -f cluster/rayjob.yaml && kubectl logs -f job/tp-runtime
+#   kubectl apply -f cluster/rayjob.yaml
+# KubeRay makes the Kubernetes Job that carries the logs only once the cluster is ready. So watch until the job's
+# status is RUNNING or later, and then read them:
+#   kubectl get rayjob tp-runtime --watch
+#   kubectl logs -f job/tp-runtime
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
