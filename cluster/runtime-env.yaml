@@ -28,7 +28,7 @@ pip:
   - typer
   # The `cuda` extra, for GPU nodes.
   - triton>=3.6
-  - cupy-cuda13x
+  - cupy-cuda13x>=14
   - cuda-python
 
 config:

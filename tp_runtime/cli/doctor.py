@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import platform
-import shutil
 import warnings
 
 import psutil
@@ -24,20 +23,21 @@ _OPTIONAL = {
 
 def doctor() -> None:
     """Say what this machine can run and what it lacks. The exit status is 1 if it cannot run what it should."""
-    import torch
-
-    gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
-    problems = []
     print(f"python        {platform.python_version()} on {platform.system()} {platform.machine()}")
     print(f"host          {psutil.cpu_count()} cores, {psutil.virtual_memory().available / 1e9:.1f} GB free")
-    for index, gpu in enumerate(gpus):
-        print(f"gpu {index:<9} {gpu.name}, {gpu.total_memory / 1e9:.0f} GB, compute capability {gpu.major}.{gpu.minor}")
-        if gpu.major < 8:
-            problems.append(f"GPU {index} is older than Ampere, which the kernels need; use engine='cpu'")
-    if not gpus:
-        print("gpu           none")
-        if shutil.which("nvidia-smi") and not torch.version.cuda:
-            problems.append("an NVIDIA driver is installed, but this torch was built without CUDA")
+    missing = _list_modules()
+    problems = [missing[module] for module in _REQUIRED if module in missing]
+    if not problems:
+        _list_tensorrt()
+        problems = _list_gpus(missing)
+    for problem in problems:
+        print(f"problem       {problem}")
+    raise typer.Exit(1 if problems else 0)
+
+
+def _list_modules() -> dict[str, str]:
+    """Gives the cause for each that does not import."""
+    missing = {}
     for module in (*_REQUIRED, *_OPTIONAL):
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -46,17 +46,36 @@ def doctor() -> None:
             extra, purpose = _OPTIONAL.get(module, ("", "everything"))
             advice = f"pip install 'tp-runtime[{extra}]'" if extra else "reinstall tp-runtime"
             print(f"{module:<13} missing, needed for {purpose}: {advice}")
-            if not extra or (gpus and extra == "cuda"):
-                problems.append(f"{module} does not import ({error}); {advice}")
+            missing[module] = f"{module} does not import ({error}); {advice}"
+    return missing
+
+
+def _list_tensorrt() -> None:
     try:
         from tp_workers.backends.tensorrt.library import PLUGIN_LAYERS, trt
 
         print(f"{trt.__name__:<13} {trt.__version__}, {'with' if PLUGIN_LAYERS else 'without'} plugin layers")
     except ConfigError as error:
         print(f"tensorrt      unusable: {error}")
-    if gpus and not (shutil.which("gcc") or shutil.which("clang")):
-        problems.append("Triton needs a C compiler, and neither gcc nor clang is on the PATH")
-    print(f"engine        {'cuda' if gpus else 'cpu'}, unless a Ray cluster supplies other hardware")
-    for problem in problems:
-        print(f"problem       {problem}")
-    raise typer.Exit(1 if problems else 0)
+
+
+def _list_gpus(missing: dict[str, str]) -> list[str]:
+    """Gives what would stop a GPU rank."""
+    import torch
+
+    from tp_workers import requirements
+
+    count, driver = torch.cuda.device_count(), requirements.driver_version()
+    print("driver        " + (f"for CUDA {driver[0]}.{driver[1]}" if driver else "none"))
+    if not count and (torch.version.cuda or not driver):
+        print("gpu           none\nengine        cpu, unless a Ray cluster supplies GPUs")
+        return []
+    if problem := requirements.driver_problem():
+        print("gpu           unusable")
+        return [problem]
+    for index in range(count):
+        gpu = torch.cuda.get_device_properties(index)
+        print(f"gpu {index:<9} {gpu.name}, {gpu.total_memory / 1e9:.0f} GB, compute capability {gpu.major}.{gpu.minor}")
+    print("engine        cuda, unless a Ray cluster supplies other hardware")
+    problems = [*map(requirements.card_problem, range(count)), missing.get("triton"), *requirements.compiler_problems()]
+    return list(filter(None, [*problems, missing.get("cupy") or requirements.cupy_problem()]))

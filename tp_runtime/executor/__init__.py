@@ -34,21 +34,21 @@ from tp_workers.protocol.messages import (
 )
 
 _START_TIMEOUT = 900.0  # seconds without a reply from any rank
-_ERROR_GRACE = 2.0  # seconds to wait, after a rank's error, for news that a peer's death caused it
-_DEATH_GRACE = 0.1  # seconds to wait, after news of a death, for the rank's own account
+_ERROR_GRACE = 2.0  # seconds to wait, after a rank's error, in case a peer's death caused it
+_DEATH_GRACE = 0.1  # seconds to wait, after a rank's death, for its own error message
 T = TypeVar("T")
 
 
 class Executor:
-    """`first` is the number by which users know the group's rank 0."""
+    """`first_rank` is the number by which users know the group's rank 0."""
 
-    def __init__(self, launcher: Launcher, size: int, folder: Path, wakeup: Wakeup, first: int = 0) -> None:
-        self._launcher, self._size, self._wakeup, self._first = launcher, size, wakeup, first
+    def __init__(self, launcher: Launcher, size: int, folder: Path, wakeup: Wakeup, first_rank: int = 0) -> None:
+        self._launcher, self._size, self._wakeup, self._first_rank = launcher, size, wakeup, first_rank
         self._channel = DriverChannel(folder, launcher.host, wakeup)
         self._decoder = msgspec.msgpack.Decoder(Reply)
         self._deaths: list[tuple[int, str]] = []  # the launcher's threads append to it
         self._handshakes: dict[int, Handshake] = {}
-        self._heard = [time.monotonic()] * size
+        self._last_seen = [time.monotonic()] * size
         self._closed = False
         self.ranks: list[RankInfo] = []
         self.num_blocks = 0
@@ -64,17 +64,17 @@ class Executor:
         """Launch the ranks and wait until they can run steps."""
         self.launch(check)
         total = sum(rank.shard.weight_bytes for rank in config.ranks)
-        with progress_bar("Loading", total, options.progress and not self._first) as advance:
-            fit = min(loaded.num_blocks for loaded in self.ask(config.ranks, ModelLoaded, check, advance))
+        with progress_bar("Loading", total, options.progress and not self._first_rank) as advance:
+            fit = min(loaded.num_blocks for loaded in self.collective_rpc(config.ranks, ModelLoaded, check, advance))
             self.num_blocks = _block_count(config, options, fit, min_num_blocks)
-            replies = self.ask([InitializeCache(self.num_blocks)] * self._size, CacheInitialized, check)
+            replies = self.collective_rpc([InitializeCache(self.num_blocks)] * self._size, CacheInitialized, check)
         for rank, initialized in enumerate(replies):
             handshake = msgspec.structs.asdict(self._handshakes[rank])
             self.ranks.append(
-                RankInfo(rank=self._first + rank, **handshake, engine=config.engine, memory=initialized.memory)
+                RankInfo(rank=self._first_rank + rank, **handshake, engine=config.engine, memory=initialized.memory)
             )
 
-    def ask(
+    def collective_rpc(
         self,
         commands: Sequence[Command],
         kind: type[T],
@@ -106,7 +106,9 @@ class Executor:
 
     def unresponsive(self) -> str:
         """Names the ranks whose heartbeat has stopped or, if there is none, all of them."""
-        silent = [rank for rank, heard in enumerate(self._heard) if time.monotonic() - heard > 2 * HEARTBEAT]
+        silent = [
+            rank for rank, last_seen in enumerate(self._last_seen) if time.monotonic() - last_seen > 2 * HEARTBEAT
+        ]
         return ", ".join(map(self._name, silent or range(self._size)))
 
     def close(self) -> None:
@@ -125,25 +127,25 @@ class Executor:
 
     def _name(self, rank: int) -> str:
         handshake = self._handshakes.get(rank)
-        return f"rank {self._first + rank}" + (f" (pid {handshake.pid} on {handshake.node})" if handshake else "")
+        return f"rank {self._first_rank + rank}" + (f" (pid {handshake.pid} on {handshake.node})" if handshake else "")
 
     def _replies(self, timeout: float) -> Iterator[tuple[int, Reply]]:
         for rank, data in self._channel.receive(timeout):
-            self._heard[rank] = time.monotonic()
+            self._last_seen[rank] = time.monotonic()
             if data:
                 yield rank, self._decoder.decode(data)
 
     def _first_cause(self, failures: dict[int, Failed]) -> TpRuntimeError:
-        """A rank that dies without a word makes its peers' collectives fail, and their errors often arrive first."""
+        """A rank that dies silently makes its peers' collectives fail, and their errors often arrive first."""
         began = time.monotonic()
         while True:
             for rank, reply in self._replies(0.02):
                 if isinstance(reply, Failed):
                     failures.setdefault(rank, reply)
             waited = time.monotonic() - began
-            if mute := [(rank, cause) for rank, cause in self._deaths if rank not in failures]:
+            if unreported := [(rank, cause) for rank, cause in self._deaths if rank not in failures]:
                 if waited > _DEATH_GRACE:
-                    return RankError(f"{self._name(mute[0][0])} died: {mute[0][1]}")
+                    return RankError(f"{self._name(unreported[0][0])} died: {unreported[0][1]}")
                 continue
             rank, failed = next(iter(failures.items()))
             if failed.kind != RankError.__name__ or len(failures) == self._size or waited > _ERROR_GRACE:
@@ -153,11 +155,11 @@ class Executor:
         self, kind: type[T], check: Callable[[], None], advance: Callable[[float], None] | None = None
     ) -> list[T]:
         replies: dict[int, T] = {}
-        heard = time.monotonic()
+        last_seen = time.monotonic()
         while len(replies) < self._size:
             check()
             for rank, reply in self.receive(1.0):
-                heard = time.monotonic()
+                last_seen = time.monotonic()
                 if isinstance(reply, Handshake):
                     self._handshakes[rank] = reply
                 if isinstance(reply, kind):
@@ -166,7 +168,7 @@ class Executor:
                     self.send(reply)
                 elif isinstance(reply, Progress) and advance:
                     advance(reply.loaded)
-            if time.monotonic() - heard > _START_TIMEOUT:
+            if time.monotonic() - last_seen > _START_TIMEOUT:
                 late = ", ".join(self._name(rank) for rank in range(self._size) if rank not in replies)
                 raise RankError(f"{late} did not reply for {_START_TIMEOUT:g} s")
         return [replies[rank] for rank in sorted(replies)]

@@ -1,4 +1,4 @@
-"""The engine core's end of the ranks' links."""
+"""The engine core's end of its connections to the ranks."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Wakeup:
         return self._reader.fileno()
 
     def set(self) -> None:
-        with contextlib.suppress(OSError):  # it is ringing already, or closed
+        with contextlib.suppress(OSError):  # it is set already, or closed
             self._writer.send(b"!")
 
     def clear(self) -> None:
@@ -63,15 +63,15 @@ class DriverChannel:
             ipc = f"ipc://{path}" if len(os.fsencode(path)) <= zmq.IPC_PATH_MAX_LEN else None
             host = host or (None if ipc else "127.0.0.1")
             if host:
-                guard = ThreadAuthenticator(context)
-                guard.start()
-                stack.callback(guard.stop)
+                authenticator = ThreadAuthenticator(context)
+                authenticator.start()
+                stack.callback(authenticator.stop)
             self._socket = stack.enter_context(context.socket(zmq.ROUTER))
             self._socket.linger = self._socket.sndhwm = self._socket.rcvhwm = 0
             if ipc:
-                self._socket.bind(ipc)  # before the keys are set, so the folder's permissions are its only guard
+                self._socket.bind(ipc)  # before the keys are set, so the folder's permissions alone protect it
                 stack.callback(path.unlink, missing_ok=True)
-            self.endpoint = Endpoint(machine(), ipc, self._listen_on_tcp(host, guard) if host else None)
+            self.endpoint = Endpoint(machine(), ipc, self._listen_on_tcp(host, authenticator) if host else None)
             self.close = stack.pop_all().close
         self._poller = zmq.Poller()
         self._poller.register(self._socket, zmq.POLLIN)
@@ -81,16 +81,16 @@ class DriverChannel:
         self._socket.send_multipart([b"%d in" % rank, data])
 
     def receive(self, timeout: float) -> Iterator[tuple[int, bytes]]:
-        """Wait for a message or the bell, and give what has come, with each sender's rank."""
+        """Wait for a message or the wakeup, and give what has come, with each sender's rank."""
         if self._wakeup.fileno() in dict(self._poller.poll(int(1000 * timeout))):
             self._wakeup.clear()
         while self._socket.poll(0):
             sender, data = self._socket.recv_multipart()
             yield int(sender.split()[0]), data
 
-    def _listen_on_tcp(self, host: str, guard: ThreadAuthenticator) -> TcpAddress:
+    def _listen_on_tcp(self, host: str, authenticator: ThreadAuthenticator) -> TcpAddress:
         (server_key, server_secret), (public_key, secret_key) = zmq.curve_keypair(), zmq.curve_keypair()
-        guard.configure_curve_callback(credentials_provider=_KeyCheck(public_key))
+        authenticator.configure_curve_callback(credentials_provider=_KeyCheck(public_key))
         self._socket.curve_secretkey, self._socket.curve_server = server_secret, True
         try:
             self._socket.ipv6 = ipaddress.ip_address(host).version == 6

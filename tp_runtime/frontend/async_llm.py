@@ -30,7 +30,7 @@ class AsyncLLM:
     """`LLM` with coroutines. The constructor blocks until the ranks are ready. A cancelled call ends its requests."""
 
     def __init__(self, model: str | os.PathLike[str], tensor_parallel_size: int | None = None, **options: Any) -> None:
-        self._engine = LLMEngine(model, options_for(model, tensor_parallel_size, options))
+        self._engine = LLMEngine(model, options_for(model, tensor_parallel_size, options), owner=self)
 
     async def generate(
         self, prompts: Prompts, sampling_params: Params = None, adapters: Adapters = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import copy
 import queue
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Self
@@ -63,7 +64,8 @@ class OutputCollector:
     def _take(self) -> Completion:
         index, output = self._outputs.get()
         if isinstance(output, Exception):
-            raise output
+            # A copy, since the engine core may keep its error, and a traceback would keep the caller's LLM open.
+            raise copy.copy(output) from output.__cause__
         if output.finish_reason:
             self._finished[index] = output
         return output

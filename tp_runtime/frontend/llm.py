@@ -29,11 +29,12 @@ from tp_runtime.sampling_params import SamplingParams
 class LLM:
     """A model split over ranks. Calls from several threads share its batches.
 
-    `model` is a folder, a hub id or an engine folder, and docs/api.md lists the options.
+    `model` is a folder, a hub id or an engine folder, and docs/api.md lists the options. The ranks end at `close`, or
+    when nothing refers to the `LLM` or to one of its streams.
     """
 
     def __init__(self, model: str | os.PathLike[str], tensor_parallel_size: int | None = None, **options: Any) -> None:
-        self._engine = LLMEngine(model, options_for(model, tensor_parallel_size, options))
+        self._engine = LLMEngine(model, options_for(model, tensor_parallel_size, options), owner=self)
 
     def generate(self, prompts: Prompts, sampling_params: Params = None, adapters: Adapters = None) -> list[Completion]:
         """An answer for each prompt, in order. Parameters and adapters are one for all, or one for each prompt."""

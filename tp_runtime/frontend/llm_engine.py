@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import functools
 import operator
@@ -17,6 +16,7 @@ from tp_runtime.adapters.version import AdapterVersion
 from tp_runtime.core.client import EngineCoreClient
 from tp_runtime.core.request import EngineCoreOutput, Request
 from tp_runtime.executor.launchers import with_mpi_size
+from tp_runtime.executor.lifetime import close_with
 from tp_runtime.frontend.adapter_registry import AdapterRegistry
 from tp_runtime.frontend.output_processor import OutputProcessor
 from tp_runtime.loader.engine_folder import open_model, with_plans
@@ -34,7 +34,8 @@ _MAX_TOKEN_CHARACTERS = 256  # longer than any vocabulary's longest token, so th
 
 
 class LLMEngine:
-    def __init__(self, model: str | os.PathLike[str], options: Options) -> None:
+    def __init__(self, model: str | os.PathLike[str], options: Options, owner: object) -> None:
+        """It closes when `owner` is collected. Finished requests may refer to the engine, so it cannot own itself."""
         self.options = options = with_mpi_size(options)
         self.checkpoint, prebuilt = open_model(model, options)
         describe_shards(self.checkpoint, options, "cpu")  # finds a bad checkpoint before anything starts
@@ -52,8 +53,7 @@ class LLMEngine:
             self.executor_config = self.core_client.executor_config
             self.adapter_registry = AdapterRegistry(self.checkpoint, self.tokenizer, options, self.core_client, folder)
             stack.callback(self.adapter_registry.close)
-            self._cleanup = stack.pop_all()
-        atexit.register(self.close)
+            self.close = close_with(owner, stack.pop_all())
         cached = min(core.executor.num_blocks for core in self.core_client.cores) * BLOCK_SIZE
         self.max_model_len = min(self.executor_config.max_model_len, cached)
         if cached < self.executor_config.max_model_len:
@@ -63,10 +63,6 @@ class LLMEngine:
             len(self.executor_config.ranks), self.executor_config.engine, self.executor_config.ranks[0].shard.dtype,
             cached,
         )  # fmt: skip
-
-    def close(self) -> None:
-        atexit.unregister(self.close)
-        self._cleanup.close()
 
     def resolve_adapter(self, name: str | None) -> AdapterVersion | None:
         """The version that has the name now. Resolve once for a whole call, so that a replacement cannot split it."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import functools
 import math
@@ -21,6 +20,7 @@ from tp_plugins.errors import AdapterError, RankError
 from tp_plugins.tensors import dtype_of
 from tp_runtime.executor import Executor
 from tp_runtime.executor.launchers import make_launcher
+from tp_runtime.executor.lifetime import close_with
 from tp_runtime.executor.transport import Wakeup
 from tp_runtime.logger import log
 from tp_runtime.options import Options
@@ -55,8 +55,7 @@ class Session:
             folder = stack.enter_context(contextlib.closing(Janitor())).folder
             self._files = WeightFiles(folder)
             device, self._ranks = self._launch(options, folder, stack)
-            self._cleanup: contextlib.ExitStack | None = stack.pop_all()
-        atexit.register(self.close)
+            self._cleanup: Callable[[], None] | None = close_with(self, stack.pop_all())
         self.engine: str = device if options.engine == "auto" else options.engine
         log.info("Ready: %d ranks on the %s engine", self._size, self.engine)
 
@@ -145,10 +144,9 @@ class Session:
 
     def close(self) -> None:
         with self._lock:
-            atexit.unregister(self.close)
             cleanup, self._cleanup = self._cleanup, None
             if cleanup:
-                cleanup.close()
+                cleanup()
 
     def __enter__(self) -> Self:
         return self
@@ -159,9 +157,9 @@ class Session:
     def _launch(self, options: Options, folder: Path, stack: contextlib.ExitStack) -> tuple[str, Ask]:
         launcher = stack.enter_context(contextlib.closing(make_launcher(options)))
         wakeup = stack.enter_context(contextlib.closing(Wakeup()))
-        group = stack.enter_context(contextlib.closing(Executor(launcher, self._size, folder, wakeup)))
-        group.launch()
-        return launcher.device, functools.partial(group.ask, kind=Done)
+        executor = stack.enter_context(contextlib.closing(Executor(launcher, self._size, folder, wakeup)))
+        executor.launch()
+        return launcher.device, functools.partial(executor.collective_rpc, kind=Done)
 
     def _trace(self) -> Trace:
         self._check_open()

@@ -1,4 +1,4 @@
-"""A rank as a Ray actor. Its loop has a thread and a link of its own, and the main thread answers Ray's calls."""
+"""A rank as a Ray actor. Its loop has its own thread and ZeroMQ channel, and the main thread answers Ray's calls."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import psutil
 import ray
 import torch
 
-from tp_workers.processes import Process, kill_local, machine
+from tp_workers.processes import Process, kill_local, machine, num_threads
 from tp_workers.protocol.channel import Endpoint
 from tp_workers.weights.driver_files import DriverFiles, FileRequest, Reply
 from tp_workers.weights.sources import Files
@@ -26,15 +26,15 @@ class Assignment:
     rank: int
     endpoint: Endpoint = field(repr=False)
     environment: Mapping[str, str]
-    neighbours: int  # the most ranks that may share the node's cores
+    max_ranks_per_node: int
     predecessors: tuple[Process, ...]  # ranks that this group replaces, which may still hold a GPU
 
 
 class RankActor:
     def __init__(self) -> None:
-        self._questions: queue.SimpleQueue[FileRequest | str] = queue.SimpleQueue()
-        self._answers: queue.SimpleQueue[Reply] = queue.SimpleQueue()
-        self._asking = threading.Lock()
+        self._events: queue.SimpleQueue[FileRequest | str] = queue.SimpleQueue()
+        self._replies: queue.SimpleQueue[Reply] = queue.SimpleQueue()
+        self._request_lock = threading.Lock()
 
     def start(self, assignment: Assignment) -> Process:
         kill_local(assignment.predecessors)
@@ -47,42 +47,40 @@ class RankActor:
         shares_address = sum(node["NodeManagerAddress"] == address for node in nodes.values()) > 1
         name = f"{address}/{here['NodeID'][:8]}" if shares_address else address
         cores = min(psutil.cpu_count() or 1, int(here["Resources"].get("CPU", 1)))
-        files = Files() if assignment.endpoint.machine == machine() else DriverFiles(self._ask)
-        arguments = (
-            WorkerContext(assignment.rank, name, _device(), files),
-            assignment.endpoint,
-            cores // assignment.neighbours,
-        )
+        # Ray writes a default of its own into `os.environ`, so the user's is the one that the process started with.
+        given = {**psutil.Process().environ(), **assignment.environment}
+        threads = num_threads(given.get("OMP_NUM_THREADS"), cores, assignment.max_ranks_per_node)
+        files = Files() if assignment.endpoint.machine == machine() else DriverFiles(self._request_file)
+        arguments = WorkerContext(assignment.rank, name, _device(), files), assignment.endpoint, threads
         threading.Thread(target=self._serve, args=arguments, name="rank", daemon=True).start()
         return Process.local()
 
-    def attend(self, answer: numpy.ndarray | None) -> FileRequest | str:
-        """Take the answer to the last question, and wait for the next one or for the reason why the rank ended."""
-        if answer is not None:
-            self._answers.put(answer.data)
-        return self._questions.get()
+    def next_event(self, reply: numpy.ndarray | None) -> FileRequest | str:
+        """Take the reply to the last request for a driver's file, and wait for the next or for why the rank ended."""
+        if reply is not None:
+            self._replies.put(reply.data)
+        return self._events.get()
 
-    def _ask(self, question: FileRequest) -> Reply:
-        with self._asking:
-            self._questions.put(question)
-            return self._answers.get()
+    def _request_file(self, request: FileRequest) -> Reply:
+        with self._request_lock:
+            self._events.put(request)
+            return self._replies.get()
 
     def _serve(self, context: WorkerContext, endpoint: Endpoint, threads: int) -> None:
         try:
-            torch.set_num_threads(max(threads, 1))
-            self._worker = Worker(
-                context, endpoint
-            )  # kept, so that after a failure its peers wait and do not fail as well
+            torch.set_num_threads(threads)
+            # It is kept, so that after a failure its peers wait and do not fail as well.
+            self._worker = Worker(context, endpoint)
             self._worker.serve()
-            self._questions.put("it stopped")
+            self._events.put("it stopped")
         except BaseException as error:
-            self._questions.put(repr(error))
+            self._events.put(repr(error))
 
 
 def network_settings(address: str) -> dict[str, str]:
     """Keep Gloo and NCCL on the interface by which Ray reaches this node. Gloo's own guess is often the loopback."""
     interfaces = psutil.net_if_addrs().items()
-    name = next((name for name, found in interfaces if any(one.address == address for one in found)), None)
+    name = next((name for name, found in interfaces if any(entry.address == address for entry in found)), None)
     try:
         if ipaddress.ip_address(address).is_loopback:
             return {"GLOO_SOCKET_IFNAME": name or "lo", "NCCL_SOCKET_IFNAME": name or "lo", "NCCL_IB_DISABLE": "1"}

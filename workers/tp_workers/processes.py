@@ -1,4 +1,4 @@
-"""Names a process so that it cannot be mistaken for one on another machine, or for a later one with its pid."""
+"""Identifies, kills and cleans up after processes. The janitor runs this file, so it imports nothing of ours."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -32,6 +33,8 @@ def machine() -> str:
 
 @dataclass(frozen=True)
 class Process:
+    """It cannot be mistaken for a process on another machine, or for a later one with its pid."""
+
     machine: str
     pid: int
     created: float
@@ -42,21 +45,34 @@ class Process:
         found = psutil.Process(pid)
         return cls(machine(), found.pid, found.create_time())
 
+    def is_running(self) -> bool:
+        """Whether it still holds its memory. Its pid must mean the same here."""
+        try:
+            found = psutil.Process(self.pid)
+            alive = found.status() != psutil.STATUS_ZOMBIE or found.num_threads() > 1
+            return alive and abs(found.create_time() - self.created) < 2
+        except psutil.Error:
+            return False
+
 
 def kill_local(processes: Iterable[Process]) -> None:
     """Kill those that are on this machine, even stopped or hung, and wait until their memory is free."""
     killed = []
     for process in processes:
         with contextlib.suppress(psutil.Error):
-            if (
-                process.machine == machine()
-                and abs((found := psutil.Process(process.pid)).create_time() - process.created) < 2
-            ):
-                found.kill()
-                killed.append(found)
+            if process.machine == machine() and process.is_running():
+                psutil.Process(process.pid).kill()
+                killed.append(process)
     deadline = time.monotonic() + _EXIT_TIMEOUT
-    while any(map(_holds_memory, killed)) and time.monotonic() < deadline:
+    while any(process.is_running() for process in killed) and time.monotonic() < deadline:
         time.sleep(0.01)
+
+
+def num_threads(omp_num_threads: str | None, node_cores: int, ranks: int) -> int:
+    """A rank's share of the node's cores, unless the user's OMP_NUM_THREADS starts with a positive number."""
+    if match := re.match(r"\s*0*([1-9][0-9]{0,3})\s*(,|$)", omp_num_threads or ""):
+        return int(match[1])
+    return max(1, min(len(os.sched_getaffinity(0)), node_cores // ranks))
 
 
 class Janitor:
@@ -68,7 +84,8 @@ class Janitor:
     def __init__(self) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="tp-runtime-"))
         command = [sys.executable, "-P", __file__, str(self.folder)]
-        self._child = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
+        pipe = subprocess.PIPE  # its stdout closes when it has finished
+        self._child = subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0, start_new_session=True)
 
     def watch(self, process: Process) -> None:
         self._tell(json.dumps(astuple(process)))
@@ -84,13 +101,8 @@ class Janitor:
             self._child.stdin.write(f"{line}\n".encode())
 
 
-def _holds_memory(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
-    except psutil.Error:
-        return False
-
-
 if __name__ == "__main__":  # the janitor
+    if os.fork():  # a Ray worker kills its own children as it ends, but not theirs
+        os._exit(0)
     kill_local([Process(*json.loads(line)) for line in itertools.takewhile(str.strip, sys.stdin)])
     shutil.rmtree(sys.argv[1], ignore_errors=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 import traceback
@@ -19,6 +20,7 @@ from tp_workers.protocol import messages
 from tp_workers.protocol.adapter_messages import AdapterCommand
 from tp_workers.protocol.channel import Endpoint, WorkerChannel
 from tp_workers.protocol.toolkit_messages import ToolkitCommand
+from tp_workers.requirements import check_gpu, check_triton
 from tp_workers.runner.model_runner import ModelRunner
 from tp_workers.runner.sampler import SamplerOutput
 from tp_workers.runner.toolkit_runner import ToolkitRunner
@@ -44,6 +46,7 @@ class Worker:
         self._channel = WorkerChannel(endpoint, context.rank, handshake)
         # It waits for the GPU, so that the loop never does.
         self._reporter = ThreadPoolExecutor(1, "reporter", self._set_device)
+        self._communicators: list[Communicator] = []
         self._toolkit_runner = ToolkitRunner(context.device, context.files, self._connect)
         self._model_runner: ModelRunner
 
@@ -52,8 +55,10 @@ class Worker:
         sys.setswitchinterval(2e-4)  # the default lets a staging thread hold up the loop for a whole step
         torch.set_grad_enabled(False)
         try:
-            self._set_device()
             if self._context.device.type == "cuda":
+                check_gpu(self._context.device)
+                self._set_device()
+                check_triton()
                 torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
             while not isinstance(command := self._channel.receive(), messages.Stop):
                 self._dispatch(command)
@@ -62,6 +67,22 @@ class Worker:
             raise
         finally:
             self._channel.close()
+
+    def close(self) -> None:
+        """Give back the device's memory, in a process that outlives the rank. Every rank calls it after `serve`."""
+        on_gpu = self._context.device.type == "cuda"
+        self._reporter.shutdown()
+        if on_gpu:
+            torch.cuda.synchronize()
+        if hasattr(self, "_model_runner"):
+            self._model_runner.close()
+            del self._model_runner
+        gc.collect()
+        while self._communicators:
+            self._communicators.pop().close()
+        if on_gpu:
+            torch._C._cuda_clearCublasWorkspaces()  # each would keep a whole cached segment
+            torch.cuda.empty_cache()
 
     def _dispatch(self, command: messages.Command) -> None:
         match command:
@@ -100,7 +121,9 @@ class Worker:
         self._channel.send(messages.LogMessage(f"Rank {self._context.rank}: {text}"))
 
     def _connect(self, group: Group) -> Communicator:
-        return self._context.connect(group, self._context.rank, self._context.device, self._channel)
+        context = self._context
+        self._communicators.append(context.connect(group, context.rank, context.device, self._channel))
+        return self._communicators[-1]
 
     def _progress(self, loaded: int) -> None:
         self._channel.send(messages.Progress(loaded))

@@ -8,6 +8,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from tp_plugins.errors import ConfigError
+from tp_runtime.executor.lifetime import wait_for_dropped
 from tp_runtime.options import Options
 from tp_workers.protocol.channel import Endpoint
 
@@ -53,6 +54,7 @@ def with_mpi_size(options: Options) -> Options:
 
 
 def make_launcher(options: Options) -> Launcher:
+    wait_for_dropped()
     if options.launcher == "mpi":
         from tp_runtime.executor.launchers.mpi import MpiLauncher
 

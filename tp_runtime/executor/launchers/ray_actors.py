@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import queue
 import threading
@@ -14,33 +15,35 @@ from typing import Any
 import numpy
 import ray
 from ray.exceptions import RayError
-from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.placement_group import PlacementGroup, remove_placement_group
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from tp_plugins.errors import ConfigError, RankError
 from tp_runtime.executor.launchers.ray_session import ALL_GPUS_VISIBLE, LOOPBACK, RaySession
 from tp_runtime.logger import log
 from tp_runtime.options import Options
 from tp_workers.actor import Assignment, RankActor
+from tp_workers.placement import PlacementActor, create_placement_group
 from tp_workers.processes import Process, kill_local
 from tp_workers.protocol.channel import Endpoint
 from tp_workers.weights.driver_files import FileRequest, answer
 
+_ACTOR_START_TIMEOUT = 300.0  # seconds
 _SHARE = 0.01  # what a rank claims of a device that ranks divide among themselves
-_Actor = ray.remote(RankActor)
+_Actor, _PlacementActor = ray.remote(RankActor), ray.remote(PlacementActor)
 
 
 class _ActorMonitor:
-    """A thread that watches one actor, and answers its questions about the driver's files through the object store."""
+    """A thread that watches one actor, and serves it the driver's files through the object store."""
 
     def __init__(self, actor: Any, assignment: Assignment, died: Callable[[int, str], None]) -> None:
         self.actor = actor
         self.process: Process | None = None
         self._results: queue.SimpleQueue[Future | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._attend, args=(assignment, died), name="attendant", daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(assignment, died), name="rank monitor", daemon=True)
         self._thread.start()
 
-    def dismiss(self) -> None:
+    def stop(self) -> None:
         self._results.put(None)
         self._thread.join()
 
@@ -49,33 +52,34 @@ class _ActorMonitor:
         future = self._results.get()
         return future and future.result()
 
-    def _attend(self, assignment: Assignment, died: Callable[[int, str], None]) -> None:
+    def _run(self, assignment: Assignment, died: Callable[[int, str], None]) -> None:
         try:
             self.process = self._result(self.actor.start.remote(assignment))
             if not self.process:
                 return
             RaySession.adopt(self.process)
-            heard, announced = self._result(self.actor.attend.remote(None)), False
-            while isinstance(heard, FileRequest):
-                if heard.count and not announced:
-                    log.info("Rank %d cannot see %s, so files go through the object store", assignment.rank, heard.path)
+            event, announced = self._result(self.actor.next_event.remote(None)), False
+            while isinstance(event, FileRequest):
+                if event.count and not announced:
+                    log.info("Rank %d cannot see %s, so files go through the object store", assignment.rank, event.path)
                     announced = True
-                heard = self._result(self.actor.attend.remote(numpy.frombuffer(answer(heard), numpy.uint8)))
+                event = self._result(self.actor.next_event.remote(numpy.frombuffer(answer(event), numpy.uint8)))
         except Exception as error:
-            heard = str(error)
-        if heard:
-            died(assignment.rank, heard)
+            event = str(error)
+        if event:
+            died(assignment.rank, event)
 
 
 class RayLauncher:
     replaces_ranks = True
 
     def __init__(self, options: Options) -> None:
-        self._options, self._ranks = options, options.tensor_parallel_size
-        self._everyone = self._ranks * options.data_parallel_size
+        self._options, self._size = options, options.tensor_parallel_size
+        self._total_ranks = self._size * options.data_parallel_size
         self._monitors: list[_ActorMonitor] = []
         self._predecessors: list[Process] = []
         self._placement: PlacementGroup | None = None
+        self._placement_actor: Any = None
         RaySession.enter()
         has_gpus = ray.cluster_resources().get("GPU", 0) > 0
         self.device = "cpu" if options.engine == "cpu" or (options.engine == "auto" and not has_gpus) else "cuda"
@@ -93,10 +97,12 @@ class RayLauncher:
             needs["runtime_env"] = {"env_vars": ALL_GPUS_VISIBLE}
         try:
             placement = self._place({"GPU": gpus} if gpus else {"CPU": cpus}, check)
-            for rank in range(self._ranks):
+            for rank in range(self._size):
                 strategy = PlacementGroupSchedulingStrategy(placement, rank)
                 actor = _Actor.options(**needs, scheduling_strategy=strategy).remote()
-                assignment = Assignment(rank, endpoint, self._environment(rank), self._everyone, (*self._predecessors,))
+                assignment = Assignment(
+                    rank, endpoint, self._environment(rank), self._total_ranks, (*self._predecessors,)
+                )
                 self._monitors.append(_ActorMonitor(actor, assignment, died))
         except RayError as error:
             raise RankError(f"Ray did not start the ranks: {error}") from error
@@ -104,16 +110,19 @@ class RayLauncher:
     def stop(self) -> None:
         monitors, placement, self._monitors, self._placement = self._monitors, self._placement, [], None
         for monitor in monitors:
-            monitor.dismiss()
+            monitor.stop()
         processes = [monitor.process for monitor in monitors if monitor.process]
-        self._predecessors = [*self._predecessors, *processes][-4 * self._ranks :]
-        if ray.is_initialized():
-            with contextlib.suppress(RayError):
-                for monitor in monitors:
-                    ray.kill(monitor.actor)
-                if placement:
-                    remove_placement_group(placement)
-        kill_local(processes)
+        self._predecessors = [*self._predecessors, *processes][-4 * self._size :]
+        creator, self._placement_actor = self._placement_actor, None
+        with contextlib.suppress(RayError):
+            for monitor in monitors if ray.is_initialized() else ():
+                ray.kill(monitor.actor)
+        kill_local(processes)  # before their GPUs are offered to others
+        with contextlib.suppress(RayError):
+            if placement and ray.is_initialized():
+                remove_placement_group(placement)
+            if creator and ray.is_initialized():
+                ray.kill(creator)
 
     def close(self) -> None:
         try:
@@ -123,29 +132,49 @@ class RayLauncher:
 
     def _place(self, bundle: dict[str, float], check: Callable[[], None]) -> PlacementGroup:
         ((kind, amount),) = bundle.items()
-        asked = f"{self._everyone} ranks with {amount:g} {kind} each"
+        asked = f"{self._total_ranks} ranks with {amount:g} {kind} each"
         advice = "lower tensor_parallel_size" + (", or pass share_gpus=True or engine='cpu'" if kind == "GPU" else "")
         total = ray.cluster_resources().get(kind, 0)
-        if RaySession.embedded and amount * self._everyone > total:
+        if RaySession.embedded and amount * self._total_ranks > total:
             raise ConfigError(f"cannot place {asked}: this machine has {total:g} {kind}s; {advice}")
-        self._placement = placement_group([bundle] * self._ranks, strategy="PACK")
+        self._placement = self._create_placement_group([bundle] * self._size)
         timeout, began, announced = self._options.placement_timeout, time.monotonic(), False
         while not self._placement.wait(1):
             check()
+            if not announced:
+                gc.collect()  # a dropped LLM in a reference cycle may hold the room
+                log.info("Waiting up to %g s for room for %s%s", timeout, asked, self._other_llm_hint())
+                announced = True
             if time.monotonic() - began > timeout:
                 raise ConfigError(
                     f"cannot place {asked} within placement_timeout={timeout:g} s: the cluster has {total:g} {kind}s, "
                     f"{ray.available_resources().get(kind, 0):g} of them free; add nodes, wait longer, or {advice}"
+                    + self._other_llm_hint()
                 )
-            if not announced:
-                log.info("Waiting up to %g s for room for %s", timeout, asked)
-                announced = True
         return self._placement
+
+    def _create_placement_group(self, bundles: list[dict[str, float]]) -> PlacementGroup:
+        """A driver's goes with its job. Inside an actor or a task, it takes a `PlacementActor` to make it go."""
+        context = ray.get_runtime_context()
+        if context.worker.mode != ray.WORKER_MODE:
+            return create_placement_group(bundles)
+        here = NodeAffinitySchedulingStrategy(context.get_node_id(), soft=False)
+        actor_class = _PlacementActor.options(num_cpus=0, lifetime="detached", scheduling_strategy=here)
+        self._placement_actor = actor_class.remote(Process.local())
+        return ray.get(self._placement_actor.create.remote(bundles), timeout=_ACTOR_START_TIMEOUT)
+
+    def _other_llm_hint(self) -> str:
+        """In `llm = LLM(...)`, the old value is still open while the new one starts."""
+        if RaySession.num_users > self._options.data_parallel_size:
+            return "; another LLM of this process is open, and keeps its ranks until you close or `del` it"
+        return ""
 
     def _environment(self, rank: int) -> dict[str, str]:
         environment = {}
         if RaySession.embedded:
             environment = LOOPBACK | {"HOME": os.path.expanduser("~")}  # for the caches of compiled kernels
+            if threads := os.environ.get("OMP_NUM_THREADS"):
+                environment["OMP_NUM_THREADS"] = threads
         if self._options.share_gpus:
             environment["NCCL_HOSTID"] = f"tp-runtime-{rank}"  # NCCL refuses two ranks of one host on one GPU
         return environment

@@ -6,6 +6,7 @@ import contextlib
 import logging
 import os
 import secrets
+import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
@@ -47,11 +48,24 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
+@contextlib.contextmanager
+def _own_signals() -> Iterator[None]:
+    """`ray.init` replaces the program's SIGTERM handler, and adds one in C++ that prints a stack as if for a crash."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        with mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True, create=True):
+            yield
+    finally:
+        # Where the program has none, Ray's stays: it raises SystemExit, so `with` blocks end.
+        if handler and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
+
+
 class RaySession:
     """Ray allows a process one connection, so every `LLM` shares this one. The last to leave ends what we began."""
 
     _lock = threading.Lock()
-    _users = 0
+    num_users = 0
     _cleanup = contextlib.ExitStack()
     _janitor: Janitor
     embedded = False
@@ -60,14 +74,15 @@ class RaySession:
     def enter(cls) -> None:
         with cls._lock:
             if not ray.is_initialized():
-                cls._connect()
-            cls._users += 1
+                with _own_signals():
+                    cls._connect()
+            cls.num_users += 1
 
     @classmethod
     def leave(cls) -> None:
         with cls._lock:
-            cls._users -= 1
-            if not cls._users:
+            cls.num_users -= 1
+            if not cls.num_users:
                 cls._cleanup.close()
                 cls.embedded = False
 
@@ -80,7 +95,7 @@ class RaySession:
     @classmethod
     def _connect(cls) -> None:
         address = os.environ.get("RAY_ADDRESS")
-        # Ray prints news of dead workers on stdout, which belongs to the caller. The engine core logs the same news.
+        # Ray reports dead workers on stdout, which belongs to the caller. The engine core logs them too.
         cls._cleanup.enter_context(mock.patch("ray._private.worker._worker_logs_enabled", False, create=True))
         try:
             address = services.get_ray_address_from_environment(None, None)  # type: ignore[arg-type]
@@ -102,6 +117,8 @@ class RaySession:
             if isinstance(error, ConnectionError):
                 advice = "start it, or run `ray stop` or set RAY_ADDRESS=local to do without it"
                 raise ConfigError(f"cannot reach the Ray cluster at {address}; {advice}") from error
+            if isinstance(error, OSError) and "AF_UNIX path" in str(error):
+                raise ConfigError(f"Ray's sockets need a shorter folder, so set RAY_TMPDIR=/tmp: {error}") from error
             raise
         cls._cleanup.callback(ray.shutdown)
 

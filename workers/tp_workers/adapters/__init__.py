@@ -84,6 +84,11 @@ class AdapterStore:
                 del self._kept[version]
                 self._keeper.submit(self._host.forget, version)
 
+    def close(self) -> None:
+        """Its threads refer to it, and so to the weights and the KV cache, for as long as they run."""
+        self._stager.shutdown()
+        self._keeper.shutdown()
+
     def _enter_thread(self) -> None:
         if self._stream:
             torch.cuda.set_device(self._context.device)

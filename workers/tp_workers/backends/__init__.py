@@ -31,6 +31,11 @@ def builds_ahead(engine: str) -> bool:
     return hasattr(load(engine), "adopt")
 
 
+def release(engine: str) -> None:
+    """Drop what the engine keeps for the whole process."""
+    getattr(load(engine), "release", lambda: None)()
+
+
 def build(engine: str, graph: Graph, stored: Mapping[str, Tensor], context: Context) -> Program:
     """`stored` holds the weights and caches. A program looks them up when it runs, so a cache may be replaced."""
     return load(engine).build(graph, stored, context)

@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tp_plugins.errors import ConfigError
+from tp_workers.requirements import cupy_problem
+
 Group = tuple[int, ...]
 
 
 class Store(Protocol):
-    """Where ranks leave notes for each other while they connect. The engine core carries them."""
+    """The key-value store for the ranks' rendezvous. The engine core relays its entries."""
 
     def post(self, key: str, value: bytes) -> None: ...
 
@@ -40,15 +43,24 @@ class Communicator:
         parts = self.all_gather(functional.pad(tensor, (0, max(widths) - tensor.shape[1])).contiguous())
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
 
+    def close(self) -> None:
+        """Called by every member, once the CUDA graphs that captured its collectives are gone."""
+
 
 def connect(group: Group, rank: int, device: torch.device, store: Store) -> Communicator:
     """Called by every member: NCCL between GPUs and Gloo between CPUs."""
     if len(group) == 1:
         return Communicator()
     if device.type == "cuda":
-        from tp_workers.distributed.nccl import Nccl
-
-        return Nccl(group, rank, store)
+        return connect_gpus(group, rank, store)
     from tp_workers.distributed.gloo import Gloo
 
     return Gloo(group, rank, store)
+
+
+def connect_gpus(group: Group, rank: int, store: Store) -> Communicator:
+    if problem := cupy_problem():
+        raise ConfigError(problem)
+    from tp_workers.distributed.nccl import Nccl
+
+    return Nccl(group, rank, store)

@@ -1,4 +1,4 @@
-"""Collectives between CPU ranks that mpirun started, and the NCCL id's way between GPU ranks."""
+"""Collectives between CPU ranks that mpirun started, and the exchange of the NCCL id between GPU ranks."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from mpi4py import MPI
 from torch import Tensor
 
 from tp_plugins.tensors import bytes_of
-from tp_workers.distributed import Communicator, Group, Store
+from tp_workers.distributed import Communicator, Group, Store, connect_gpus
 
 
 class Mpi(Communicator):
@@ -24,9 +24,12 @@ class Mpi(Communicator):
         self._members.Allgather([bytes_of(tensor), MPI.BYTE], [bytes_of(result), MPI.BYTE])
         return result
 
+    def close(self) -> None:
+        self._members.Free()
+
 
 class Broadcast:
-    """A board on which the first member posts and every member waits."""
+    """A `Store` in which the first member posts and every member waits."""
 
     def __init__(self, members: MPI.Comm) -> None:
         self._members, self._value = members, b""
@@ -43,12 +46,12 @@ class Broadcast:
 
 
 def connect(world: MPI.Intracomm, group: Group, rank: int, device: torch.device, store: Store) -> Communicator:
-    """Called by every member. MPI takes the place of the engine core's board."""
+    """Called by every member. MPI takes the place of the engine core's store."""
     if len(group) == 1:
         return Communicator()
     members = world.Create_group(world.group.Incl(group))
     if device.type == "cpu":
         return Mpi(members)
-    from tp_workers.distributed.nccl import Nccl
-
-    return Nccl(group, rank, Broadcast(members))
+    communicator = connect_gpus(group, rank, Broadcast(members))
+    members.Free()
+    return communicator

@@ -35,3 +35,6 @@ class Nccl(Communicator):
         result, stream = tensor.new_empty(self.size, *tensor.shape), torch.cuda.current_stream().cuda_stream
         self._nccl.allGather(tensor.data_ptr(), result.data_ptr(), tensor.nbytes, nccl.NCCL_UINT8, stream)
         return result
+
+    def close(self) -> None:
+        self._nccl.destroy()  # it would wait for ever for a CUDA graph that still exists

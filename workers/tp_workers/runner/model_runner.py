@@ -95,6 +95,12 @@ class ModelRunner:
         logits = self._lm_head.compute_logits(hidden, forward.sequences, forward.logits_indices)
         return self._sampler(logits, sample.metadata)
 
+    def close(self) -> None:
+        """Drop the CUDA graphs, and whatever else would outlive this object."""
+        self.adapters.close()
+        self._cuda_graphs = None
+        backends.release(self._config.engine)
+
     def _hidden_states(self, forward: Forward) -> Tensor:
         sequences = forward.sequences
         if self._cuda_graphs and (hidden := self._cuda_graphs.replay(sequences)) is not None:

@@ -29,6 +29,7 @@ from tp_workers.weights.loaders import Context
 
 launch = Plugin.start  # how a plugin runs between plans
 plans = functools.cache(Plans)  # a process is one rank
+release = plans.cache_clear
 _branch = functools.cache(Branch)
 
 
