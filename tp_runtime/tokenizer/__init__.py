@@ -42,13 +42,18 @@ class Tokenizer:
     def eos_ids(self) -> set[int]:
         return {self._inner.eos_token_id} - {None} if self.present else set()
 
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        """By role, such as `eos_token`. A chat template has them as variables."""
+        return self._inner.special_tokens_map if self.present else {}
+
     @functools.cached_property
     def parsed_digest(self) -> bytes:
         """Equal for tokenizers that behave alike, however their files were written."""
         inner = self._inner
         if not (self.present and inner.is_fast):
             return self.files_digest
-        settings = sorted(inner.special_tokens_map.items()), inner.split_special_tokens
+        settings = sorted(self.special_tokens.items()), inner.split_special_tokens
         return hashlib.sha256(f"{settings!a} {inner.backend_tokenizer.to_str()}".encode()).digest()
 
     def require(self, purpose: str) -> Any:
@@ -85,7 +90,7 @@ class Tokenizer:
         starts, covered = [], 0
         for start, end in self._inner(text, return_offsets_mapping=True, verbose=False)["offset_mapping"]:
             # A span may leave out the token's leading spaces, and one that the tokenizer added, as BOS, is (0, 0).
-            starts.append(min(start, covered) if end else covered)
+            starts.append(covered if not end or text[covered:start].isspace() else start)
             covered = max(covered, end)
         return starts
 

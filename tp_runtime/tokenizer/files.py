@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import json
 import sys
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,7 @@ _MAX_TEMPLATE_BYTES = 1 << 20
 _MAX_FILE_BYTES = 100 << 20
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class TokenizerFiles:
     """Their contents, read once, so that what is parsed is what was digested. Both dicts are by file name."""
 
@@ -62,6 +62,10 @@ class TokenizerFiles:
                 spelling = token.get("content") if isinstance(token, dict) else token
                 settings[_CONFIG][role] = settings[_SPECIAL_TOKENS][role] = spelling
         return TokenizerFiles(base.folder, base.vocabulary, settings, self.chat_template)
+
+    def with_special_tokens(self, by_role: dict[str, str]) -> TokenizerFiles:
+        """This vocabulary, which was saved without settings."""
+        return dataclasses.replace(self, settings={_CONFIG: by_role})
 
     def digest(self) -> bytes:
         """Of all but the chat template."""
