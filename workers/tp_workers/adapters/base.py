@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from tp_workers.ir.graph import AdapterTarget, Shard
 from tp_workers.weights.loaders import Stacked
 
 _DENSE_VALUES = 1 << 26  # of a weight at a time
-_VOCABULARY_ROWS = 4096
+NORM_ROWS = 4096  # of a weight at a time, where B A is formed
 
 
 def dense_parts(target: AdapterTarget, stored: Mapping[str, Tensor], step: int) -> Iterator[tuple[slice, Tensor]]:
@@ -24,6 +24,15 @@ def dense_parts(target: AdapterTarget, stored: Mapping[str, Tensor], step: int) 
     for start in range(0, len(target.rows), step):
         stop = min(start + step, len(target.rows))
         yield slice(start, stop), target.gemm.dense_rows(inputs, target.first_row + start, target.first_row + stop)
+
+
+def merged_squares(blocks: Iterable[Tensor], left: Tensor, right: Tensor, dim: int) -> Tensor:
+    """The sums of squares of W + left @ right along `dim`, in float32. `blocks` are W's rows, a run at a time."""
+    sums, start = [], 0
+    for rows in blocks:
+        sums.append(torch.addmm(rows.float(), left[start : start + len(rows)], right).square().sum(dim))
+        start += len(rows)
+    return torch.cat(sums) if dim else torch.stack(sums).sum(0)
 
 
 def inverse_norms(squares: Tensor) -> Tensor:
@@ -74,10 +83,10 @@ class Base:
         """|W_n|^2 + s B_n . (2 W A^T + s B A A^T)_n, which reads W once and never forms B A."""
         a, b = (family.stacks[role].view(buffer) for role in ("a", "b"))
         products = torch.empty(b.shape, dtype=torch.float32, device=b.device)
-        for number, factor, gemm in zip(family.modules, a.mT, products, strict=True):
+        for number, factor, product in zip(family.modules, a.mT, products, strict=True):
             norms = []
             for part, rows in dense_parts(self._targets[number], self._stored, max(1, _DENSE_VALUES // a.shape[2])):
-                _multiply(rows, factor, gemm if len(rows) == len(gemm) else gemm[part])
+                _multiply(rows, factor, product if len(rows) == len(product) else product[part])
                 if number not in self._norms:
                     norms.append(torch.linalg.vector_norm(rows, dim=1, dtype=torch.float32))
             if norms:
@@ -92,12 +101,8 @@ class Base:
         a, b = weights.a.float(), weights.b.float() * weights.scale
         by_id, by_channel = (a.T, b.T) if target.kind == "embedding" else (b, a)
         whole = self._stored[target.weights["weight"]] if weights.weight is None else weights.weight
-        parts = []
-        for start in range(0, len(by_id), _VOCABULARY_ROWS):
-            ids = slice(start, min(start + _VOCABULARY_ROWS, len(by_id)))
-            rows = torch.addmm(whole[ids].float(), by_id[ids], by_channel)
-            parts.append(rows.square().sum(0 if target.kind == "embedding" else 1))
-        return torch.stack(parts).sum(0) if target.kind == "embedding" else torch.cat(parts)
+        blocks = whole[: len(by_id)].split(NORM_ROWS)
+        return merged_squares(blocks, by_id, by_channel, dim=0 if target.kind == "embedding" else 1)
 
 
 def _multiply(left: Tensor, right: Tensor, out: Tensor) -> None:

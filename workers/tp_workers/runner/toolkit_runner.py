@@ -13,14 +13,13 @@ from tp_plugins.adapter_table import AdapterTable, ModuleWeights
 from tp_plugins.batch import ForwardBatch, Sequences
 from tp_plugins.metadata import Limits, MetadataBuilder
 from tp_workers import backends
-from tp_workers.adapters.base import dense_parts, inverse_norms
+from tp_workers.adapters.base import NORM_ROWS, dense_parts, inverse_norms, merged_squares
 from tp_workers.distributed import Communicator, Group
 from tp_workers.protocol.toolkit_messages import Done, Entry, Free, Gain, Needs, Put, Run, Stage, ToolkitCommand
 from tp_workers.weights.loaders import Context
 from tp_workers.weights.sources import Files, InlineTensor
 
 _PROGRAMS = 256  # the most recently used are kept
-_NORM_ROWS = 4096  # of a weight at a time
 
 
 class ToolkitRunner:
@@ -64,8 +63,7 @@ class ToolkitRunner:
 
     def _gain(self, gain: Gain) -> Tensor:
         target, a, b = gain.target, self._tensor(gain.a), self._tensor(gain.b)
-        parts = dense_parts(target, self._weights, _NORM_ROWS)
-        squares = torch.cat([torch.addmm(rows.float(), b[part], a).square().sum(1) for part, rows in parts])
+        squares = merged_squares((rows for _, rows in dense_parts(target, self._weights, NORM_ROWS)), b, a, dim=1)
         if target.summed_over:
             squares = self._communicators[target.summed_over].all_reduce(squares)
         return self._tensor(gain.magnitude) * inverse_norms(squares)
@@ -83,7 +81,7 @@ class ToolkitRunner:
         return done
 
     def _program(self, engine: str, stage: Stage) -> backends.Program:
-        """An engine may rely on every shape and type, except the number of rows in the graph's inputs."""
+        """A backend may rely on every shape and type, except the number of rows in the graph's inputs."""
         graph = stage.graph
         read = {name: self._values.get(name) for node in graph.nodes for name in node.inputs.values()}
         specs = [(x.shape[name in graph.inputs :], str(x.dtype)) for name, x in read.items() if x is not None]
@@ -104,7 +102,7 @@ class ToolkitRunner:
             table.assign(adapter_slot, dict(zip(stage.entries, map(self._module_weights, adapter), strict=True)))
         tokens, count = sum(stage.counts), len(stage.counts)
         sequences = Sequences(
-            [0] * tokens, stage.counts, [0] * count, [adapter_slots[one] for one in requests], [[]] * count
+            [0] * tokens, stage.counts, [0] * count, [adapter_slots[request] for request in requests], [[]] * count
         )
         return MetadataBuilder(Limits(tokens, count), table).build(sequences)
 
