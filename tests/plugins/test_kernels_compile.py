@@ -1,21 +1,45 @@
+"""The interpreter runs no assembly and knows no card, so the kernels are also compiled, in a process without it."""
+
+import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
-HOPPER_SHARED_MEMORY = 227 * 1024
+import pytest
+
+SHARED_MEMORY = {90: 227 << 10, 89: 99 << 10, 86: 99 << 10}
+INSTRUCTIONS = {
+    90: ["e4m3x2", ".f32.e4m3.e4m3", "dp4a", ".s32.s8.s8"],
+    89: [".f32.e4m3.e4m3"],
+    86: [".f32.bf16.bf16", "dp4a", ".s32.s8.s8"],
+}
 
 
-def compile_for_hopper(*arguments):
-    """The shared memory of each kernel, by name."""
+@pytest.fixture(scope="module")
+def variants(zoo):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.support.compile_for_hopper", *map(str, arguments)]
+    environment["TRITON_DISABLE_LINE_INFO"] = "1"  # which only costs time here
+    command = [sys.executable, "-m", "tests.support.cross_compile", str(zoo.model("qwen3"))]
     done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    return {name: int(shared) for name, shared in map(str.split, done.stdout.splitlines())}
+    return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-def test_every_kernel_of_a_model_compiles_for_sm_90(zoo):
-    kernels = compile_for_hopper(zoo.model("qwen3"))
-    assert {"_skinny_gemm", "_shrink", "_rotate_and_cache", "_decode", "_prefill", "_add_norm", "_pick"} <= set(kernels)
-    assert max(kernels.values()) <= HOPPER_SHARED_MEMORY
+def test_every_kernel_of_a_model_compiles_for_sm_90(variants):
+    names = {variant["name"] for variant in variants if variant["group"] == "model"}
+    assert {"_split_k_gemm", "_shrink", "_rotate_and_cache", "_decode", "_prefill", "_add_norm", "_argmax_reduce"} <= names
+
+
+def test_every_variant_has_a_binary_and_fits_its_cards_shared_memory(variants):
+    for variant in variants:
+        assert Path(variant["cubin"]).stat().st_size, variant
+        assert variant["shared"] <= SHARED_MEMORY[variant["capability"]], variant
+
+
+@pytest.mark.parametrize("capability", INSTRUCTIONS)
+def test_the_gemms_use_the_instructions_of_cards_with_and_without_fp8(variants, capability):
+    gemms = [variant for variant in variants if (variant["capability"], variant["group"]) == (capability, "gemms")]
+    ptx = "".join(Path(variant["ptx"]).read_text() for variant in gemms)
+    for instruction in INSTRUCTIONS[capability]:
+        assert instruction in ptx
