@@ -19,8 +19,8 @@ ADDRESSES = {
     "a": A, "b": B, "gain": GAIN, "shift": SHIFT, "weight": WEIGHT, "token_rows": TOKEN_ROWS, "token_map": TOKEN_MAP,
 }  # fmt: skip
 RANK_ALIGNMENT = 8
-USUAL_RANK = 16  # up to here, a batch takes kernels that need few registers
-GENERAL_BLOCK = 64  # ranks that the other kernels take at a time
+USUAL_RANK = 16  # up to here, a batch takes the usual kernels, which need few registers
+GENERAL_BLOCK = 64  # ranks that the general kernels take at a time
 
 
 def scale_field(scale: float, depth: int) -> int:

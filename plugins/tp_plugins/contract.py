@@ -1,4 +1,4 @@
-"""What an engine may ask of a plugin."""
+"""What a backend may ask of a plugin."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class Plugin(msgspec.Struct, frozen=True, tag=True):
         return 0
 
     def reference(self, batch: ForwardBatch, inputs: Tensors) -> tuple[Tensor, ...]:
-        """The result in plain PyTorch. The CPU engine runs this, and the kernels are tested against it."""
+        """The result in plain PyTorch. The CPU backend runs this, and the kernels are tested against it."""
         raise NotImplementedError
 
     def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
@@ -71,7 +71,7 @@ class Plugin(msgspec.Struct, frozen=True, tag=True):
         inputs: Tensors,
         allocate: Callable[[TensorSpec, torch.device], Tensor] = TensorSpec.empty,
     ) -> tuple[Tensor, ...]:
-        """Allocate and launch. Gives the outputs, then the workspace, which an engine holds while kernels overlap."""
+        """Allocate and launch. Gives the outputs, then the workspace, which a backend holds while kernels overlap."""
         device = batch.tokens.device
         specs = {role: TensorSpec.of(tensor) for role, tensor in inputs.items()}
         outputs = [allocate(spec, device) for spec in self.outputs(specs)]
@@ -87,8 +87,8 @@ class Plugin(msgspec.Struct, frozen=True, tag=True):
 class BaseGemm(Plugin, frozen=True, kw_only=True):
     """A plugin that multiplies by a stored weight of shape [N, K].
 
-    With `partials`, it may return [tokens, splits, N] for the epilogue to sum. That shape is also a promise: the last
-    kernel launched releases its dependents only after its own wait, so the LoRA shrink can run in its shadow.
+    With `partials`, it may return split-K's [tokens, splits, N] for the epilogue to sum. That shape is also a promise:
+    the last kernel launched releases its dependents only after its own wait, so the LoRA shrink can run beside it.
     """
 
     partials: bool = False

@@ -1,4 +1,4 @@
-"""The one place where Triton kernels are started."""
+"""The one place where Triton kernels are launched."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 
-MULTIPROCESSORS = 132  # of an H100, for which the kernels are tuned
+MULTIPROCESSORS = 132  # the SMs of an H100, for which the kernels are tuned
 
 
 @dataclass(frozen=True)
 class Launcher:
-    """Starts kernels, passing each the constant `PDL`.
+    """Launches kernels, passing each the constant `PDL`.
 
-    With programmatic dependent launch (Hopper and later) a kernel starts while its predecessor still runs. It may
-    read weights and the batch at once, but must call `wait` before it touches an activation.
+    With programmatic dependent launch (PDL; Hopper and later) a kernel starts while its predecessor still runs. It
+    may read weights and the batch at once, but must call `wait` before it touches an activation.
     """
 
     pdl: bool = False

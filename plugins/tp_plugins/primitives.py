@@ -18,21 +18,21 @@ WEIGHT = tl.constexpr(adapter_table.WEIGHT)
 
 @triton.jit
 def wait(PDL: tl.constexpr) -> None:
-    """Block until the previous kernel has ended. At least one block of every kernel must, or the chain breaks."""
+    """Block until the previous kernel has ended. One thread block of every kernel must, or the PDL chain breaks."""
     if PDL:
         gdc_wait()
 
 
 @triton.jit
 def release(PDL: tl.constexpr) -> None:
-    """Let the next kernel start, once every block of this one has said so or ended."""
+    """Let the next kernel start, once every thread block of this one has said so or ended."""
     if PDL:
         gdc_launch_dependents()
 
 
 @triton.jit
 def prefetch_bytes(address: tl.tensor, count: tl.tensor, PDL: tl.constexpr) -> None:
-    """Ask for a run of bytes to be brought into L2, with one instruction of one thread."""
+    """Prefetch a run of bytes into L2, with one instruction of one thread."""
     if PDL:
         tl.inline_asm_elementwise(
             "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; setp.gt.and.s32 p, $2, 0, p;"
@@ -60,8 +60,8 @@ def only_if(mask: tl.tensor, condition: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def table_entry(table: tl.tensor, adapter_slot: tl.tensor, module: tl.tensor, MODULES: tl.constexpr) -> tl.tensor:
-    return table + (adapter_slot * MODULES + module) * FIELDS
+def table_entry(table_ptr: tl.tensor, adapter_slot: tl.tensor, module: tl.tensor, MODULES: tl.constexpr) -> tl.tensor:
+    return table_ptr + (adapter_slot * MODULES + module) * FIELDS
 
 
 @triton.jit
@@ -70,7 +70,7 @@ def as_pointer(address: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def weight_or_replacement(weight: tl.tensor, entry: tl.tensor) -> tl.tensor:
+def weight_or_replacement(weight_ptr: tl.tensor, entry: tl.tensor) -> tl.tensor:
     """The address of a module's weight, or of the copy that the adapter saved in its place."""
     saved = tl.load(entry + WEIGHT)
-    return as_pointer(tl.where(saved != 0, saved, weight.to(tl.int64)), weight.dtype.element_ty)
+    return as_pointer(tl.where(saved != 0, saved, weight_ptr.to(tl.int64)), weight_ptr.dtype.element_ty)

@@ -28,7 +28,15 @@ def variants(zoo):
 
 def test_every_kernel_of_a_model_compiles_for_sm_90(variants):
     names = {variant["name"] for variant in variants if variant["group"] == "model"}
-    assert {"_split_k_gemm", "_shrink", "_rotate_and_cache", "_decode", "_prefill", "_add_norm", "_argmax_reduce"} <= names
+    assert {
+        "_split_k_gemm",
+        "_shrink",
+        "_rotate_and_cache",
+        "_decode",
+        "_prefill",
+        "_add_norm",
+        "_argmax_reduce",
+    } <= names
 
 
 def test_every_variant_has_a_binary_and_fits_its_cards_shared_memory(variants):

@@ -40,7 +40,8 @@ class Driver:
 
 
 def compiler_for(capability, group):
-    def report(*, metadata, metadata_group, **_):
+    def report(*, src, metadata, metadata_group, **_):
+        assert set(src.fn.do_not_specialize) <= set(src.fn.arg_names), src.name  # Triton ignores a misspelt name
         files = {name.rpartition(".")[2]: path for name, path in metadata_group.items()}
         found = {"name": metadata["name"], "shared": metadata["shared"], "ptx": files["ptx"], "cubin": files["cubin"]}
         print(json.dumps({"capability": capability, "group": group} | found))

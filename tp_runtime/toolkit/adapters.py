@@ -44,10 +44,10 @@ class Lora(Layer):
         adapters = self._assign(x, lora_runtime_params, is_cross_attention)
         name = self._accept(x, wanted)._name
 
-        def describe(net: GraphBuilder) -> str:
-            module, widths = _declare(net, form)
-            y = net.add(lora.Lora(module, widths), x=name, y=net.add(Zeros(sum(widths)), x=name))
-            return net.sum_over_ranks(y) if wanted.sharded else y
+        def describe(builder: GraphBuilder) -> str:
+            module, widths = _declare(builder, form)
+            y = builder.add(lora.Lora(module, widths), x=name, y=builder.add(Zeros(sum(widths)), x=name))
+            return builder.sum_over_ranks(y) if wanted.sharded else y
 
         return trace.emit(form, describe, adapters).split()
 
@@ -73,7 +73,7 @@ class Dora(Layer):
         _, form = self._forms(trace, y._form.rows)
         adapters = self._assign(y, lora_runtime_params, is_cross_attention)
         name = self._accept(y, form)._name
-        return trace.emit(form, lambda net: net.add(dora.Dora(*_declare(net, form)), y=name), adapters)
+        return trace.emit(form, lambda builder: builder.add(dora.Dora(*_declare(builder, form)), y=name), adapters)
 
 
 def _sizes(sizes: Sequence[int]) -> list[int]:
@@ -82,11 +82,11 @@ def _sizes(sizes: Sequence[int]) -> list[int]:
     return [checks.integer(size, "a width in out_hidden_sizes", 1) for size in sizes]
 
 
-def _declare(net: GraphBuilder, form: Form) -> tuple[int, tuple[int, ...]]:
+def _declare(builder: GraphBuilder, form: Form) -> tuple[int, tuple[int, ...]]:
     """Number the modules. Returns the first number and the rank's widths."""
-    parts = form.parts(net.rank)
+    parts = form.parts(builder.rank)
     numbers = [
-        net.target(AdapterTarget("", "linear", (width,), rows))
+        builder.target(AdapterTarget("", "linear", (width,), rows))
         for width, rows in zip(form.sections, parts, strict=True)
     ]
     return numbers[0], tuple(map(len, parts))

@@ -1,4 +1,4 @@
-"""How a linear layer with `use_fp8` rounds its weights and its input."""
+"""How a linear layer with `use_fp8` quantises its weights and its input."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Fp8Params:
     route: Fp8Route = "auto"
 
 
-class Rounding:
+class Fp8Quantization:
     """Checked `Fp8Params`. `name` differs between any two that give different weights or scales on the ranks."""
 
     def __init__(self, params: Fp8Params, weights: Sequence[Weight]) -> None:
@@ -51,22 +51,23 @@ class Rounding:
                 raise ConfigError("a weight that holds NaN or infinity cannot be rounded to FP8")
         self._route = params.route
         self.takes_fp8 = self._input_scale is not None
-        self.name = "fp8" + "".join(f" {one and one.source.data.hex()}" for one in (*self._scales, self._input_scale))  # type: ignore[union-attr]
+        scales = *self._scales, self._input_scale
+        self.name = "fp8" + "".join(f" {scale and scale.source.data.hex()}" for scale in scales)  # type: ignore[union-attr]
 
-    def apply(self, net: GraphBuilder, names: Sequence[str]) -> None:
-        """Have the builder round the projections of these names."""
+    def apply(self, builder: GraphBuilder, names: Sequence[str]) -> None:
+        """Have the builder quantise the projections of these names."""
         scales = dict(zip(names, self._scales, strict=True))
 
         def matrix(name: str, shape: tuple[int, int]) -> Fp8Matrix:
-            weight = Named(f"{name}.weight", net.source(f"{name}.weight", shape))
+            weight = Named(f"{name}.weight", builder.source(f"{name}.weight", shape))
             return Fp8Matrix(weight, scales[name], (0, 0), "static" if self.takes_fp8 else "token", self._input_scale)
 
-        net.quantization = Quantization(matrix, self._route)
+        builder.quantization = Quantization(matrix, self._route)
 
-    def widen(self, net: GraphBuilder, x: str) -> str:
-        """An input that arrives in FP8. Adapters read the result, which rounds back to the same codes."""
+    def widen(self, builder: GraphBuilder, x: str) -> str:
+        """An input that arrives in FP8. Adapters read the result, which quantises back to the same codes."""
         assert self._input_scale
-        return net.add(Dequantize(net.dtype), x=x, **net.store(self.name, InputScale((self._input_scale,))))
+        return builder.add(Dequantize(builder.dtype), x=x, **builder.store(self.name, InputScale((self._input_scale,))))
 
 
 def _scale(value: Any, what: str) -> Named | None:

@@ -11,7 +11,7 @@ from tp_runtime.toolkit.tracing import Form, Value, trace_of
 
 
 def gemm(a: Value, b: Value, *, transa: bool = False, transb: bool = False, plugin: bool = True) -> Value:
-    """The GEMM of two whole values, on the ranks that have both.
+    """The matrix product of two whole values, on the ranks that have both.
 
     With `plugin=False`, the TensorRT engine computes it in a layer of its own.
     """
@@ -28,7 +28,7 @@ def gemm(a: Value, b: Value, *, transa: bool = False, transb: bool = False, plug
         raise RequestError(f"gemm cannot multiply {(*rows, depth)} by {(inner, width)}, after transposing")
     op, fixed = MatMul(bool(transa), bool(transb), native=not plugin), [b._name, *([a._name] if transa else [])]
     form = Form(tuple(rows), (width,), left.dtype, group)
-    return trace.emit_many(form, 1, lambda net: [net.add(op, a=a._name, b=b._name)], fixed=fixed)[0]
+    return trace.emit_many(form, 1, lambda builder: [builder.add(op, a=a._name, b=b._name)], fixed=fixed)[0]
 
 
 def silu_mul(gate_up: Value) -> Value:
@@ -37,4 +37,4 @@ def silu_mul(gate_up: Value) -> Value:
     half, odd = divmod(gate_up.shape[-1], 2)
     if odd or form.sections not in ((half, half), *([] if form.sharded else [(2 * half,)])):
         raise RequestError(f"silu_mul needs gate and up of one width, not {form} with modules of {form.sections}")
-    return trace.emit(replace(form, sections=(half,)), lambda net: net.add(SiluMul(), y=gate_up._name))
+    return trace.emit(replace(form, sections=(half,)), lambda builder: builder.add(SiluMul(), y=gate_up._name))

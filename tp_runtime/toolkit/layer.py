@@ -73,7 +73,9 @@ class Layer:
                 pairs = zip(starts, wanted.parts(rank), strict=True)
                 return Columns(tuple((start + part.start, start + part.stop) for start, part in pairs))
 
-            x = trace.emit(replace(wanted, dtype=form.dtype), lambda net: net.add(cut(net.rank), x=whole._name))
+            x = trace.emit(
+                replace(wanted, dtype=form.dtype), lambda builder: builder.add(cut(builder.rank), x=whole._name)
+            )
         if form.dtype != wanted.dtype:
-            return trace.emit(wanted, lambda net: net.add(Cast(wanted.dtype), x=x._name))
+            return trace.emit(wanted, lambda builder: builder.add(Cast(wanted.dtype), x=x._name))
         return x

@@ -18,7 +18,7 @@ from tp_runtime.models.layers.builder import GraphBuilder
 from tp_runtime.models.layers.gemm import Projection, multiply
 from tp_runtime.models.layers.linear import adapt, add_bias
 from tp_runtime.toolkit import checks
-from tp_runtime.toolkit.fp8 import Fp8Params, Rounding
+from tp_runtime.toolkit.fp8 import Fp8Params, Fp8Quantization
 from tp_runtime.toolkit.layer import DType, Layer, Split
 from tp_runtime.toolkit.params import LoraRuntimeParams
 from tp_runtime.toolkit.tracing import Form, Trace, Value, trace_of
@@ -57,14 +57,14 @@ class _Linear(Layer):
         shapes = [weight.shape for weight in self._weights]
         if len({shape[1] for shape in shapes}) != 1:
             raise ConfigError(f"a layer needs one or more weights with the same number of inputs, not {shapes}")
-        if biases is not None and (found := [bias.shape for bias in self._biases]) != [one[:1] for one in shapes]:
+        if biases is not None and (found := [bias.shape for bias in self._biases]) != [shape[:1] for shape in shapes]:
             raise ConfigError(f"weights of shapes {shapes} cannot have biases of shapes {found}")
         most = checks.integer(max_lora_rank, "max_lora_rank", 1, checks.MAX_LORA_RANK)
         dtype = self._weights[0].tensor.dtype if dtype is None else dtype
         super().__init__(shapes[0][1], [shape[0] for shape in shapes], split, dtype, tp_group, most)
         self._strict = bool(strict_dtype)
         params = use_fp8 if isinstance(use_fp8, Fp8Params) else Fp8Params()
-        self._fp8 = Rounding(params, self._weights) if use_fp8 else None
+        self._fp8 = Fp8Quantization(params, self._weights) if use_fp8 else None
         for weight in self._weights:
             if weight.tensor.element_size() == 1 and not (use_fp8 and weight.tensor.dtype == FP8):
                 raise ConfigError(f"a weight is {weight.tensor.dtype}; only {FP8} is supported, and needs use_fp8")
@@ -76,7 +76,7 @@ class _Linear(Layer):
                 raise RequestError(
                     "an input in FP8 needs a layer with use_fp8=Fp8Params(activation_scaling_factor=...)"
                 )
-            x = x._trace.emit(replace(x._form, dtype=self._dtype), lambda net: fp8.widen(net, name))
+            x = x._trace.emit(replace(x._form, dtype=self._dtype), lambda builder: fp8.widen(builder, name))
         return self._accept(x, wanted, self._strict)._name
 
     def _projections(self, trace: Trace, rank: int, weights: Sequence[Weight], role: str) -> list[Projection]:
@@ -92,22 +92,22 @@ class _Linear(Layer):
             for index, (width, rows) in enumerate(zip(self._widths, y.parts(rank), strict=True))
         ]
 
-    def _gemm(self, trace: Trace, net: GraphBuilder, x: str, adapted: bool) -> str:
-        projections = self._projections(trace, net.rank, self._weights, "weight")
+    def _gemm(self, trace: Trace, builder: GraphBuilder, x: str, adapted: bool) -> str:
+        projections = self._projections(trace, builder.rank, self._weights, "weight")
         if self._fp8:
-            self._fp8.apply(net, [one.name for one in projections])
-        gemm = multiply(net, x, projections)
-        return adapt(net, x, projections, gemm) if adapted else gemm.output
+            self._fp8.apply(builder, [projection.name for projection in projections])
+        gemm = multiply(builder, x, projections)
+        return adapt(builder, x, projections, gemm) if adapted else gemm.output
 
-    def _add_biases(self, trace: Trace, net: GraphBuilder, y: str, biases: Sequence[Weight]) -> str:
-        return add_bias(net, y, self._projections(trace, net.rank, biases, "bias")) if biases else y
+    def _add_biases(self, trace: Trace, builder: GraphBuilder, y: str, biases: Sequence[Weight]) -> str:
+        return add_bias(builder, y, self._projections(trace, builder.rank, biases, "bias")) if biases else y
 
     def _target(self, trace: Trace, rank: int, module: int) -> AdapterTarget:
         """Where the rank finds a module's weight, once it has what `trace` then says that it needs."""
-        net = trace.builder(rank, self._forms(trace, ())[1])
-        net.close_graph("call", (), [self._gemm(trace, net, "x", adapted=True)])
-        trace.keep(net)
-        return net.targets[module - len(self._widths)]
+        builder = trace.builder(rank, self._forms(trace, ())[1])
+        builder.close_graph("call", (), [self._gemm(trace, builder, "x", adapted=True)])
+        trace.keep(builder)
+        return builder.targets[module - len(self._widths)]
 
 
 class ColumnLinear(_Linear):
@@ -140,9 +140,9 @@ class ColumnLinear(_Linear):
         adapters = None if lora_runtime_params is None else self._assign(x, lora_runtime_params, is_cross_attention)
         name = self._input(x, wanted)
 
-        def describe(net: GraphBuilder) -> str:
-            y = self._add_biases(trace, net, self._gemm(trace, net, name, bool(adapters)), self._biases)
-            return _gather(net, y, form) if self._gather and form.sharded else y
+        def describe(builder: GraphBuilder) -> str:
+            y = self._add_biases(trace, builder, self._gemm(trace, builder, name, bool(adapters)), self._biases)
+            return _gather(builder, y, form) if self._gather and form.sharded else y
 
         return trace.emit(replace(form, sharded=form.sharded and not self._gather), describe, adapters)
 
@@ -185,21 +185,21 @@ class RowLinear(_Linear):
             residual = self._accept(residual, form, self._strict, "the residual")
         name = self._input(x, wanted)
 
-        def total(net: GraphBuilder) -> str:
-            y = self._gemm(trace, net, name, bool(adapters))
-            y = net.sum_over_ranks(y, overlapped=net.quantization.fp8_route == "overlapped")
-            return self._add_biases(trace, net, y, biases)
+        def total(builder: GraphBuilder) -> str:
+            y = self._gemm(trace, builder, name, bool(adapters))
+            y = builder.sum_over_ranks(y, overlapped=builder.quantization.fp8_route == "overlapped")
+            return self._add_biases(trace, builder, y, biases)
 
         if norm is None:
             h = trace.emit(form, total, adapters)
             return h if residual is None else h + residual
 
-        def normed(net: GraphBuilder) -> tuple[str, ...]:
-            inputs = {"x": total(net)} | ({} if residual is None else {"residual": residual._name})
+        def normed(builder: GraphBuilder) -> tuple[str, ...]:
+            inputs = {"x": total(builder)} | ({} if residual is None else {"residual": residual._name})
             trace.declare(norm.name, norm)
-            weight = net.stack(f"{norm.name} {form.dtype}", [Slice(net.source(norm.name, norm.shape))])
-            module = net.target(AdapterTarget(norm.name, "norm", norm.shape, Range(0, norm.shape[0])))
-            return net.add_many(RmsNorm(module, float(after.eps)), 2, weight=weight, **inputs)
+            weight = builder.stack(f"{norm.name} {form.dtype}", [Slice(builder.source(norm.name, norm.shape))])
+            module = builder.target(AdapterTarget(norm.name, "norm", norm.shape, Range(0, norm.shape[0])))
+            return builder.add_many(RmsNorm(module, float(after.eps)), 2, weight=weight, **inputs)
 
         return trace.emit_many(form, 2, normed, adapters)
 
@@ -224,13 +224,13 @@ def _listed(tensors: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
     return tensors if isinstance(tensors, list | tuple) else [tensors]  # type: ignore[list-item]
 
 
-def _gather(net: GraphBuilder, y: str, form: Form) -> str:
+def _gather(builder: GraphBuilder, y: str, form: Form) -> str:
     """The gather lays the ranks' parts side by side, so several sections must then be put together."""
     runs = [form.runs(rank) for rank in form.group]
     widths = tuple(own[-1][1] for own in runs)
-    y = net.add(AllGather(form.group, widths), x=y)
+    y = builder.add(AllGather(form.group, widths), x=y)
     if len(form.sections) == 1:
         return y
     starts = [0, *itertools.accumulate(widths[:-1])]
     placed = [[(first + start, first + stop) for start, stop in own] for first, own in zip(starts, runs, strict=True)]
-    return net.add(Columns(tuple(itertools.chain.from_iterable(zip(*placed, strict=True)))), x=y)
+    return builder.add(Columns(tuple(itertools.chain.from_iterable(zip(*placed, strict=True)))), x=y)

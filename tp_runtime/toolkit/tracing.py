@@ -1,4 +1,4 @@
-"""Records a forward function's layer calls as each rank's networks, through the builder that the models use."""
+"""Records a forward function's layer calls as each rank's graphs, through the builder that the models use."""
 
 from __future__ import annotations
 
@@ -79,7 +79,9 @@ class Value:
 
         def section(index: int) -> Value:
             narrow = replace(form, sections=(form.sections[index],))
-            return self._trace.emit(narrow, lambda net: net.add(Columns((form.runs(net.rank)[index],)), x=self._name))
+            return self._trace.emit(
+                narrow, lambda builder: builder.add(Columns((form.runs(builder.rank)[index],)), x=self._name)
+            )
 
         return tuple(map(section, range(len(form.sections)))) if len(form.sections) > 1 else (self,)
 
@@ -93,7 +95,7 @@ class Value:
         if not alike:
             raise RequestError(f"cannot add {ours} and {theirs}")
         form = replace(ours, group=group, sections=max(ours.sections, theirs.sections, key=len))
-        return self._trace.emit(form, lambda net: net.add(Add(), a=self._name, b=other._name))
+        return self._trace.emit(form, lambda builder: builder.add(Add(), a=self._name, b=other._name))
 
     def __repr__(self) -> str:
         return f"Value({self._form})"
@@ -171,7 +173,7 @@ class Trace:
         )
 
     def emit(self, form: Form, describe: Callable[[GraphBuilder], str], adapters: Assignment | None = None) -> Value:
-        return self.emit_many(form, 1, lambda net: (describe(net),), adapters)[0]
+        return self.emit_many(form, 1, lambda builder: (describe(builder),), adapters)[0]
 
     def emit_many(
         self,
@@ -184,12 +186,12 @@ class Trace:
         """Have every member of the group describe its part of a call, whose first targets are those of `adapters`."""
         values = tuple(self._value(form) for _ in range(count))
         for rank in form.group if form.tokens else ():
-            state, net = self.ranks[rank], self.builder(rank, form)
+            state, builder = self.ranks[rank], self.builder(rank, form)
             first_module = len(state.targets)
-            outputs = describe(net)
-            net.close_graph("call", (), outputs)
+            outputs = describe(builder)
+            builder.close_graph("call", (), outputs)
             stage = state.stage(form.tokens, adapters.counts if adapters else None, alone=bool(fixed))
-            nodes = self.keep(net).nodes
+            nodes = self.keep(builder).nodes
             names = {name: f"{values[0]._name}{name}" for node in nodes for name in node.outputs}
             names.update(zip(outputs, (value._name for value in values), strict=True))
             for node in nodes:
@@ -201,10 +203,10 @@ class Trace:
                 stage.max_rank = max(stage.max_rank, adapters.max_rank)
         return values
 
-    def keep(self, net: GraphBuilder) -> Graph:
-        """Note what the builder's network `call` needs of its rank, and return that network."""
-        shard, state = net.shard(), self.ranks[net.rank]
-        state.groups[net.group] = None
+    def keep(self, builder: GraphBuilder) -> Graph:
+        """Note what the builder's graph `call` needs of its rank, and return that graph."""
+        shard, state = builder.shard(), self.ranks[builder.rank]
+        state.groups[builder.group] = None
         state.weights.update(shard.weights)
         return shard.graphs["call"]
 

@@ -1,4 +1,4 @@
-"""Activations with the rows of another, and other columns."""
+"""Slices of an activation's columns, and zeros with as many rows."""
 
 from __future__ import annotations
 

@@ -44,6 +44,6 @@ class Embedding(Plugin, frozen=True):
         return (torch.where(owned[:, None], result, 0),)
 
     def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
-        from tp_plugins.embedding.kernels import look_up
+        from tp_plugins.embedding.kernels import embedding
 
-        look_up(batch, inputs["weight"], outputs[0], self.module, self.first_id, self.last)
+        embedding(batch, inputs["weight"], outputs[0], self.module, self.first_id, self.last)

@@ -14,29 +14,29 @@ _RANK_STEP = tl.constexpr(adapter_table.RANK_ALIGNMENT)
 
 
 @triton.jit
-def _look_up(
-    weight: tl.tensor, out: tl.tensor, tokens: tl.tensor, previous: tl.tensor, adapter_slots: tl.tensor,
-    table: tl.tensor, MODULE: tl.constexpr, MODULES: tl.constexpr, FIRST_ID: tl.constexpr, LAST: tl.constexpr,
-    V: tl.constexpr, N: tl.constexpr, BN: tl.constexpr, PDL: tl.constexpr,
+def _embedding(
+    weight_ptr: tl.tensor, out_ptr: tl.tensor, token_ids_ptr: tl.tensor, prev_sampled_ptr: tl.tensor,
+    adapter_slots_ptr: tl.tensor, table_ptr: tl.tensor, MODULE: tl.constexpr, MODULES: tl.constexpr,
+    FIRST_ID: tl.constexpr, LAST: tl.constexpr, V: tl.constexpr, N: tl.constexpr, BN: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """weight [V, N] -> out [tokens, N]. A token whose adapter leaves the embedding alone reads one table entry more."""
     wait(PDL)
     release(PDL)
     row, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * BN + tl.arange(0, BN)
-    dtype = weight.dtype.element_ty
-    token = tl.load(tokens + row)
-    entry = table_entry(table, tl.load(adapter_slots + row), MODULE, MODULES)
-    local = tl.where(token < 0, tl.load(previous - 1 - token, token < 0, 0), token).to(tl.int64) - FIRST_ID
+    dtype = weight_ptr.dtype.element_ty
+    token = tl.load(token_ids_ptr + row)
+    entry = table_entry(table_ptr, tl.load(adapter_slots_ptr + row), MODULE, MODULES)
+    local = tl.where(token < 0, tl.load(prev_sampled_ptr - 1 - token, token < 0, 0), token).to(tl.int64) - FIRST_ID
     owned = local >= 0 if LAST else (local >= 0) & (local < V)
     saved, token_map, gain = tl.load(entry + WEIGHT), tl.load(entry + _TOKEN_MAP), tl.load(entry + GAIN)
     rank, index = tl.load(entry + RANK).to(tl.int32), local
-    source = tl.where(saved != 0, saved, weight.to(tl.int64))
+    source = tl.where(saved != 0, saved, weight_ptr.to(tl.int64))
     if owned & (token_map != 0):
         found = tl.load(token_map.to(tl.pointer_type(tl.int32)) + local).to(tl.int64)
         source = tl.where(found > 0, tl.load(entry + _TOKEN_ROWS), source)
         index = tl.where(found > 0, found - 1, local)
-    inside = only_if(n < N, owned)
-    values = tl.load(as_pointer(source, dtype) + index * N + n, inside, 0.0).to(tl.float32)
+    mask = only_if(n < N, owned)
+    values = tl.load(as_pointer(source, dtype) + index * N + n, mask, 0.0).to(tl.float32)
     if owned & (rank > 0):
         a, b = tl.load(entry + A), tl.load(entry + B)
         scale = tl.load(entry + SCALE).to(tl.int32).to(tl.float32, bitcast=True)
@@ -47,13 +47,13 @@ def _look_up(
             factor = tl.load(as_pointer(b, dtype) + n[:, None] * rank + r[None, :], n[:, None] < N, 0.0)
             values += scale * tl.sum(factor.to(tl.float32) * column[None, :], 1)
         values *= tl.load(as_pointer(gain, tl.float32) + n, only_if(n < N, gain != 0), 1.0)
-    tl.store(out + row * N + n, values, n < N)
+    tl.store(out_ptr + row * N + n, values, n < N)
 
 
-def look_up(batch: ForwardBatch, weight: Tensor, out: Tensor, module: int, first_id: int, last: bool) -> None:
+def embedding(batch: ForwardBatch, weight: Tensor, out: Tensor, module: int, first_id: int, last: bool) -> None:
     tokens, width = out.shape
     batch.launcher(
-        _look_up, (tokens, triton.cdiv(width, 1024)), weight, out, batch.tokens, batch.prev_sampled_token_ids,
+        _embedding, (tokens, triton.cdiv(width, 1024)), weight, out, batch.tokens, batch.prev_sampled_token_ids,
         batch.adapter_slots, batch.adapters.entries, MODULE=module, MODULES=batch.adapters.modules, FIRST_ID=first_id,
         LAST=last, V=len(weight), N=width, BN=1024,
     )  # fmt: skip

@@ -23,7 +23,7 @@ class Fp8Gemm(BaseGemm, frozen=True):
     """`x` and `act_scales` from `Quantize`, `weight` [N, padded K] and `weight_scales` -> x weight^T in `dtype`.
 
     `weight_scales` is float32 [groups, N]: one row, or one for each 128 inputs. The real inputs are the `features`
-    columns from `offset`. Without `act_scales`, `x` is [tokens, features] in `dtype` and only the weight is rounded.
+    columns from `offset`. Without `act_scales`, `x` is [tokens, features] in `dtype` and only the weight is quantised.
 
     The routes: `low-latency` is a split-K kernel; `general` is cuBLAS, or a kernel with large tiles for the shapes,
     types and scales that cuBLAS lacks; `dequantize` widens both operands to `dtype` inside the kernel. `auto` picks

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from tp_plugins.launcher import MULTIPROCESSORS
 
 _MAX_TOKENS = 128
-# By tokens: a row's bytes in a stage, and the number of stages.
+# By tokens: a row's bytes in a pipeline stage, and the number of stages.
 _PIPELINES = {16: (512, 3), 32: (256, 4), 64: (256, 4), 128: (128, 5)}
 
 
 @dataclass(frozen=True)
 class Tiling:
+    """A thread block's tile (BT, BN and BK in the kernels), the splits of K, and Triton's launch options."""
+
     tokens: int
     width: int
     depth: int
@@ -32,24 +34,24 @@ class Tiling:
         }  # fmt: skip
 
 
-def tokens_in_a_block(tokens: int) -> int:
+def tile_tokens(tokens: int) -> int:
     return min(_MAX_TOKENS, max(16, 1 << (tokens - 1).bit_length()))
 
 
 def takes_several_waves(width: int, block_width: int) -> bool:
-    """Whether there are more blocks than run at once, at two on each multiprocessor."""
+    """Whether there are more thread blocks than run at once, at two on each SM."""
     return width > 2 * MULTIPROCESSORS * block_width
 
 
 @functools.cache
-def skinny_tiling(tokens: int, width: int, depth: int, itemsize: int) -> Tiling | None:
+def split_k_tiling(tokens: int, width: int, depth: int, itemsize: int) -> Tiling | None:
     """The tiling for [tokens, depth] x [width, depth]^T, or None where there are too many tokens for the kernel."""
     if tokens > _MAX_TOKENS:
         return None
-    block_tokens = tokens_in_a_block(tokens)
-    # One block a multiprocessor, with about 100 KB of weights in flight, and room for the shrink beside it.
+    block_tokens = tile_tokens(tokens)
+    # One thread block an SM, with about 100 KB of weights in flight, and room for the LoRA shrink beside it.
     block_width, (row_bytes, stages) = 64, _PIPELINES[block_tokens]
-    if takes_several_waves(width, block_width):  # they go faster with two blocks at a time
+    if takes_several_waves(width, block_width):  # they go faster with two thread blocks an SM
         stages = max(3, stages - 1)
     block_depth = row_bytes // itemsize
     splits = max(1, min(8, MULTIPROCESSORS // -(-width // block_width), depth // (2 * block_depth)))

@@ -33,9 +33,9 @@ class PartialArgmax(Plugin, frozen=True):
         return (torch.stack([top, ids.float(), (parts - top[..., None]).exp().sum(2)], dim=2),)
 
     def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
-        from tp_plugins.greedy.kernels import summarise
+        from tp_plugins.greedy.kernels import partial_argmax
 
-        summarise(batch, inputs["logits"], outputs[0], self.first_id)
+        partial_argmax(batch, inputs["logits"], outputs[0], self.first_id)
 
 
 class ArgmaxReduce(Plugin, frozen=True):
@@ -54,6 +54,6 @@ class ArgmaxReduce(Plugin, frozen=True):
         return ids.gather(1, index)[:, 0].int(), -(sums * (tops - top).exp()).sum(1).log()
 
     def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
-        from tp_plugins.greedy.kernels import pick
+        from tp_plugins.greedy.kernels import argmax_reduce
 
-        pick(batch, inputs["summaries"], *outputs)
+        argmax_reduce(batch, inputs["summaries"], *outputs)

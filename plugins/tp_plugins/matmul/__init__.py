@@ -1,4 +1,4 @@
-"""The GEMM of two matrices, either of which may be transposed."""
+"""A GEMM of two activations, either of which may be transposed."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tp_plugins.contract import Plugin, Specs, Tensors, TensorSpec
 class MatMul(Plugin, frozen=True):
     """`a` [M, K] and `b` [K, N] -> a b, through cuBLAS. With `transa`, `a` is [K, M]; with `transb`, `b` is [N, K].
 
-    With `native`, an engine that has a GEMM of its own uses that.
+    With `native`, a backend that has a GEMM of its own uses that.
     """
 
     transa: bool = False

@@ -19,7 +19,7 @@ class AdaptedQServeGemm(Plugin, frozen=True):
     """It takes the inputs of both, with the GEMM's `x` as `codes`.
 
     For a few tokens the GEMM ends sooner than a shrink that starts after it can. So the shrink of usual adapters
-    becomes extra blocks of the GEMM's kernel, which fetch A while they wait.
+    becomes extra thread blocks of the GEMM's kernel, which load A while they wait.
     """
 
     gemm: QServeGemm

@@ -1,4 +1,4 @@
-"""Rounding activations to 8 bits. Every scale is a multiplier: real = code * scale."""
+"""Quantising activations to 8 bits. Every scale is a multiplier: real = code * scale."""
 
 from __future__ import annotations
 
@@ -34,8 +34,8 @@ class Quantize(Plugin, frozen=True):
 
     A token has one scale, from its largest magnitude, or with `grouped` one for each GROUP inputs. The input
     `input_scale` [1] fixes the scale in advance. The codes start at column `offset`, with zeros on both sides, so that
-    a shard stays on the whole tensor's grid of groups. A sum is that of the token's rounded values. With
-    `gated`, `x` is [tokens, 2 K], gate then up, and silu(gate) * up is what is rounded.
+    a shard stays on the whole tensor's grid of groups. A sum is that of the token's quantised values. With
+    `gated`, `x` is [tokens, 2 K], gate then up, and silu(gate) * up is what is quantised.
     """
 
     kind: Literal["fp8", "int8"]
@@ -81,7 +81,7 @@ class Quantize(Plugin, frozen=True):
 class Dequantize(Plugin, frozen=True):
     """FP8 `x` [tokens, K] and `input_scale` [1] -> x * input_scale in `dtype`, for adapters to read.
 
-    Rounding the result with the same scale gives back the same codes.
+    Quantising the result with the same scale gives back the same codes.
     """
 
     dtype: str

@@ -1,4 +1,4 @@
-"""Rounds a row in one read of it. FP8 travels as bytes, because Triton has no such type on cards older than Ada."""
+"""Quantises a row in one read of it. FP8 travels as bytes, because Triton has no such type on cards older than Ada."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,19 +18,19 @@ _FP8_MAX = tl.constexpr(definition.FP8_MAX)
 _SMALLEST_MAXIMUM = tl.constexpr(definition.SMALLEST_MAXIMUM)
 
 
-class Rounding(NamedTuple):
-    """The compile-time shape of a `Quantize`."""
+class QuantizeConfig(NamedTuple):
+    """The compile-time constants of a `Quantize`."""
 
     fp8: bool
     grouped: bool
     depth: int
 
 
-def rounding_arguments(plugin: definition.Quantize, inputs: Tensors, outputs: Sequence[Tensor]) -> tuple[object, ...]:
-    """input_scale, codes, scales, sums and HOW, for `store_rounded`."""
+def quantize_args(plugin: definition.Quantize, inputs: Tensors, outputs: Sequence[Tensor]) -> tuple[object, ...]:
+    """input_scale, codes, scales, sums and CONFIG, for `store_quantized`."""
     codes, scales, *sums = outputs
-    how = Rounding(plugin.kind == "fp8", plugin.grouped, codes.shape[1])
-    return inputs.get("input_scale"), codes.view(torch.int8), scales, sums[0] if sums else None, how
+    config = QuantizeConfig(plugin.kind == "fp8", plugin.grouped, codes.shape[1])
+    return inputs.get("input_scale"), codes.view(torch.int8), scales, sums[0] if sums else None, config
 
 
 @triton.jit
@@ -59,58 +59,59 @@ def decode_fp8(bits: tl.tensor, DTYPE: tl.constexpr, HOPPER: tl.constexpr) -> tl
 
 
 @triton.jit
-def store_rounded(
-    values: tl.tensor, row: tl.tensor, input_scale: tl.tensor, codes: tl.tensor, scales: tl.tensor, sums: tl.tensor,
-    HOW: tl.constexpr, PDL: tl.constexpr,
+def store_quantized(
+    values: tl.tensor, row: tl.tensor, input_scale_ptr: tl.tensor, codes_ptr: tl.tensor, scales_ptr: tl.tensor,
+    sums_ptr: tl.tensor, CONFIG: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Quantise one token's float32 values, which are zero past the row's ends."""
     BLOCK: tl.constexpr = values.shape[0]
-    STEP: tl.constexpr = 1 / _FP8_MAX if HOW.fp8 else 1 / 127
-    if HOW.grouped:
+    STEP: tl.constexpr = 1 / _FP8_MAX if CONFIG.fp8 else 1 / 127
+    if CONFIG.grouped:
         groups, g = tl.reshape(values, (BLOCK // GROUP, GROUP)), tl.arange(0, BLOCK // GROUP)
         scale = tl.maximum(tl.max(tl.abs(groups), 1), _SMALLEST_MAXIMUM) * STEP
-        tl.store(scales + row * (HOW.depth // GROUP) + g, scale, g < HOW.depth // GROUP)
+        tl.store(scales_ptr + row * (CONFIG.depth // GROUP) + g, scale, g < CONFIG.depth // GROUP)
         steps = tl.reshape(groups * tl.div_rn(1.0, scale)[:, None], (BLOCK,))
     else:
-        if input_scale is not None:
-            scale = tl.load(input_scale)
+        if input_scale_ptr is not None:
+            scale = tl.load(input_scale_ptr)
         else:
             scale = tl.maximum(tl.max(tl.abs(values)), _SMALLEST_MAXIMUM) * STEP
-        tl.store(scales + row, scale)
+        tl.store(scales_ptr + row, scale)
         steps = values * tl.div_rn(1.0, scale)
     k = tl.arange(0, BLOCK)
-    if HOW.fp8:
-        tl.store(codes + row * HOW.depth + k, _encode_fp8(steps, PDL), k < HOW.depth)
+    if CONFIG.fp8:
+        tl.store(codes_ptr + row * CONFIG.depth + k, _encode_fp8(steps, PDL), k < CONFIG.depth)
     else:
         # Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
         whole = (tl.clamp(steps, -127.0, 127.0) + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
-        tl.store(codes + row * HOW.depth + k, whole.to(tl.int8), k < HOW.depth)
-        tl.store(sums + row, tl.sum(whole).to(tl.float32) * scale)
+        tl.store(codes_ptr + row * CONFIG.depth + k, whole.to(tl.int8), k < CONFIG.depth)
+        tl.store(sums_ptr + row, tl.sum(whole).to(tl.float32) * scale)
 
 
 @triton.jit
 def _quantize(
-    x: tl.tensor, input_scale: tl.tensor, codes: tl.tensor, scales: tl.tensor, sums: tl.tensor, HOW: tl.constexpr,
-    K: tl.constexpr, OFFSET: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    x_ptr: tl.tensor, input_scale_ptr: tl.tensor, codes_ptr: tl.tensor, scales_ptr: tl.tensor, sums_ptr: tl.tensor,
+    CONFIG: tl.constexpr, K: tl.constexpr, OFFSET: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One block a token."""
+    """x [tokens, K] -> codes [tokens, depth]. A thread block keeps a token in registers from its scale to its codes."""
     release(PDL)
     row, k = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    inside = k < OFFSET + K
+    mask = k < OFFSET + K
     if OFFSET > 0:
-        inside &= k >= OFFSET
+        mask &= k >= OFFSET
     wait(PDL)
-    at = x + (row * (2 * K if GATED else K) - OFFSET) + k
-    values = tl.load(at, inside, 0.0).to(tl.float32)
+    at = x_ptr + (row * (2 * K if GATED else K) - OFFSET) + k
+    values = tl.load(at, mask, 0.0).to(tl.float32)
     if GATED:
-        values *= tl.sigmoid(values) * tl.load(at + K, inside, 0.0).to(tl.float32)
-    store_rounded(values, row, input_scale, codes, scales, sums, HOW, PDL)
+        values *= tl.sigmoid(values) * tl.load(at + K, mask, 0.0).to(tl.float32)
+    store_quantized(values, row, input_scale_ptr, codes_ptr, scales_ptr, sums_ptr, CONFIG, PDL)
 
 
 def quantize(batch: ForwardBatch, plugin: definition.Quantize, inputs: Tensors, outputs: Sequence[Tensor]) -> None:
     x, block = inputs["x"], triton.next_power_of_2(outputs[0].shape[1])
     batch.launcher(
-        _quantize, (len(x),), x, *rounding_arguments(plugin, inputs, outputs),
+        _quantize, (len(x),), x, *quantize_args(plugin, inputs, outputs),
         K=x.shape[1] // 2 if plugin.gated else x.shape[1], OFFSET=plugin.offset, GATED=plugin.gated, BLOCK=block,
         num_warps=max(1, min(16, block // 512)),
     )  # fmt: skip
@@ -118,12 +119,14 @@ def quantize(batch: ForwardBatch, plugin: definition.Quantize, inputs: Tensors, 
 
 @triton.jit(do_not_specialize=["count"])
 def _dequantize(
-    codes: tl.tensor, scale: tl.tensor, out: tl.tensor, count: tl.int64, BLOCK: tl.constexpr, PDL: tl.constexpr
-) -> None:
+    codes_ptr: tl.tensor, scale_ptr: tl.tensor, out_ptr: tl.tensor, count: tl.int64, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:  # fmt: skip
     release(PDL)
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     wait(PDL)
-    tl.store(out + at, decode_fp8(tl.load(codes + at, at < count, 0), tl.float32, PDL) * tl.load(scale), at < count)
+    out, codes = out_ptr + at, tl.load(codes_ptr + at, at < count, 0)
+    tl.store(out, decode_fp8(codes, tl.float32, PDL) * tl.load(scale_ptr), at < count)
 
 
 def dequantize(batch: ForwardBatch, codes: Tensor, scale: Tensor, out: Tensor) -> None:

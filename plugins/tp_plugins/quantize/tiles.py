@@ -3,30 +3,31 @@
 import triton
 import triton.language as tl
 
-from tp_plugins.gemm.waiting import await_input
+from tp_plugins.gemm.prefetch import prefetch_and_wait
 
-_BAND = tl.constexpr(8)  # blocks of tokens that run together, so that they and the weights which they read stay in L2
+_BAND = tl.constexpr(8)  # token tiles that are scheduled together, so that they and their weights stay in L2
 
 
 @triton.jit
-def start(
-    weight: tl.tensor, flags: tl.tensor, tokens: tl.tensor, N: tl.constexpr, BYTES: tl.constexpr, SPAN: tl.constexpr,
-    BT: tl.constexpr, BN: tl.constexpr, PDL: tl.constexpr,
+def start_tile(
+    weight_ptr: tl.tensor, flags_ptr: tl.tensor, num_tokens: tl.tensor, N: tl.constexpr, BYTES: tl.constexpr,
+    SPAN: tl.constexpr, BT: tl.constexpr, BN: tl.constexpr, PDL: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Wait for the input, and give this block's channels and tokens. A split is SPAN of a weight row's BYTES."""
+    """Wait for the input, and give this thread block's channels and tokens. A split is SPAN of a weight row's BYTES."""
     PER_BAND: tl.constexpr = _BAND * ((N + BN - 1) // BN)
     band, index = tl.program_id(0) // PER_BAND * _BAND, tl.program_id(0) % PER_BAND
-    height = tl.minimum(tl.cdiv(tokens, BT) - band, _BAND)
+    height = tl.minimum(tl.cdiv(num_tokens, BT) - band, _BAND)
     channel, first = index // height * BN, tl.program_id(1) * SPAN
-    corner = weight + channel.to(tl.int64) * BYTES + first
-    await_input(flags, corner, tl.minimum(N - channel, BN), tl.minimum(BYTES - first, SPAN), BYTES, PDL)
+    corner = weight_ptr + channel.to(tl.int64) * BYTES + first
+    prefetch_and_wait(flags_ptr, corner, tl.minimum(N - channel, BN), tl.minimum(BYTES - first, SPAN), BYTES, PDL)
     return channel + tl.arange(0, BN), (band + index % height) * BT + tl.arange(0, BT)
 
 
 @triton.jit
-def store(
-    y: tl.tensor, total: tl.tensor, n: tl.tensor, t: tl.tensor, tokens: tl.tensor, N: tl.constexpr, SPLITS: tl.constexpr
-) -> None:
-    """total [channels, tokens] -> this block's split of y [tokens, SPLITS, N]."""
-    at = y + (t.to(tl.int64)[None, :] * SPLITS + tl.program_id(1)) * N + n[:, None]
-    tl.store(at, total, (t[None, :] < tokens) & (n[:, None] < N))
+def store_tile(
+    y_ptr: tl.tensor, acc: tl.tensor, n: tl.tensor, t: tl.tensor, num_tokens: tl.tensor, N: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:  # fmt: skip
+    """acc [channels, tokens] -> this thread block's split of y [tokens, SPLITS, N]."""
+    at = y_ptr + (t.to(tl.int64)[None, :] * SPLITS + tl.program_id(1)) * N + n[:, None]
+    tl.store(at, acc, (t[None, :] < num_tokens) & (n[:, None] < N))

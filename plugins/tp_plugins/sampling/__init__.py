@@ -15,8 +15,8 @@ class TopKTopPSample(Plugin, frozen=True):
     """Float32 `logits` [rows, V] and float64 `settings` [rows, 4] -> int64 ids [rows].
 
     A row's settings are its temperature (above 0), top_k (1 to V), top_p and noise in [0, 1). Where equal logits
-    straddle a cut, the lower ids stay. What is left is inverted at the noise, in the order of the ids, so a row's
-    token depends on nothing but that row.
+    straddle a threshold, the lower ids stay. The token is the inverse CDF of what is left at the noise, in the order of
+    the ids, so it depends on nothing but its row.
     """
 
     def outputs(self, inputs: Specs) -> tuple[TensorSpec, ...]:
@@ -36,6 +36,6 @@ class TopKTopPSample(Plugin, frozen=True):
         return (torch.searchsorted(running, noise * running[:, -1:], right=True)[:, 0].clamp(max=width - 1),)
 
     def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
-        from tp_plugins.sampling.kernels import draw
+        from tp_plugins.sampling.kernels import sample
 
-        draw(batch, inputs["logits"], inputs["settings"], outputs[0])
+        sample(batch, inputs["logits"], inputs["settings"], outputs[0])

@@ -1,7 +1,7 @@
-"""Top-k and top-p without a sort: each is a cut at some logit, which a bisection finds.
+"""Top-k and top-p without a sort: each is a threshold on the logits, which a bisection finds.
 
-One block takes a row, and keeps each lane's two largest logits in registers. They usually settle the cut. If it lies
-lower, each step of the bisection reads the row. Sums have a fixed order, so every rank draws the same token.
+One thread block takes a row, and keeps each lane's two largest logits in registers. They usually settle the threshold.
+If it lies lower, each step of the bisection reads the row. Sums have a fixed order, so all ranks sample the same token.
 """
 
 import math
@@ -20,7 +20,7 @@ _BLOCK = 8192
 
 
 class _Row(NamedTuple):
-    logits: tl.tensor
+    logits_ptr: tl.tensor
     width: tl.tensor
     largest: tl.tensor
     scale: tl.tensor  # log2(e) / temperature
@@ -29,21 +29,29 @@ class _Row(NamedTuple):
     floor: tl.tensor  # the largest logit that is in neither `best` nor `second`
 
 
+class _Tally(NamedTuple):
+    """For each lane, of the logits that it has seen."""
+
+    amount_above: tl.tensor  # the pivot
+    least_above: tl.tensor
+    largest_below: tl.tensor
+
+
 @triton.jit
-def _load(logits: tl.tensor, width: tl.tensor, first: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+def _load(logits_ptr: tl.tensor, width: tl.tensor, first: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     ids = first + tl.arange(0, BLOCK)
-    return tl.load(logits + ids, ids < width, -_INF)
+    return tl.load(logits_ptr + ids, ids < width, -_INF)
 
 
 @triton.jit
-def _survey(logits: tl.tensor, width: tl.tensor, temperature: tl.tensor, BLOCK: tl.constexpr) -> _Row:
+def _scan_row(logits_ptr: tl.tensor, width: tl.tensor, temperature: tl.tensor, BLOCK: tl.constexpr) -> _Row:
     best = tl.full((BLOCK,), -_INF, tl.float32)
     second, rest = best, best
     for first in tl.range(0, width, BLOCK, loop_unroll_factor=4):
-        values = _load(logits, width, first, BLOCK)
+        values = _load(logits_ptr, width, first, BLOCK)
         best, values = tl.maximum(best, values), tl.minimum(best, values)
         second, rest = tl.maximum(second, values), tl.maximum(rest, tl.minimum(second, values))
-    return _Row(logits, width, tl.max(best), _LOG2_E / temperature, best, second, tl.max(rest))
+    return _Row(logits_ptr, width, tl.max(best), _LOG2_E / temperature, best, second, tl.max(rest))
 
 
 @triton.jit
@@ -52,32 +60,34 @@ def _weight(row: _Row, values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _tally(row: _Row, values: tl.tensor, pivot: tl.tensor, sums: tl.tuple, WEIGHTED: tl.constexpr) -> tl.tuple:
+def _tally(row: _Row, values: tl.tensor, pivot: tl.tensor, sums: _Tally, WEIGHTED: tl.constexpr) -> _Tally:
     above = values > pivot
-    return (
-        tl.where(above, sums[0] + (_weight(row, values) if WEIGHTED else 1.0), sums[0]),
-        tl.where(above, tl.minimum(sums[1], values), sums[1]),
-        tl.where(above, sums[2], tl.maximum(sums[2], values)),
+    return _Tally(
+        tl.where(above, sums.amount_above + (_weight(row, values) if WEIGHTED else 1.0), sums.amount_above),
+        tl.where(above, tl.minimum(sums.least_above, values), sums.least_above),
+        tl.where(above, sums.largest_below, tl.maximum(sums.largest_below, values)),
     )
 
 
 @triton.jit
-def _divide(row: _Row, pivot: tl.tensor, WEIGHTED: tl.constexpr) -> tuple[tl.tensor, ...]:
+def _partition(row: _Row, pivot: tl.tensor, WEIGHTED: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The weight or number of the logits above the pivot, the least of them, and the largest of the others."""
     BLOCK: tl.constexpr = row.best.shape[0]
     zeros = tl.zeros((BLOCK,), tl.float32)
-    sums = zeros, zeros + _INF, zeros - _INF
+    sums = _Tally(zeros, zeros + _INF, zeros - _INF)
     if pivot >= row.floor:
-        sums = _tally(row, row.best, pivot, (sums[0], sums[1], zeros + row.floor), WEIGHTED)
+        sums = _tally(row, row.best, pivot, _Tally(sums.amount_above, sums.least_above, zeros + row.floor), WEIGHTED)
         sums = _tally(row, row.second, pivot, sums, WEIGHTED)
     else:
         for first in tl.range(0, row.width, BLOCK, loop_unroll_factor=4):
-            sums = _tally(row, _load(row.logits, row.width, first, BLOCK), pivot, sums, WEIGHTED)
-    return tl.sum(sums[0]), tl.min(sums[1]), tl.max(sums[2])
+            sums = _tally(row, _load(row.logits_ptr, row.width, first, BLOCK), pivot, sums, WEIGHTED)
+    return tl.sum(sums.amount_above), tl.min(sums.least_above), tl.max(sums.largest_below)
 
 
 @triton.jit
-def _cut(row: _Row, low: tl.tensor, target: tl.tensor, WEIGHTED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _find_threshold(
+    row: _Row, low: tl.tensor, target: tl.tensor, WEIGHTED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """The highest logit, from `low` up, at which the weight or number reaches `target`, and how many equals that takes.
 
     Each step moves a bound to a logit on the far side of its pivot, so none is spent on a range that holds no logit.
@@ -85,7 +95,7 @@ def _cut(row: _Row, low: tl.tensor, target: tl.tensor, WEIGHTED: tl.constexpr) -
     high, above = row.largest, 0.0
     while low < high:
         pivot = tl.where((low <= row.floor) & (row.floor < high), row.floor, 0.5 * low + 0.5 * high)
-        amount, over, under = _divide(row, tl.where(pivot < high, pivot, low), WEIGHTED)
+        amount, over, under = _partition(row, tl.where(pivot < high, pivot, low), WEIGHTED)
         if amount >= target:
             low = over
         else:
@@ -95,8 +105,8 @@ def _cut(row: _Row, low: tl.tensor, target: tl.tensor, WEIGHTED: tl.constexpr) -
 
 
 @triton.jit
-def _invert(row: _Row, cut: tl.tensor, ties: tl.tensor, noise: tl.tensor) -> tl.tensor:
-    """The id at `noise` of the way through the logits above the cut and the first `ties` on it.
+def _inverse_cdf(row: _Row, threshold: tl.tensor, ties: tl.tensor, noise: tl.tensor) -> tl.tensor:
+    """The id at `noise` of the way through the logits above the threshold and the first `ties` on it.
 
     Each round weighs the parts of a range of ids, and goes on into the one that holds the point.
     """
@@ -108,12 +118,12 @@ def _invert(row: _Row, cut: tl.tensor, ties: tl.tensor, noise: tl.tensor) -> tl.
         above, tied = tl.zeros((_PARTS, RUN), tl.float32), tl.zeros((_PARTS, RUN), tl.int32)
         for done in tl.range(0, step, RUN, loop_unroll_factor=4):
             ids = starts[:, None] + done + tl.arange(0, RUN)[None, :]
-            values = tl.load(row.logits + ids, ids < ends[:, None], -_INF)
-            above += tl.where(values > cut, _weight(row, values), 0.0)
-            tied += (values == cut).to(tl.int32)
+            values = tl.load(row.logits_ptr + ids, ids < ends[:, None], -_INF)
+            above += tl.where(values > threshold, _weight(row, values), 0.0)
+            tied += (values == threshold).to(tl.int32)
         equals = tl.sum(tied, 1)
         kept = tl.minimum(tl.maximum(ties - tl.cumsum(equals) + equals, 0), equals)
-        amounts = (tl.sum(above, 1) + kept * _weight(row, cut)).to(tl.float64)
+        amounts = (tl.sum(above, 1) + kept * _weight(row, threshold)).to(tl.float64)
         left = noise * tl.sum(amounts) - tl.cumsum(amounts) + amounts  # of the way, at each part's start
         chosen = tl.max(tl.where((amounts > 0) & (left >= 0), part, 0))
         noise = tl.sum(tl.where(part == chosen, left / tl.where(amounts > 0, amounts, 1.0), 0.0))
@@ -123,26 +133,29 @@ def _invert(row: _Row, cut: tl.tensor, ties: tl.tensor, noise: tl.tensor) -> tl.
 
 
 @triton.jit(do_not_specialize=["width"])
-def _draw(
-    logits: tl.tensor, settings: tl.tensor, out: tl.tensor, width: tl.int32, BLOCK: tl.constexpr, PDL: tl.constexpr
-) -> None:
+def _sample(
+    logits_ptr: tl.tensor, settings_ptr: tl.tensor, out_ptr: tl.tensor, width: tl.int32, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """logits [rows, width] and settings [rows, 4] -> out [rows]."""
     release(PDL)
     wait(PDL)
-    logits, settings = logits + tl.program_id(0).to(tl.int64) * width, settings + tl.program_id(0) * 4
-    temperature, top_k = tl.load(settings).to(tl.float32), tl.load(settings + 1).to(tl.float32)
-    top_p, noise = tl.load(settings + 2).to(tl.float32), tl.load(settings + 3)
-    row = _survey(logits, width, temperature, BLOCK)
-    cut, ties = tl.full((), -_INF, tl.float32), 0
+    logits_ptr += tl.program_id(0).to(tl.int64) * width
+    settings_ptr += tl.program_id(0) * 4
+    temperature, top_k = tl.load(settings_ptr).to(tl.float32), tl.load(settings_ptr + 1).to(tl.float32)
+    top_p, noise = tl.load(settings_ptr + 2).to(tl.float32), tl.load(settings_ptr + 3)
+    row = _scan_row(logits_ptr, width, temperature, BLOCK)
+    threshold, ties = tl.full((), -_INF, tl.float32), 0
     if top_k < width:
-        cut, ties = _cut(row, cut, top_k, False)
+        threshold, ties = _find_threshold(row, threshold, top_k, False)
     if top_p < 1:
-        total = _divide(row, cut, True)[0] + ties * _weight(row, cut)
+        total = _partition(row, threshold, True)[0] + ties * _weight(row, threshold)
         light = row.largest + tl.log2((1 - top_p) * total / width) / row.scale  # all below it are too light to matter
-        tighter, fewer = _cut(row, tl.maximum(cut, light), top_p * total, True)
-        if tighter > cut or (tighter == cut and fewer < ties):
-            cut, ties = tighter, fewer
-    tl.store(out + tl.program_id(0), _invert(row, cut, ties, noise))
+        tighter, fewer = _find_threshold(row, tl.maximum(threshold, light), top_p * total, True)
+        if tighter > threshold or (tighter == threshold and fewer < ties):
+            threshold, ties = tighter, fewer
+    tl.store(out_ptr + tl.program_id(0), _inverse_cdf(row, threshold, ties, noise))
 
 
-def draw(batch: ForwardBatch, logits: Tensor, settings: Tensor, out: Tensor) -> None:
-    batch.launcher(_draw, (len(logits),), logits, settings, out, logits.shape[1], BLOCK=_BLOCK, num_warps=32)
+def sample(batch: ForwardBatch, logits: Tensor, settings: Tensor, out: Tensor) -> None:
+    batch.launcher(_sample, (len(logits),), logits, settings, out, logits.shape[1], BLOCK=_BLOCK, num_warps=32)

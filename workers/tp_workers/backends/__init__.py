@@ -1,4 +1,4 @@
-"""The ways to run a graph. A new engine adds one line to `_BACKENDS`."""
+"""The ways to run a graph. A new backend adds one line to `_BACKENDS`."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ _BACKENDS = {
 
 
 def load(engine: str) -> ModuleType:
-    """Raises if the engine's libraries are missing."""
+    """Raises if the backend's libraries are missing."""
     return importlib.import_module(_BACKENDS[engine])
 
 
 def builds_ahead(engine: str) -> bool:
-    """Whether it can `adopt` what was built earlier. Such an engine runs only the graphs that a shard names."""
+    """Whether it can `adopt` what was built earlier. Such a backend runs only the graphs that a shard names."""
     return hasattr(load(engine), "adopt")
 
 

@@ -21,7 +21,7 @@ Observer = Callable[[Apply, Plugin, ForwardBatch, Tensors], tuple[Tensor, ...]]
 class EagerProgram:
     """A program that hands each plugin to `apply`, which may return scratch memory after the outputs.
 
-    Memory is let go one node late, because a kernel may start while the one before it still reads.
+    Memory is freed one node late, because with PDL a kernel may start while the one before it still reads.
     """
 
     def __init__(self, graph: Graph, stored: Mapping[str, Tensor], context: Context, apply: Apply) -> None:
@@ -42,7 +42,7 @@ class EagerProgram:
             op, tensors = node.op, {role: values[value] for role, value in node.inputs.items()}
             results: tuple[Tensor, ...]
             if isinstance(op, AllReduce | AllGather):
-                results = (self._exchange(op, tensors["x"], batch.launcher.compile_only),)
+                results = (self._collective(op, tensors["x"], batch.launcher.compile_only),)
             elif isinstance(op, Overlapped):
                 results = (op(apply, self._communicators[op.group], batch, tensors),)
             else:
@@ -52,7 +52,7 @@ class EagerProgram:
                 del made[value]
         return tuple(made[value] for value in self._graph.outputs)
 
-    def _exchange(self, op: AllReduce | AllGather, x: Tensor, shape_only: bool) -> Tensor:
+    def _collective(self, op: AllReduce | AllGather, x: Tensor, shape_only: bool) -> Tensor:
         communicator = self._communicators[op.group]
         if isinstance(op, AllReduce):
             return x if shape_only else communicator.all_reduce(x)

@@ -1,4 +1,4 @@
-"""A row layer in chunks of tokens, so that one chunk's all-reduce runs on a second stream beside the next's GEMM."""
+"""A row-parallel layer in chunks of tokens: a chunk's all-reduce runs on a second stream beside the next's GEMM."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from tp_workers.distributed import Communicator, Group
 from tp_workers.ir.graph import AllReduce, Graph, Node
 
 _CHUNKS = 4
-_FEWEST_TOKENS = 128  # in a chunk, since each reads the weight again
+_MIN_TOKENS = 128  # in a chunk, since each reads the weight again
 _PER_TOKEN = ("x", "act_scales")
 
 Apply = Callable[[Plugin, ForwardBatch, Tensors], tuple[Tensor, ...]]
@@ -37,18 +37,18 @@ class Overlapped:
 
     def __call__(self, apply: Apply, communicator: Communicator, batch: ForwardBatch, inputs: Tensors) -> Tensor:
         tokens = len(inputs[self.nodes[0].inputs["x"]])
-        size = -(-tokens // (16 * max(1, min(_CHUNKS, tokens // _FEWEST_TOKENS)))) * 16
+        size = -(-tokens // (16 * max(1, min(_CHUNKS, tokens // _MIN_TOKENS)))) * 16
         if size >= tokens:
             y = self._run(apply, batch, inputs, slice(None))
             return y if batch.launcher.compile_only else communicator.all_reduce(y)
         parts: list[Tensor] = []  # alive until the second stream has finished with them
         for start in range(0, tokens, size):
             rows = slice(start, min(start + size, tokens))
-            parts.append(self._run(apply, _cut(batch, rows), inputs, rows))
+            parts.append(self._run(apply, _slice_batch(batch, rows), inputs, rows))
             if start == 0:
                 result = parts[0].new_empty(tokens, parts[0].shape[1])
             if not batch.launcher.compile_only:
-                with _beside(result.device):
+                with _on_second_stream(result.device):
                     result[rows] = communicator.all_reduce(parts[-1])
         if result.is_cuda and not batch.launcher.compile_only:
             torch.cuda.current_stream().wait_stream(_second_stream(result.device))
@@ -76,15 +76,15 @@ def fold(graph: Graph) -> Graph:
                 layer.insert(0, nodes.pop())
             if not isinstance(layer[0].op, BaseGemm):
                 raise ConfigError("the overlapped FP8 route cannot run inside a TensorRT plan; use the cuda engine")
-            made = {value for one in layer for value in one.outputs}
-            inputs = {value: value for one in layer for value in one.inputs.values() if value not in made}
+            made = {value for part in layer for value in part.outputs}
+            inputs = {value: value for part in layer for value in part.inputs.values() if value not in made}
             node = Node(Overlapped(tuple(layer), node.op.group), inputs, node.outputs)  # type: ignore[arg-type]
         nodes.append(node)
     return replace(graph, nodes=tuple(nodes))
 
 
-def _cut(batch: ForwardBatch, rows: slice) -> ForwardBatch:
-    """The batch as a linear layer sees some of its rows. The lists are cut on the device, where a graph replays it."""
+def _slice_batch(batch: ForwardBatch, rows: slice) -> ForwardBatch:
+    """The batch as a linear layer sees some of its rows. The work lists are cut on the device, for CUDA graphs."""
     counts = [
         max(0, min(span.rows.stop, rows.stop) - max(span.rows.start, rows.start)) for span in batch.sequences.spans()
     ]
@@ -99,7 +99,9 @@ def _cut(batch: ForwardBatch, rows: slice) -> ForwardBatch:
         sequences=Sequences(
             whole.tokens[rows], counts, whole.num_computed_tokens, whole.adapter_slots, whole.block_tables
         ),
-        launcher=dataclasses.replace(batch.launcher, pdl=False),  # a chunk of padding has no block that would wait
+        launcher=dataclasses.replace(
+            batch.launcher, pdl=False
+        ),  # a chunk of padding has no thread block that would wait
         tiles=tiles,
         shrinks=shrinks,
         adapter_slots=batch.adapter_slots[rows],
@@ -112,7 +114,7 @@ def _second_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 @contextlib.contextmanager
-def _beside(device: torch.device) -> Iterator[None]:
+def _on_second_stream(device: torch.device) -> Iterator[None]:
     """Run on the second stream, after all that the current one holds."""
     if device.type != "cuda":
         yield

@@ -15,7 +15,7 @@ from tp_workers.weights.sources import Range
 
 
 class AllReduce(msgspec.Struct, frozen=True, tag=True):
-    """Sums `x` over the group, in place. With `overlapped`, it runs in chunks beside the row layer that makes `x`."""
+    """Sums `x` over the group, in place. With `overlapped`, it runs in chunks beside the GEMM that makes `x`."""
 
     group: Group
     overlapped: bool = False
@@ -61,7 +61,7 @@ class AdapterTarget(msgspec.Struct, frozen=True):
     shape: tuple[int, ...]  # of the whole weight
     rows: Range  # the part that this rank holds
     columns: Range | None = None
-    summed_over: Group = ()  # the ranks whose outputs add up, for a row layer
+    summed_over: Group = ()  # the ranks whose outputs add up, for a row-parallel layer
     gemm: AnyPlugin | None = None  # with `weights` and `first_row`, where DoRA finds the rows
     weights: dict[str, str] = {}
     first_row: int = 0

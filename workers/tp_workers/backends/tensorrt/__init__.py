@@ -37,7 +37,7 @@ _branch = functools.cache(Branch)
 class _AfterPlan(Launcher):
     """Launches the epilogue of a GEMM that may be running on the branch. Only the shrink does not read it.
 
-    The shrink is not in the shadow of a kernel that has waited for its input, so it may not start early.
+    No kernel before the shrink has waited for its input, so it must launch without PDL.
     """
 
     inner: Launcher = field(default_factory=Launcher)
@@ -60,7 +60,7 @@ class _Program:
     def __init__(self, graph: Graph, stored: Mapping[str, Tensor], context: Context) -> None:
         self._graph, self._stored, self._context = fuse(graph), stored, context
         self._program: EagerProgram | None = None
-        self._runners: dict[int, Runner] = {}  # here and below, an operator is known by its id
+        self._runners: dict[int, Runner] = {}  # here and below, an operator is keyed by its id
         self._on_branch: set[int] = set()
         self._epilogues: set[int] = set()  # that follow a plan
 
@@ -92,7 +92,7 @@ class _Program:
             beside = id(plugin) in self._on_branch and not launcher.compile_only
             return runner(batch, inputs, _branch() if beside else None)
         if id(plugin) in self._epilogues:
-            settings = {one.name: getattr(launcher, one.name) for one in fields(Launcher)}
+            settings = {setting.name: getattr(launcher, setting.name) for setting in fields(Launcher)}
             batch = replace(batch, launcher=_AfterPlan(**settings, inner=launcher))
         return launch(plugin, batch, inputs, allocate)
 

@@ -132,14 +132,14 @@ class Layer(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPlu
         return desc.format == trt.TensorFormat.LINEAR and desc.type == TYPES[dtype_of(port.dtype)]
 
     def configure_plugin(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        self._check([tuple(one.max) for one in inputs])
+        self._check([tuple(desc.max) for desc in inputs])
 
     def on_shape_change(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        self._check([tuple(one.dims) for one in inputs])
+        self._check([tuple(desc.dims) for desc in inputs])
 
     def get_workspace_size(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> int:
         """Enough for the default limits on sequences and adapter rank, which a plan does not know."""
-        tokens = self._tokens([tuple(one.max) for one in inputs])
+        tokens = self._tokens([tuple(desc.max) for desc in inputs])
         size = self.op.workspace(_usual_batch(tokens), self._specs(tokens))
         self.wiring = msgspec.structs.replace(self.wiring, workspace=size)
         return size
@@ -159,7 +159,7 @@ class Layer(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPlu
         if self._phase == trt.TensorRTPhase.BUILD:
             return  # the builder is timing its choices, and there is no batch
         batch, resident = _call.get()
-        device, tokens = batch.tokens.device, self._tokens([tuple(one.dims) for one in input_descs])
+        device, tokens = batch.tokens.device, self._tokens([tuple(desc.dims) for desc in input_descs])
         tensors = {role: resident[name] for role, name in self.wiring.resident.items()}
         for role, address in zip(self.wiring.passed, inputs, strict=True):
             tensors[role] = _borrow(address, self.wiring.ports[role].at(tokens), device)

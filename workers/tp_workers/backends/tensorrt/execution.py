@@ -36,9 +36,9 @@ def counts_by_profile(segment: Segment, tokens: int) -> dict[Profile, list[int]]
     return counts
 
 
-def allocate(spec: TensorSpec, where: torch.device) -> Tensor:
+def allocate(spec: TensorSpec, torch_device: torch.device) -> Tensor:
     """A tensor with room behind it for a plan's padding rows."""
-    return torch.empty(rounded(spec.shape[0]), *spec.shape[1:], dtype=spec.dtype, device=where)[: spec.shape[0]]
+    return torch.empty(rounded(spec.shape[0]), *spec.shape[1:], dtype=spec.dtype, device=torch_device)[: spec.shape[0]]
 
 
 def _with_room(x: Tensor, rows: int) -> Tensor:
@@ -61,12 +61,12 @@ class Plans:
         self._scratch = torch.empty(0, dtype=torch.uint8)
         self._runtime: Any = None
 
-    def get(self, segment: Segment, profile: Profile, where: torch.device) -> Plan:
+    def get(self, segment: Segment, profile: Profile, torch_device: torch.device) -> Plan:
         key = segment.key(profile)
         if key not in self._loaded:
             engine = self._engine(key, segment, profile)
             if (size := max(engine.device_memory_size_v2, _ALIGNMENT)) > len(self._scratch):
-                self._scratch = torch.empty(size, dtype=torch.uint8, device=where)
+                self._scratch = torch.empty(size, dtype=torch.uint8, device=torch_device)
             self._loaded[key] = Plan(segment.tuned(profile), engine, self._scratch, self.store, f"{key}.kernels")
         return self._loaded[key]
 
@@ -157,8 +157,8 @@ def _refuse_capture(stream: int, rows: int) -> None:
 class Runner:
     """Runs one segment, through the plan for the batch's token count."""
 
-    def __init__(self, segment: Segment, plans: Plans, where: torch.device) -> None:
-        self._segment, self._plans, self._device = segment, plans, where
+    def __init__(self, segment: Segment, plans: Plans, torch_device: torch.device) -> None:
+        self._segment, self._plans, self._device = segment, plans, torch_device
         self._by_profile: dict[Profile, Plan] = {}
         self._dynamic = [name for name in segment.graph.inputs if segment.ports[name].dynamic]
 

@@ -127,7 +127,7 @@ def build_plan(segment: Segment, profile: Profile) -> bytes:
     net = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     define(net, segment.tuned(profile))
     config = builder.create_builder_config()
-    config.clear_flag(trt.BuilderFlag.TF32)  # float32 means float32, as on the other engines
+    config.clear_flag(trt.BuilderFlag.TF32)  # float32 means float32, as on the other backends
     config.max_aux_streams = 0
     shapes = builder.create_optimization_profile()
     for name in segment.graph.inputs:

@@ -28,10 +28,10 @@ _HALVES = np.array([0], np.int32), np.array([1], np.int32)  # TensorRT reads con
 
 
 class SplitGemm(Plugin, frozen=True):
-    """`Gemm` as partials [tokens, splits, N], each from one run of K, for an epilogue to sum.
+    """`Gemm` as split-K's partial sums [tokens, splits, N], each from one run of K, for an epilogue to sum.
 
     TensorRT-RTX divides a GEMM only by its outputs, so a few tokens and a narrow weight leave most of a GPU idle.
-    As a batch of GEMMs, the same work makes that many times the blocks.
+    As a batch of GEMMs, the same work makes that many times the thread blocks.
     """
 
     splits: int
@@ -53,8 +53,8 @@ def _cast(net: Definition, x: Operand, dtype: Any) -> Operand:
     return net.add_cast(x, dtype).get_output(0)
 
 
-def _combine(net: Definition, a: Operand, how: str, b: Operand) -> Operand:
-    return net.add_elementwise(a, b, getattr(trt.ElementWiseOperation, how)).get_output(0)
+def _combine(net: Definition, a: Operand, operation: str, b: Operand) -> Operand:
+    return net.add_elementwise(a, b, getattr(trt.ElementWiseOperation, operation)).get_output(0)
 
 
 def _shuffle(net: Definition, x: Operand, shape: tuple[int, ...] = (), order: tuple[int, ...] = ()) -> Operand:
@@ -68,7 +68,7 @@ def _shuffle(net: Definition, x: Operand, shape: tuple[int, ...] = (), order: tu
 
 
 def _gemm(net: Definition, a: Operand, transa: bool, b: Operand, transb: bool) -> Operand:
-    """With the accuracy that the other engines have."""
+    """With the accuracy that the other backends have."""
     ways = {False: trt.MatrixOperation.NONE, True: trt.MatrixOperation.TRANSPOSE}
 
     def multiply(left: Operand, right: Operand) -> Operand:

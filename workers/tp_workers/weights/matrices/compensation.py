@@ -1,4 +1,4 @@
-"""4-bit rounding that knows the layer's inputs: clipping, then the error compensation of GPTQ (Frantar et al., 2022).
+"""Calibrated 4-bit quantisation: clipping, then the error compensation of GPTQ (Frantar et al., 2022).
 
 Neither rotates nor rescales a channel, so the model's adapters still fit.
 """

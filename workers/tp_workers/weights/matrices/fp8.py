@@ -14,12 +14,12 @@ from tp_plugins.quantize import FP8, FP8_MAX, SMALLEST_MAXIMUM, to_fp8
 from tp_workers.weights.matrices.reading import Named
 from tp_workers.weights.sources import Files, Range
 
-# How the input is rounded: by a scale for each token, for each 128 of its values, by `input_scale`, or not at all.
+# How the input is quantised: by a scale for each token, for each 128 of its values, by `input_scale`, or not at all.
 Activations = Literal["token", "group", "static", "none"]
 
 
 class Fp8Matrix(msgspec.Struct, frozen=True, tag=True):
-    """`weight` [N, K] is in FP8, or is rounded as it is read.
+    """`weight` [N, K] is in FP8, or is quantised as it is read.
 
     Each of `scales` covers a `block` of rows and columns, where 0 means all; the columns are 0 or 128. Without
     `scales`, each row takes one from its largest magnitude.

@@ -72,7 +72,7 @@ class W4A8Matrix(msgspec.Struct, frozen=True, tag=True):
 
 
 class Unrounded(W4A8Matrix, frozen=True):
-    """Floats, rounded as they are read."""
+    """Floats, quantised as they are read."""
 
     def runs(self, rows: Range, files: Files, device: torch.device) -> Iterator[Rows]:
         for _, run in self.weight.runs(rows, files, device):

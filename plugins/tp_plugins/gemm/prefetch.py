@@ -1,7 +1,7 @@
-"""How a GEMM waits for its input: it keeps memory busy while the small kernels before it run.
+"""While a GEMM waits for its input, it prefetches its weights into L2.
 
-Its blocks start early. Until the input exists they have their weights brought into L2, a little slower than memory can
-deliver. Asked for all at once, the weights would hold up the small kernels' own reads by as long as they save.
+With PDL its thread blocks start while the small kernels before it still run. They prefetch at a little under the memory
+bandwidth: all at once, the weights would delay those kernels' own reads by as much time as they save.
 """
 
 import triton
@@ -10,13 +10,13 @@ import triton.language as tl
 from tp_plugins import batch
 from tp_plugins.primitives import release, wait
 
-BLOCKS = tl.constexpr(batch.FLAGS[0])  # of a grid, which take part
+BLOCKS = tl.constexpr(batch.FLAGS[0])  # the thread blocks of a grid that prefetch
 RUN_BYTES = tl.constexpr(4096)
 _FLAG_STRIDE = tl.constexpr(batch.FLAGS[1])
 _TOTAL_BYTES = tl.constexpr(24 << 20)  # about half of an H100's L2
-_BYTES_A_CYCLE = tl.constexpr(1400)
+_BYTES_PER_CYCLE = tl.constexpr(1400)
 
-# Warp 0 waits and then raises the flag. Warp 1 asks for a run and pauses, until it sees the flag or has no more runs.
+# Warp 0 waits and then raises the flag. Warp 1 prefetches a run and pauses, until it sees the flag or runs out.
 # $1 is the flag, $2 the first run, $3 the stride, $4 a run's bytes, $5 the runs and $6 the cycles from one to the next.
 _LOOP = tl.constexpr("""{
     .reg .pred p, leader; .reg .b32 left, due, value; .reg .b64 at, aligned;
@@ -41,18 +41,19 @@ DONE:
 
 
 @triton.jit
-def await_input(
-    flags: tl.tensor, first: tl.tensor, rows: tl.tensor, length: tl.tensor, STRIDE: tl.constexpr, PDL: tl.constexpr
-) -> None:
-    """`wait`, then `release`. The block will read `rows` rows from `first` on, `length` bytes each and STRIDE apart."""
+def prefetch_and_wait(
+    flags_ptr: tl.tensor, weight_ptr: tl.tensor, rows: tl.tensor, length: tl.tensor, STRIDE: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """`wait`, then `release`. It prefetches `rows` rows from `weight_ptr` on, `length` bytes each and STRIDE apart."""
     if PDL:
         block = tl.program_id(0) + tl.program_id(1) * tl.num_programs(0)
         blocks = tl.minimum(tl.num_programs(0) * tl.num_programs(1), BLOCKS)
         run = tl.minimum(length, RUN_BYTES) & -16
         if block < blocks and run > 0 and rows > 0:
-            flag, runs = flags + block * _FLAG_STRIDE, tl.minimum(rows, _TOTAL_BYTES // (blocks * run))
-            pause = run * blocks // _BYTES_A_CYCLE
-            operands = [flag, first.to(tl.int64), tl.full((), STRIDE, tl.int64), run, runs, pause]
+            flag, runs = flags_ptr + block * _FLAG_STRIDE, tl.minimum(rows, _TOTAL_BYTES // (blocks * run))
+            pause = run * blocks // _BYTES_PER_CYCLE
+            operands = [flag, weight_ptr.to(tl.int64), tl.full((), STRIDE, tl.int64), run, runs, pause]
             tl.inline_asm_elementwise(_LOOP, "=&r,l,l,l,r,r,r", operands, tl.int32, is_pure=False, pack=1)
             tl.store(flag, 0)
     wait(PDL)
