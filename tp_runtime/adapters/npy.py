@@ -20,7 +20,7 @@ _Q, _K, _V, _O = (f"self_attn.{letter}_proj" for letter in "qkvo")
 _GATE, _UP, _DOWN = (f"mlp.{word}_proj" for word in ("gate", "up", "down"))
 # By module id, what a row may be: modules that share its A, in the order of their B. The stand-alone converter writes
 # a fused gate and up under the gate's id.
-_READINGS: dict[int, list[tuple[str, ...]]] = {
+_LAYOUTS: dict[int, list[tuple[str, ...]]] = {
     0: [(_Q, _K, _V)], 1: [(_Q,)], 2: [(_K,)], 3: [(_V,)], 4: [(_O,)], 5: [(_GATE,), (_UP, _GATE)], 6: [(_DOWN,)],
     7: [(_UP,)], 18: [(_UP, _GATE)],
 }  # fmt: skip
@@ -39,12 +39,12 @@ def read_npy(folder: Path, model: BaseModel) -> dict[int, dict[Role, Tensor]]:
     modules: dict[int, dict[Role, Tensor]] = {}
     for settings, values in zip(config, weights, strict=True):
         module, layer, rank, dora = [*settings.tolist(), 0][:4]
-        if module not in _READINGS or f"model.layers.{layer}.{_Q}" not in numbers:
+        if module not in _LAYOUTS or f"model.layers.{layer}.{_Q}" not in numbers:
             raise AdapterError(f"{CONFIG} names the module id {module} in layer {layer}, which this model lacks")
         if not 1 <= rank <= model.max_rank:
             raise AdapterError(f"{CONFIG} has the rank {rank}, and max_lora_rank is {model.max_rank}")
-        readings = [[numbers[f"model.layers.{layer}.{name}"] for name in names] for names in _READINGS[module]]
-        for number, tensors in _cut(_tensor(values), readings, rank, bool(dora), model):
+        layouts = [[numbers[f"model.layers.{layer}.{name}"] for name in names] for names in _LAYOUTS[module]]
+        for number, tensors in _split_row(_tensor(values), layouts, rank, bool(dora), model):
             if modules.setdefault(number, tensors) is not tensors:
                 raise AdapterError(f"{CONFIG} has two rows for {model.targets[number].name}")
     return modules
@@ -68,13 +68,13 @@ def _tensor(values: np.ndarray) -> Tensor:
     return torch.from_numpy(values)
 
 
-def _cut(
-    row: Tensor, readings: Sequence[Sequence[int]], rank: int, dora: bool, model: BaseModel
+def _split_row(
+    row: Tensor, layouts: Sequence[Sequence[int]], rank: int, dora: bool, model: BaseModel
 ) -> Iterator[tuple[int, dict[Role, Tensor]]]:
-    """The file stores no shapes. A reading fits if the row is long enough and holds only padding after it."""
-    for numbers in readings:
-        widths, depth = [model.targets[number].shape[0] for number in numbers], model.targets[numbers[0]].shape[1]
-        shapes = [(rank, depth), *((width, rank) for width in widths), *((width,) for width in widths if dora)]
+    """The file stores no shapes. A layout fits if the row is long enough and holds only padding after it."""
+    for numbers in layouts:
+        widths, in_features = [model.targets[number].shape[0] for number in numbers], model.targets[numbers[0]].shape[1]
+        shapes = [(rank, in_features), *((width, rank) for width in widths), *((width,) for width in widths if dora)]
         sizes = list(map(math.prod, shapes))
         if sum(sizes) <= len(row) and not row[sum(sizes) :].any():
             a, *rest = (part.view(shape) for part, shape in zip(row[: sum(sizes)].split(sizes), shapes, strict=True))
@@ -84,7 +84,7 @@ def _cut(
                     tensors["gain"] = rest[len(numbers) + index]
                 yield number, tensors
             return
-    name = model.targets[readings[0][0]].name
+    name = model.targets[layouts[0][0]].name
     raise AdapterError(
         f"the row for {name} in {WEIGHTS} does not fit its shape at rank {rank}; is it for another model?"
     )

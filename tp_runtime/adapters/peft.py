@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from tp_plugins.errors import AdapterError
-from tp_runtime.adapters.settings import ModuleMatcher, Settings
+from tp_runtime.adapters.settings import MERGE, ModuleMatcher, Settings
 from tp_runtime.logger import log
 from tp_workers.ir.graph import AdapterTarget
 from tp_workers.protocol.adapter_messages import Contents, ModuleSources, Role, Stored
@@ -29,7 +29,8 @@ _KEY = re.compile(
     re.VERBOSE,
 )
 _FLOATS = ("float64", "float32", "float16", "bfloat16")
-_FEWEST_IDS, _MOST_IDS = 0.98, 2.0  # of the model's; resizing to the tokenizer's length drops a little padding
+_BUFFERS = (".rotary_emb.inv_freq",)  # in older state dicts; PEFT loads nothing from them
+_MIN_VOCAB, _MAX_VOCAB = 0.98, 2.0  # of the model's; resizing to the tokenizer's length drops a little padding
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class BaseModel:
 
     targets: tuple[AdapterTarget, ...]  # of the last rank; the embedding is the first and the head the last
     biased: frozenset[int]
-    tied: bool
+    tied: bool  # whether the embedding and the head are one tensor
+    declares_tied: bool  # what config.json says, by which PEFT ties an adapter's own tensors
     max_rank: int
 
     @property
@@ -49,37 +51,44 @@ class BaseModel:
 def match_tensors(settings: Settings, tensors: Mapping[str, Stored], model: BaseModel) -> Contents:
     if not tensors:
         raise AdapterError("it has no tensors")
-    return _Matching(settings, tensors, model).contents()
+    return _Assignment(settings, tensors, model).contents()
 
 
-class _Matching:
-    """Each step takes the tensors that it understands out of `_found`. None may be left."""
+class _Assignment:
+    """Each step takes the tensors that it understands out of `_unassigned`. None may be left."""
 
     def __init__(self, settings: Settings, tensors: Mapping[str, Stored], model: BaseModel) -> None:
         self._settings, self._tensors, self._model, self._targets = settings, tensors, model, model.targets
         self._matcher = ModuleMatcher(settings)
-        self._taken: dict[int, dict[Role, Stored]] = defaultdict(dict)
+        self._assigned: dict[int, dict[Role, Stored]] = defaultdict(dict)
         self._token_ids: dict[int, list[int]] = {}
-        self._found: dict[int, dict[str, str]] = defaultdict(dict)
+        self._unassigned: dict[int, dict[str, str]] = defaultdict(dict)
         numbers = {target.name: number for number, target in enumerate(model.targets)}
         for key, tensor in tensors.items():
+            if key.endswith(_BUFFERS):
+                continue
+            if 0 in tensor.shape:
+                raise AdapterError(
+                    f"the tensor {key:.200} is empty, as when a trainer saves under ZeRO-3 or FSDP without gathering "
+                    "the shards; save it again from the full state dict"
+                )
             if len(key) > 512 or not (match := _KEY.fullmatch(key)) or match["module"] not in numbers:
                 raise AdapterError(f"the tensor {key:.200} fits no module of this model")
             if tensor.dtype not in _FLOATS:
                 raise AdapterError(f"the tensor {key} is {tensor.dtype}, where floats were expected")
-            if (other := self._found[numbers[match["module"]]].setdefault(str(match.lastgroup), key)) != key:
+            if (other := self._unassigned[numbers[match["module"]]].setdefault(str(match.lastgroup), key)) != key:
                 raise AdapterError(f"the tensors {other} and {key} have the same place; are there two adapters?")
         self._keys = {id(tensor): key for key, tensor in tensors.items()}
 
     def contents(self) -> Contents:
-        self._take_factors()
-        self._take_biases()
-        self._take_weights()
-        self._take_tokens()
-        for key in (key for parts in self._found.values() for key in parts.values()):
+        self._assign_factors()
+        self._assign_biases()
+        self._assign_weights()
+        self._assign_tokens()
+        for key in (key for parts in self._unassigned.values() for key in parts.values()):
             raise AdapterError(f"the tensor {key} would be left unused: the configuration gives it no part")
         vocabulary = self._vocabulary()
-        for number, tensors in self._taken.items():
+        for number, tensors in self._assigned.items():
             self._check_shapes(number, tensors, vocabulary)
         modules = {
             number: ModuleSources(
@@ -87,24 +96,25 @@ class _Matching:
                 self._matcher.scale(self._targets[number].name) if "a" in tensors else 1.0,
                 tuple(self._token_ids.get(number, ())),
             )
-            for number, tensors in sorted(self._taken.items())
+            for number, tensors in sorted(self._assigned.items())
         }
         return Contents(modules, vocabulary)
 
     def _pop(self, number: int, part: str) -> Stored | None:
-        key = self._found[number].pop(part, None)
+        key = self._unassigned[number].pop(part, None)
         return None if key is None else self._tensors[key]
 
     def _adapted(self, number: int) -> bool:
         target, head = self._targets[number], self._model.head
-        if number == head and self._model.tied and self._settings.ensure_weight_tying and "a" in self._taken.get(0, ()):
-            if self._settings.target_modules is not None and "a" not in self._found[head]:
+        tie = self._model.declares_tied and self._settings.ensure_weight_tying
+        if number == head and tie and "a" in self._assigned.get(0, ()):
+            if self._settings.target_modules is not None and "a" not in self._unassigned[head]:
                 raise AdapterError(f"ensure_weight_tying is set, but the LoRA tensors of {target.name} are missing")
             return True
         return target.kind != "norm" and self._matcher.adapted(target.name, target.kind == "linear" and number != head)
 
-    def _take_factors(self) -> None:
-        settings, lacking = self._settings, []
+    def _assign_factors(self) -> None:
+        settings, absent = self._settings, []
         for number, target in enumerate(self._targets):
             if not self._adapted(number):
                 continue
@@ -114,38 +124,46 @@ class _Matching:
             parts |= {"lora_bias": "lora_bias"} if settings.lora_bias and not prefix else {}
             tensors = {role: tensor for role, part in parts.items() if (tensor := self._pop(number, part))}
             if not tensors:
-                lacking.append(target.name)
+                absent.append(target.name)
                 continue
             if missing := [role for role in parts if role not in tensors]:
                 names = {"a": "lora_A", "b": "lora_B", "magnitude": "lora_magnitude_vector", "lora_bias": "lora_B.bias"}
                 raise AdapterError(f"{target.name} lacks its {names[missing[0]]}")
             if (magnitude := tensors.get("magnitude")) and magnitude.shape[1:] == (1,):
                 tensors["magnitude"] = replace(magnitude, shape=magnitude.shape[:1])
-            self._taken[number] |= tensors
-        if lacking and settings.target_modules is not None:
-            text = f"the configuration targets {len(lacking)} modules that have no tensors, such as {lacking[0]}"
+            self._assigned[number] |= tensors
+        if absent and settings.target_modules is not None:
+            text = f"the configuration targets {len(absent)} modules that have no tensors, such as {absent[0]}"
             if settings.init_lora_weights is False:
                 raise AdapterError(f"{text}, and with init_lora_weights=false PEFT would fill them at random")
             log.warning("An adapter is incomplete: %s. As in PEFT, they stay unchanged", text)
 
-    def _take_biases(self) -> None:
-        for number in sorted(self._model.biased & self._found.keys()):
-            if bias := self._pop(number, "wrapped_bias" if "a" in self._taken.get(number, ()) else "bias"):
-                self._taken[number]["bias"] = bias
+    def _assign_biases(self) -> None:
+        for number in sorted(self._model.biased & self._unassigned.keys()):
+            if bias := self._pop(number, "wrapped_bias" if "a" in self._assigned.get(number, ()) else "bias"):
+                self._assigned[number]["bias"] = bias
 
-    def _take_weights(self) -> None:
+    def _assign_weights(self) -> None:
         """A module has a copy of its own (`modules_to_save`), or a new value for the base, which may be tied."""
         own: dict[int, Stored] = {}
         base: dict[int, Stored] = {}
         settings, head = self._settings, self._model.head
         whole = {number for number, target in enumerate(self._targets) if self._matcher.saved_whole(target.name)}
-        tie = self._model.tied and settings.ensure_weight_tying and bool(whole & {0, head})
+        tie = self._model.declares_tied and settings.ensure_weight_tying and bool(whole & {0, head})
         for number, target in enumerate(self._targets):
             if target.kind == "linear" and number != head:
-                if number in whole or self._found[number].keys() & {"weight", "wrapped_weight", "trained_weight"}:
+                if number in whole or "trained_weight" in self._unassigned[number]:
                     raise AdapterError(
-                        f"it saves the whole weight of {target.name}; modules_to_save is supported only for the "
-                        "embedding, the head and norms"
+                        f"it saves the whole weight of {target.name}, and modules_to_save is supported only for the "
+                        f"embedding, the head and norms; {MERGE}"
+                    )
+                if self._unassigned[number].keys() & {
+                    "weight",
+                    "wrapped_weight",
+                }:  # an unchanged one was left out before
+                    raise AdapterError(
+                        f"it saves the whole weight of {target.name}, which is not this model's; if that was frozen "
+                        f"in training, save the adapter alone with PEFT's save_pretrained(); if not, {MERGE}"
                     )
                 continue
             if number in whole or (tie and number in (0, head)):
@@ -154,7 +172,7 @@ class _Matching:
                     own[number] = saved
                 elif not tie:
                     raise AdapterError(f"modules_to_save names {target.name}, but its weight is missing")
-            wrapped = number in own or "a" in self._taken.get(number, ())
+            wrapped = number in own or "a" in self._assigned.get(number, ())
             if copy := self._pop(number, "wrapped_weight") or (None if wrapped else self._pop(number, "weight")):
                 base[number] = copy
         if tie and not own.keys() & {0, head}:
@@ -163,9 +181,9 @@ class _Matching:
             if tied and (shared := weights.get(head) or weights.get(0)):  # PEFT loads the head's last
                 weights[0] = weights[head] = shared
         for number, weight in (base | own).items():
-            self._taken[number]["weight"] = weight
+            self._assigned[number]["weight"] = weight
 
-    def _take_tokens(self) -> None:
+    def _assign_tokens(self) -> None:
         given, head = self._settings.trainable_token_indices, self._model.head
         for name, ids in (given if isinstance(given, dict) else {self._targets[0].name: given}).items():
             if not (numbers := [number for number in (0, head) if self._targets[number].name.endswith(name)]):
@@ -173,45 +191,61 @@ class _Matching:
                     f"trainable_token_indices names {name!r:.80}, which is not the embedding or the head"
                 )
             self._token_ids |= dict.fromkeys(numbers, ids) if ids else {}
-        follows = self._model.tied and 0 in self._token_ids
-        follows = follows and self._token_ids.setdefault(head, self._token_ids[0]) == self._token_ids[0]
-        if follows and self._matcher.saved_whole(self._targets[head].name):
+        shared = self._model.declares_tied and 0 in self._token_ids
+        shared = shared and self._token_ids.setdefault(head, self._token_ids[0]) == self._token_ids[0]
+        if shared and self._matcher.saved_whole(self._targets[head].name):
             raise AdapterError("trainable_token_indices on a tied head that is in modules_to_save is not supported")
         for number in sorted(self._token_ids):
             rows = self._pop(number, "token_rows")
-            if not (rows := self._taken[0]["token_rows"] if follows and number == head else rows):
+            if not (rows := self._assigned[0]["token_rows"] if shared and number == head else rows):
                 raise AdapterError(f"{self._targets[number].name} lacks its trainable_tokens_delta")
-            if "magnitude" in self._taken[number]:
+            if "magnitude" in self._assigned[number]:
                 raise AdapterError(f"{self._targets[number].name} has DoRA and trainable tokens, which PEFT cannot run")
-            self._taken[number]["token_rows"] = rows
+            self._assigned[number]["token_rows"] = rows
 
     def _vocabulary(self) -> int:
-        """The number of ids. Where it is larger than the model's, both ends must have every new row."""
-        ends, size = (0, self._model.head), self._targets[0].shape[0]
+        """The vocabulary size. If it exceeds the model's, the embedding and the head need every new row."""
+        vocab_modules, size = (0, self._model.head), self._targets[0].shape[0]
         sizes = [
             tensor.shape[role == "a"]
-            for number in ends
-            for role, tensor in self._taken.get(number, {}).items()
+            for number in vocab_modules
+            for role, tensor in self._assigned.get(number, {}).items()
             if len(tensor.shape) == 2 and role in ("weight", "a" if number == 0 else "b")
         ]
         largest = max((max(ids) for ids in self._token_ids.values()), default=0)
         vocabulary = sizes[0] if sizes else max(size, largest + 1)
         if largest >= vocabulary:
             raise AdapterError(f"trainable_token_indices has the id {largest}, and the vocabulary only {vocabulary}")
-        if not max(_FEWEST_IDS * size, self._targets[0].rows.start + 1) <= vocabulary <= min(_MOST_IDS * size, 1 << 24):
+        if not max(_MIN_VOCAB * size, self._targets[0].rows.start + 1) <= vocabulary <= min(_MAX_VOCAB * size, 1 << 24):
             raise AdapterError(
                 f"it has a vocabulary of {vocabulary}, and this model of {size}; is it for another model?"
             )
-        for number in ends:
-            covered = set(range(size, vocabulary)) <= set(self._token_ids.get(number, ()))
-            if not covered and "weight" not in self._taken.get(number, ()):
+        for number in vocab_modules:
+            if "weight" in self._assigned.get(number, ()):
+                continue
+            if vocabulary != size and self._model.declares_tied and not self._model.tied:
+                raise AdapterError(
+                    "it resizes the vocabulary, which in transformers ties this model's head to an embedding that "
+                    f"differs, but it lacks the weight of {self._targets[number].name}; {self._how_to_save(number)}"
+                )
+            if not set(range(size, vocabulary)) <= set(self._token_ids.get(number, ())):
                 raise AdapterError(
                     f"it has a vocabulary of {vocabulary} and this model of {size}, but it lacks the new rows of "
-                    f"{self._targets[number].name}; save it with save_embedding_layers=True"
+                    f"{self._targets[number].name}; {self._how_to_save(number)}"
                 )
         if vocabulary != size:
-            self._taken.setdefault(self._model.head, {})  # the head must learn of it
+            self._assigned.setdefault(self._model.head, {})  # the head must learn of it
         return vocabulary
+
+    def _how_to_save(self, number: int) -> str:
+        """Once LoRA targets the embedding or the head, save_embedding_layers saves only those that have it."""
+        name, other = self._targets[number].name, self._model.head - number
+        if "a" in self._assigned.get(other, ()) and "a" not in self._assigned.get(number, ()):
+            return (
+                f"train it with {name.rpartition('.')[2]} in modules_to_save or target_modules, or add the trained "
+                f"model's {name}.weight to its file as base_model.model.{name}.weight"
+            )
+        return "save it with save_embedding_layers=True"
 
     def _check_shapes(self, number: int, tensors: Mapping[Role, Stored], vocabulary: int) -> None:
         target = self._targets[number]

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from tp_plugins.errors import AdapterError, ModelError
 from tp_plugins.tensors import dtype_of
-from tp_runtime.adapters import folders, npy, values
+from tp_runtime.adapters import folders, frozen, npy, values
 from tp_runtime.adapters.disk import Disk
 from tp_runtime.adapters.peft import BaseModel, match_tensors
 from tp_runtime.adapters.settings import Settings
@@ -33,7 +33,7 @@ from tp_workers.protocol.adapter_messages import Contents, ModuleSources, Stored
 _SAFETENSORS, _PICKLE = "adapter_model.safetensors", "adapter_model.bin"
 _MAX_HEADER_BYTES = 16 << 20
 _MAX_WHOLE_BYTES = 8 << 30  # of a file that has to be read into memory
-_REMEMBERED = 64  # shapes of adapters
+_CACHE_SIZE = 64  # distinct layouts of adapters
 
 Read = tuple[Description, File | None, File | None]  # with the copy and the origin
 
@@ -42,14 +42,16 @@ class Reader:
     """Safe to call from any thread."""
 
     def __init__(self, checkpoint: Checkpoint, executor_config: ExecutorConfig, disk: Disk) -> None:
-        build, self._checkpoint, self._disk = executor_config.ranks[-1], checkpoint, disk
-        self._shards, self._budget = [rank.shard for rank in executor_config.ranks], build.adapter_bytes
-        tied, biased = checkpoint.config.tie_word_embeddings, frozenset(bias_places(build.shard))
-        self._model = BaseModel(build.shard.targets, biased, tied, build.max_lora_rank)
-        self._dtype = dtype_of(build.shard.dtype)
+        last_rank, self._checkpoint, self._disk = executor_config.ranks[-1], checkpoint, disk
+        self._shards, self._budget = [rank.shard for rank in executor_config.ranks], last_rank.adapter_bytes
+        tied, biased = checkpoint.config.tie_word_embeddings, frozenset(bias_places(last_rank.shard))
+        self._model = BaseModel(
+            last_rank.shard.targets, biased, tied, checkpoint.declares_tied, last_rank.max_lora_rank
+        )
+        self._dtype = dtype_of(last_rank.shard.dtype)
         self._numbers = itertools.count(1)
-        self._describe = functools.lru_cache(_REMEMBERED)(self._describe_anew)
-        self._check_base_name = functools.lru_cache(_REMEMBERED)(self._warn_of_another_base)
+        self._describe = functools.lru_cache(_CACHE_SIZE)(self._describe_uncached)
+        self._check_base_name = functools.lru_cache(_CACHE_SIZE)(self._warn_of_another_base)
         self._by_header: dict[bytes, tuple[Description, dict[str, Stored]]] = {}
 
     def from_memory(self, name: str, tensors: Mapping[str, Tensor], config: Any) -> AdapterVersion:
@@ -64,7 +66,7 @@ class Reader:
             return self._version(name, self._read_tensors(self._settings(plain), tensors))
 
     def from_folder(self, name: str, folder: Path, lazily: bool = False) -> AdapterVersion:
-        """Reading `lazily` leaves the numbers of a safetensors file for the ranks to check, and makes no copy yet."""
+        """Reading `lazily` leaves the values of a safetensors file for the ranks to check, and makes no copy yet."""
         with naming(name):
             version = self._version(name, self._read_folder(folder, lazily))
             version.from_adapter_dir = lazily
@@ -97,11 +99,17 @@ class Reader:
             description, tensors = cached
         else:
             header = read_header(path, AdapterError)
-            tensors = {name: Stored(one.offset, one.shape, one.dtype) for name, one in header.items()}
+            unneeded = frozen.frozen_keys(header, settings, self._checkpoint, self._dtype)
+            tensors = {
+                name: Stored(place.offset, place.shape, place.dtype)
+                for name, place in header.items()
+                if name not in unneeded
+            }
             contents = match_tensors(settings, tensors, self._model)
             description = self._finish(contents, origin, settings.ensure_weight_tying)
-            if not contents.modules.keys() & {0, self._model.head} and origin.intact():  # else the numbers had a say
-                if len(self._by_header) >= _REMEMBERED:
+            depends_on_values = unneeded or contents.modules.keys() & {0, self._model.head}
+            if not depends_on_values and origin.intact():
+                if len(self._by_header) >= _CACHE_SIZE:
                     self._by_header.clear()
                 self._by_header[key] = description, tensors
         if lazily:
@@ -112,6 +120,8 @@ class Reader:
 
     def _read_tensors(self, settings: Settings, given: Any) -> Read:
         tensors = values.check_tensors(given)
+        for key in frozen.frozen_keys(tensors, settings, self._checkpoint, self._dtype):
+            del tensors[key]
         stored, size = values.lay_out(tensors)
         contents, copy = match_tensors(settings, stored, self._model), self._write(tensors, stored, size)
         return self._finish(contents, copy, settings.ensure_weight_tying), copy, None
@@ -120,7 +130,11 @@ class Reader:
         for name in (npy.CONFIG, npy.WEIGHTS):
             _small_enough(folder / name)
         modules, targets = npy.read_npy(folder, self._model), self._model.targets
-        tensors = {f"{targets[n].name}.{role}": one for n, parts in modules.items() for role, one in parts.items()}
+        tensors = {
+            f"{targets[number].name}.{role}": tensor
+            for number, parts in modules.items()
+            for role, tensor in parts.items()
+        }
         stored, size = values.lay_out(tensors)
         sources = {
             number: ModuleSources({role: stored[f"{targets[number].name}.{role}"] for role in parts})
@@ -146,28 +160,27 @@ class Reader:
             log.warning("An adapter was trained on %r, which may not be the model in %s", base, folder)
 
     def _finish(self, contents: Contents, file: File, tied_factors: bool) -> Description:
-        """What only the numbers of the embedding and the head can tell."""
+        """What only the values of the embedding and the head can tell."""
         modules, targets, tied = dict(contents.modules), self._model.targets, self._model.tied
         ends = {number: modules[number].tensors for number in (0, self._model.head) if number in modules}
-        if tied and tied_factors and len(factors := [one for one in ends.values() if "a" in one]) == 2:
+        factors = [parts for parts in ends.values() if "a" in parts]
+        if self._model.declares_tied and tied_factors and len(factors) == 2:
             pairs = (factors[0]["a"], factors[1]["b"]), (factors[0]["b"], factors[1]["a"])
             if not all(values.transposes(file.path, *pair) for pair in pairs):
                 raise AdapterError(
-                    "ensure_weight_tying is set, but the embedding and the head have different factors; set it to "
-                    "false to serve each as it was saved"
+                    "ensure_weight_tying is set, but the embedding and the head have different factors; to serve "
+                    "each as it was saved, set it to false and name both in target_modules"
                 )
         # PEFT saves an adapted embedding or head whole. Where that is the model's own, no rank needs it.
         for number, tensors in ends.items():
-            own = targets[0 if tied else number]
-            if "weight" in tensors and values.equals(
-                file.path, tensors["weight"], self._checkpoint.source(f"{own.name}.weight", own.shape), self._dtype
-            ):
+            name, saved = f"{targets[0 if tied else number].name}.weight", tensors.get("weight")
+            if saved and frozen.equals_model(values.source(file.path, saved), name, self._checkpoint, self._dtype):
                 modules[number] = replace(modules[number], tensors={r: t for r, t in tensors.items() if r != "weight"})
                 if not modules[number].tensors:
                     del modules[number]
         return self._describe(replace(contents, modules=modules).encode())
 
-    def _describe_anew(self, encoded: bytes) -> Description:
+    def _describe_uncached(self, encoded: bytes) -> Description:
         contents, targets = Contents.decode(encoded), self._model.targets
         size = max(Layout(contents, shard.targets, self._dtype).size for shard in self._shards)
         if size > self._budget:
@@ -175,8 +188,8 @@ class Reader:
         tensors = {number: module.tensors for number, module in contents.modules.items() if module.tensors}
         return Description(
             contents=encoded,
-            kind="dora" if any(one.keys() & {"magnitude", "gain"} for one in tensors.values()) else "lora",
-            rank=max((one["a"].shape[0] for one in tensors.values() if "a" in one), default=0),
+            kind="dora" if any(parts.keys() & {"magnitude", "gain"} for parts in tensors.values()) else "lora",
+            rank=max((parts["a"].shape[0] for parts in tensors.values() if "a" in parts), default=0),
             modules=tuple(dict.fromkeys(targets[number].name.rpartition(".")[2] for number in sorted(tensors))),
             size=size,
             vocabulary=contents.vocabulary,

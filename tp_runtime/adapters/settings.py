@@ -12,6 +12,7 @@ import msgspec
 import regex
 
 from tp_plugins.errors import AdapterError
+from tp_runtime.logger import log
 
 # These matter only to training, or to a feature that another field switches on.
 _NO_EFFECT = {
@@ -30,12 +31,14 @@ _OTHER_MATHS = {
     "use_bdlora": "block-diagonal LoRA",
     "use_qalora": "QA-LoRA, which pools its inputs",
 }
-_HARMLESS_STARTS = ("gaussian", "eva", "orthogonal", "mica", "nora")
-_ALTERING_STARTS = ("pissa", "olora", "corda", "lora_ga", "astra")
+_PEFT_VERSION = (0, 22)  # the release whose fields are all listed here
+_HARMLESS_INITS = ("gaussian", "eva", "orthogonal", "mica", "nora")
+_ALTERING_INITS = ("pissa", "olora", "corda", "lora_ga", "astra")
 _CONVERT = (
     "convert it to plain LoRA with PEFT's save_pretrained(folder, path_initial_model_for_weight_conversion=INITIAL), "
     "where INITIAL holds the adapter as it was saved before training"
 )
+MERGE = "merge it into the base that it was trained on with PEFT's merge_and_unload(), and serve that as the model"
 _MATCHING_SECONDS, _ONE_MATCH_SECONDS = 5.0, 0.5
 _MAX_REPEATS = 10_000
 _PLAIN = regex.compile(r"[\w.]*")
@@ -75,10 +78,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         for name, value in config.items():
             if name in _OTHER_MATHS and (value or value == {}):
                 raise AdapterError(f"{name} is not supported: it selects {_OTHER_MATHS[name]}")
-            if value and name not in _NO_EFFECT and name not in cls.__struct_fields__:
-                raise AdapterError(
-                    f"the unknown field {name:.80}={value!r:.80} is switched on, and may change the answer"
-                )
+        _check_unknown_fields(config)
         if (task := config.get("task_type")) not in (None, "CAUSAL_LM"):
             raise AdapterError(f"task_type is {task!r:.40}, and only CAUSAL_LM is supported")
         try:
@@ -86,24 +86,44 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             settings = msgspec.convert(given | ({"use_dora": True} if method == "DORA" else {}), cls)
         except msgspec.ValidationError as error:
             raise AdapterError(f"the configuration is invalid: {error}") from None
-        _check_start(settings.init_lora_weights)
+        _check_init(settings)
         if settings.use_dora and settings.lora_bias:
             raise AdapterError("use_dora and lora_bias are both set, which PEFT does not allow")
         return settings
 
 
-def _check_start(start: bool | str) -> None:
-    if isinstance(start, bool) or start.lower() in _HARMLESS_STARTS:
+def _check_unknown_fields(config: Mapping[str, Any]) -> None:
+    """PEFT ignores a field that it lacks, such as a trainer's note. But a later PEFT may have added this one."""
+    listed = {*_NO_EFFECT, *Settings.__struct_fields__}
+    if not (unknown := [name for name, value in config.items() if value and name not in listed]):
         return
-    altered = f"init_lora_weights={start!r:.40} means that it was trained on altered base weights, so it is wrong here"
-    if start.lower().startswith(_ALTERING_STARTS):
-        raise AdapterError(f"{altered}; {_CONVERT}")
-    if start.lower() == "loftq":
+    version = regex.match(r"(\d{1,9})\.(\d{1,9})", str(config.get("peft_version")))
+    if version and (int(version[1]), int(version[2])) > _PEFT_VERSION:
+        for name in unknown:
+            if not name.startswith("unsloth"):
+                raise AdapterError(
+                    f"the unknown field {name:.80}={config[name]!r:.80} is switched on, and may change the answer in "
+                    f"PEFT {version[0]}, which saved it; if it matters only to training, remove it"
+                )
+    log.warning("An adapter's configuration has fields that are ignored, as in PEFT: %.200s", ", ".join(unknown))
+
+
+def _check_init(settings: Settings) -> None:
+    init = settings.init_lora_weights
+    if isinstance(init, bool) or init.lower() in _HARMLESS_INITS:
+        return
+    altered = f"init_lora_weights={init!r:.40} means that it was trained on altered base weights, so it is wrong here"
+    if init.lower().startswith(_ALTERING_INITS):
+        # PEFT's conversion keeps only lora_A and lora_B, and cannot rescale rsLoRA that has patterns.
+        extras = settings.use_dora or settings.modules_to_save or settings.trainable_token_indices or settings.lora_bias
+        patterned = settings.use_rslora and (settings.rank_pattern or settings.alpha_pattern)
+        raise AdapterError(f"{altered}; {MERGE if extras or patterned or settings.bias != 'none' else _CONVERT}")
+    if init.lower() == "loftq":
         raise AdapterError(
             f"{altered}; PEFT cannot convert LoftQ, so save the base that it made, serve that as the model and set "
             "init_lora_weights to true"
         )
-    raise AdapterError(f"init_lora_weights={start!r:.40} is unknown, and may mean that the base weights were altered")
+    raise AdapterError(f"init_lora_weights={init!r:.40} is unknown, and may mean that the base weights were altered")
 
 
 class ModuleMatcher:

@@ -1,4 +1,4 @@
-"""The driver's only work on an adapter's numbers: unpickling, writing them out, and checking them at load."""
+"""The driver's only work on an adapter's values: unpickling, writing them out, and checking them at load."""
 
 from __future__ import annotations
 
@@ -11,13 +11,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from tp_plugins.errors import AdapterError, ModelError
+from tp_plugins.errors import AdapterError
 from tp_plugins.tensors import bytes_of, dtype_of, name_of
 from tp_workers.protocol.adapter_messages import Stored
-from tp_workers.weights.sources import Files, FileTensor, Range, Slice, Source
+from tp_workers.weights.sources import Files, FileTensor, Range, Slice
 
 _CPU = torch.device("cpu")
-_COMPARED_VALUES = 1 << 23  # at a time
 Key = TypeVar("Key")
 
 
@@ -53,48 +52,34 @@ def write(tensors: Mapping[Key, Tensor], path: str) -> None:
 
 
 def check_finite(path: str, tensors: Mapping[str, Stored], dtype: torch.dtype) -> None:
-    if any(_fault(path, run, dtype) for run in _runs(tensors.values())):
+    if any(_bad_values(path, run, dtype) for run in _contiguous_runs(tensors.values())):
         for key, stored in tensors.items():
-            if fault := _fault(path, stored, dtype):
+            if fault := _bad_values(path, stored, dtype):
                 raise AdapterError(f"the tensor {key} holds {fault}")
 
 
-def _runs(tensors: Iterable[Stored]) -> Iterator[Stored]:
-    """Neighbours of one type, as one vector."""
+def _contiguous_runs(tensors: Iterable[Stored]) -> Iterator[Stored]:
+    """Adjacent tensors of one dtype, as one vector that is checked in a single pass."""
     start, stop, dtype = 0, 0, "uint8"
-    for one in [*sorted(tensors, key=lambda stored: stored.offset), Stored(-1, (), "uint8")]:
-        if (one.offset, one.dtype) != (stop, dtype):
+    for stored in [*sorted(tensors, key=lambda stored: stored.offset), Stored(-1, (), "uint8")]:
+        if (stored.offset, stored.dtype) != (stop, dtype):
             yield Stored(start, ((stop - start) // dtype_of(dtype).itemsize,), dtype)
-            start, dtype = one.offset, one.dtype
-        stop = one.offset + math.prod(one.shape) * dtype_of(dtype).itemsize
+            start, dtype = stored.offset, stored.dtype
+        stop = stored.offset + math.prod(stored.shape) * dtype_of(dtype).itemsize
 
 
-def _fault(path: str, stored: Stored, dtype: torch.dtype) -> str:
-    for chunk in _source(path, stored).chunks(Range(0, stored.shape[0]), Files(), _CPU):
+def _bad_values(path: str, stored: Stored, dtype: torch.dtype) -> str:
+    for chunk in source(path, stored).chunks(Range(0, stored.shape[0]), Files(), _CPU):
         bounds = torch.stack(chunk.aminmax())
         if not bounds.to(dtype).isfinite().all():
             return f"values too large for {name_of(dtype)}" if bounds.isfinite().all() else "NaN or infinity"
     return ""
 
 
-def equals(path: str, stored: Stored, source: Source, dtype: torch.dtype) -> bool:
-    """Whether an adapter's matrix and the model's are the same in the type that the ranks hold."""
-    if stored.shape != source.shape:
-        return False
-    step, ours = max(1, _COMPARED_VALUES // stored.shape[1]), _source(path, stored)
-    parts = (Range(start, min(start + step, stored.shape[0])) for start in range(0, stored.shape[0], step))
-    try:
-        return all(
-            torch.equal(*(Slice(one, rows).read(Files(), dtype, _CPU) for one in (ours, source))) for rows in parts
-        )
-    except ModelError:  # the model's files may have gone since it loaded
-        return False
-
-
 def transposes(path: str, first: Stored, second: Stored) -> bool:
-    left, right = (Slice(_source(path, one)).read(Files(), torch.float32, _CPU) for one in (first, second))
+    left, right = (Slice(source(path, stored)).read(Files(), torch.float32, _CPU) for stored in (first, second))
     return torch.equal(left, right.T)
 
 
-def _source(path: str, stored: Stored) -> FileTensor:
+def source(path: str, stored: Stored) -> FileTensor:
     return FileTensor(stored.shape, stored.dtype, path, stored.offset)

@@ -42,7 +42,7 @@ def refused(llm):
         ({"enable_lora": [True, False, True]}, "enable_lora"),
         ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
         ({"use_qalora": True}, "use_qalora"),
-        ({"use_something_new": True}, "use_something_new"),
+        ({"use_something_new": True, "peft_version": "7.0.0"}, "use_something_new"),
         ({"r": "four"}, r"\$\.r"),
         ({"r": 8}, "configured rank 8"),
         ({"r": 257}, "max_lora_rank is 256"),
