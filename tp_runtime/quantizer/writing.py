@@ -59,6 +59,7 @@ class Writer:
     def finish(self, original: Path, settings: dict[str, Any]) -> None:
         """Write the last tensors, and copy the original's configuration and tokenizer."""
         config = read_json(original / "config.json", ModelError) | {"quantization_config": settings}
+        config.pop("transformers_weights", None)  # it names the original's file
         (self._folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         for path in {path for pattern in _COPIED for path in original.glob(pattern) if path.is_file()}:
             shutil.copyfile(path, self._folder / path.name)

@@ -18,6 +18,7 @@ from tp_runtime.checkpoints.tensors import EMBEDDING, LM_HEAD
 from tp_runtime.loader.executor_config import describe_shards
 from tp_runtime.models import FAMILIES
 from tp_runtime.options import Options
+from tp_runtime.quantizer import Job, quantize
 
 (TOKENS,) = random_prompts([24], vocabulary=50)
 ABSENT = object()
@@ -187,6 +188,20 @@ def test_what_would_give_another_answer_is_refused_by_name(model, changes, named
     edit_config(model, **changes)
     with pytest.raises(ModelError, match=named):
         describe_shards(Checkpoint.open(model), Options(), "cpu")
+
+
+@pytest.mark.parametrize("stored", [[LM_HEAD], [EMBEDDING, LM_HEAD]])
+def test_the_quantizer_keeps_the_head_that_is_used(model, tmp_path, stored):
+    tensors = load_file(model / "model.safetensors") | {name: torch.randn(301, 96) for name in (EMBEDDING, LM_HEAD)}
+    kept = {name: tensor for name, tensor in tensors.items() if name != EMBEDDING or name in stored}
+    save_file(kept, model / "named.safetensors")
+    edit_config(model, transformers_weights="named.safetensors")
+    (tmp_path / "text.txt").write_text(" ".join(map(str, range(200))))
+    quantize(Job(str(model), "fp8", tmp_path / "text.txt", tmp_path / "out", device="cpu"))
+    written = load_file(tmp_path / "out" / "model.safetensors")
+    tied = Checkpoint.open(tmp_path / "out").config.tie_word_embeddings
+    assert tied == (len(stored) == 1)
+    assert torch.equal(written[EMBEDDING if tied else LM_HEAD], tensors[LM_HEAD])
 
 
 def test_two_tensors_for_one_parameter_are_refused(model):
