@@ -17,6 +17,7 @@ from tp_plugins.errors import (
 )
 from tp_runtime.sampling_params import SamplingParams
 
+__version__ = "0.1.0"
 __all__ = [
     "LLM",
     "AdapterError",

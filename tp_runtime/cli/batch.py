@@ -11,7 +11,7 @@ from tp_runtime.cli.shared import ModelArguments, with_model_arguments
 from tp_runtime.logger import log
 
 ServedNames = Annotated[
-    list[str] | None, typer.Option(help="What requests call the base model; by default MODEL. May be repeated.")
+    list[str] | None, typer.Option(help="What requests call the base model. May be repeated. [default: MODEL]")
 ]
 
 
@@ -32,6 +32,7 @@ def batch(
 
     base = base_names(arguments.model, served_model_name, arguments.adapters())
     source = Source(input_path)
+    arguments.check()
     identity = Identity(arguments.model, options_for(arguments.model, None, arguments.options()), arguments.adapters())
     with Output(output_path, source, identity) as output:
         if output.rows:

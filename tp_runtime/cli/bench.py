@@ -76,6 +76,7 @@ def bench(
         return _drive(client, workloads, models, set(adapters), rate, repeats)
     if not arguments.model or rate:
         raise ConfigError("--rate needs --url" if rate else "give a MODEL to start, or the --url of a running server")
+    arguments.check()
     start = time.perf_counter()
     with arguments.open(enable_prefix_caching=False) as llm:
         log.info("Started in %.1f s", time.perf_counter() - start)

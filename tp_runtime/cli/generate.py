@@ -20,11 +20,11 @@ def generate(
         bool, typer.Option("--chat", help="Send the prompt as a user's turn in the chat template.")
     ] = False,
     use: Annotated[str | None, typer.Option(help="The adapter that answers, where several are given.")] = None,
-    max_tokens: int = 64,
-    temperature: float = 0.0,
-    top_k: int = 0,
-    top_p: float = 1.0,
-    seed: int | None = None,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens in the answer.")] = 64,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
+    top_k: Annotated[int, typer.Option(help="Sample from this many of the likeliest tokens; 0 is all.")] = 0,
+    top_p: Annotated[float, typer.Option(help="Sample from the likeliest tokens that add up to this.")] = 1.0,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable. [default: random]")] = None,
     stop: Annotated[list[str] | None, typer.Option(help="End before this text. May be repeated.")] = None,
 ) -> None:
     """Answer one prompt, with the adapter if one is given. The text goes to stdout and the log to stderr."""
@@ -35,6 +35,7 @@ def generate(
     if use is None and len(names) > 1:
         raise ConfigError(f"several adapters are given; choose one of {', '.join(names)} with --use")
     adapter = use or next(iter(names), None)
+    arguments.check(adapter).check_prompt(prompt, chat)
     with arguments.open() as llm:
         if adapter:
             log.info("Answering with the adapter %s", adapter)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import signal
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from tp_runtime.cli.shared import exit_on_sigterm
 
 
 def quantize(
@@ -16,7 +16,8 @@ def quantize(
     calibration: Annotated[Path, typer.Option(help="A text file like what the model will read.", show_default=False)],
     output: Annotated[Path, typer.Option(help="A new or empty folder.", show_default=False)],
     evaluation: Annotated[
-        Path | None, typer.Option(help="Text to measure perplexity on.", show_default="the last tenth of --calibration")
+        Path | None,
+        typer.Option(help="Text to measure perplexity on. [default: the last tenth of the calibration text]"),
     ] = None,
     calibration_tokens: Annotated[
         int, typer.Option(min=32, max=1 << 22, help="The most tokens to calibrate on.")
@@ -28,9 +29,9 @@ def quantize(
     from tp_runtime import quantizer
     from tp_runtime.quantizer import Job
 
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that the partial folder goes
     job = Job(model, quantization, calibration, output, evaluation, calibration_tokens, evaluation_tokens, device)
-    report = quantizer.quantize(job)
+    with exit_on_sigterm():  # so that the partial folder goes
+        report = quantizer.quantize(job)
     print(
         f"Perplexity on {report.tokens} held-out tokens: {report.before:.3f} before, {report.after:.3f} after "
         f"({report.after / report.before:.3f}x)\nWrote {output}"

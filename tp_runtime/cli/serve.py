@@ -16,7 +16,7 @@ from tp_runtime.cli.shared import ModelArguments, with_model_arguments
 from tp_runtime.openai.server.settings import DRAIN_TIMEOUT, MAX_QUEUE, Settings
 
 _KEY_VARIABLE = "TP_RUNTIME_API_KEY"
-ApiKey = Annotated[str | None, typer.Option(help=f"The server's key; by default ${_KEY_VARIABLE}.", show_default=False)]
+ApiKey = Annotated[str | None, typer.Option(help=f"The server's key. [default: ${_KEY_VARIABLE}]", show_default=False)]
 
 
 def api_key_from(flag: str | None) -> str | None:
@@ -52,9 +52,10 @@ def serve(
         from tp_runtime.openai.server import listening
     except ModuleNotFoundError as error:
         raise ConfigError(f"the server needs {error.name}: pip install 'tp-runtime[serve]'") from None
-    if arguments.launcher == "mpi":
+    if arguments.given.get("launcher") == "mpi":
         raise ConfigError("--launcher mpi is for generate and batch; the server needs Ray to replace ranks")
-    if enable_adapter_loading and not arguments.adapter_dir:
+    adapter_dir = arguments.given.get("adapter_dir")
+    if enable_adapter_loading and not adapter_dir:
         raise ConfigError("--enable-adapter-loading needs --adapter-dir, the folder that clients may load from")
     adapters = arguments.adapters()
     settings = Settings(
@@ -62,14 +63,15 @@ def serve(
         api_key=api_key_from(api_key),
         max_queue=max_queue,
         drain_timeout=drain_timeout,
-        loadable=Path(arguments.adapter_dir) if enable_adapter_loading and arguments.adapter_dir else None,
+        loadable=Path(adapter_dir) if enable_adapter_loading and adapter_dir else None,
     )
 
     async def run(llm: AsyncLLM) -> None:
         async with llm:
             for name, path in adapters.items():
-                await llm.load_adapter(name, path)
+                await llm.load_adapter(name, path, replace=True)  # it may be in --adapter-dir too
             await listening.serve(llm, settings, listener)
 
     with listening.bind(host, port) as listener:
+        arguments.check()
         asyncio.run(run(AsyncLLM(arguments.model, **arguments.options())))

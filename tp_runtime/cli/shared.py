@@ -1,65 +1,37 @@
-"""The options that every command which runs a model takes."""
+"""The arguments that every command which runs a model takes."""
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import functools
 import inspect
+import signal
+import sys
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tp_plugins.errors import ConfigError
+from tp_runtime.cli.flags import option_parameters
 
 if TYPE_CHECKING:
+    from tp_runtime.cli.preflight import Preflight
     from tp_runtime.frontend.llm import LLM
-
-
-def flag(text: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="Runtime", show_default=False)
 
 
 @dataclass(frozen=True)
 class ModelArguments:
-    """Every field after `adapter` is an option of `LLM`, and None leaves its default."""
-
+    given: dict[str, Any]  # the options of `LLM` that have a flag on the command line
     model: Annotated[str, typer.Argument(help="A folder or a hub id.", show_default=False)]
-    adapter: Annotated[list[str] | None, flag("NAME=PATH of an adapter to load. May be repeated.")] = None
-    tensor_parallel_size: Annotated[int | None, flag("The number of ranks.", "--tensor-parallel-size", "-tp")] = None
-    data_parallel_size: Annotated[int | None, flag("Groups of ranks.", "--data-parallel-size", "-dp")] = None
-    launcher: Annotated[str | None, flag("ray, or mpi under mpirun.")] = None
-    quantization: Annotated[str | None, flag("fp8, w4a8 or w4a8-g128.")] = None
-    kv_cache_dtype: Annotated[str | None, flag("auto or fp8.")] = None
-    fp8_route: Annotated[str | None, flag("auto, overlapped, low-latency, general or dequantize.")] = None
-    w4a8_layout: Annotated[str | None, flag("omniserve or deepcompressor: who packed a W4A8 checkpoint.")] = None
-    dtype: Annotated[str | None, flag("auto, bfloat16, float16 or float32.")] = None
-    engine: Annotated[str | None, flag("auto, cuda, tensorrt or cpu.")] = None
-    load_format: Annotated[str | None, flag("dummy makes random weights from config.json.")] = None
-    share_gpus: Annotated[bool | None, flag("Let ranks share a GPU. Slow; for tests.", "--share-gpus")] = None
-    max_model_len: Annotated[int | None, flag("The most tokens in a prompt and its answer.")] = None
-    max_num_seqs: Annotated[int | None, flag("The most requests in a batch.")] = None
-    max_num_batched_tokens: Annotated[int | None, flag("The most tokens in a step.")] = None
-    max_loras: Annotated[int | None, flag("The most adapters on the ranks at once.")] = None
-    max_lora_rank: Annotated[int | None, flag("The highest adapter rank.")] = None
-    adapter_dir: Annotated[str | None, flag("Serve each subfolder as an adapter, loaded on first use.")] = None
-    adapter_gpu_bytes: Annotated[int | None, flag("Each rank's budget for adapters on its device.")] = None
-    adapter_host_bytes: Annotated[int | None, flag("Each rank's budget for adapters in host memory.")] = None
-    adapter_disk_bytes: Annotated[int | None, flag("The budget for copies of adapters on disk.")] = None
-    enable_prefix_caching: Annotated[
-        bool | None,
-        flag("Reuse the KV of repeated prefixes.", "--enable-prefix-caching/--no-enable-prefix-caching"),
+    adapter: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=PATH", help="An adapter to load. May be repeated.")
     ] = None
-    gpu_memory_utilization: Annotated[float | None, flag("The share of each GPU's memory to use.")] = None
-    placement_timeout: Annotated[float | None, flag("Seconds to wait for room in the cluster.")] = None
-    step_timeout: Annotated[float | None, flag("Seconds of silence after which ranks count as hung.")] = None
-    max_restarts: Annotated[int | None, flag("Restarts in a row before requests fail.")] = None
 
     def options(self) -> dict[str, Any]:
-        names = [field.name for field in dataclasses.fields(self)[2:]]
-        return {name: value for name in names if (value := getattr(self, name)) is not None}
+        return dict(self.given)
 
     def adapters(self) -> dict[str, str]:
         adapters: dict[str, str] = {}
@@ -72,34 +44,52 @@ class ModelArguments:
             adapters[name] = path
         return adapters
 
+    def check(self, use: str | None = None) -> Preflight:
+        """Refuse bad options and adapters before the ranks start. `use` names an adapter that must exist."""
+        from tp_runtime.cli.preflight import Preflight
+
+        return Preflight(self.model, self.given, self.adapters(), use)
+
     def open(self, **defaults: Any) -> LLM:
-        """The model, with its adapters loaded."""
+        """The model, with its adapters loaded. Call `check` first."""
         from tp_runtime.frontend.llm import LLM
 
-        adapters = self.adapters()
-        llm = LLM(self.model, **defaults | self.options())
+        llm = LLM(self.model, **defaults | self.given)
         try:
-            for name, path in adapters.items():
-                llm.load_adapter(name, path)
+            for name, path in self.adapters().items():
+                llm.load_adapter(name, path, replace=True)  # it may be in --adapter-dir too
         except BaseException:
             llm.close()
             raise
         return llm
 
 
+@contextlib.contextmanager
+def exit_on_sigterm() -> Iterator[None]:
+    """SIGTERM unwinds the stack as Ctrl-C does, so that outputs are synced and ranks closed."""
+    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
+
+
 def with_model_arguments(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer the fields of `ModelArguments` in place of the command's first parameter."""
-    shared, own = _parameters(ModelArguments), _parameters(command)[1:]
+    """Show Typer the model, its adapters and its options in place of the command's first parameter."""
+    options = option_parameters()
+    parameters = [*_parameters(command)[1:], *_parameters(ModelArguments)[1:], *options]
 
     @functools.wraps(command)
-    def wrapper(**given: Any) -> None:
+    def wrapper(model: str, adapter: list[str] | None, **values: Any) -> None:
         from tp_runtime.executor.launchers import join_mpi_job
 
-        join_mpi_job(given["launcher"])
-        command(ModelArguments(**{parameter.name: given.pop(parameter.name) for parameter in shared}), **given)
+        given = {option.name: value for option in options if (value := values.pop(option.name)) is not None}
+        join_mpi_job(given.get("launcher"))
+        with exit_on_sigterm():
+            command(ModelArguments(given, model, adapter), **values)
 
-    wrapper.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *shared)}
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper
 
 

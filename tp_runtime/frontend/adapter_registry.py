@@ -62,8 +62,7 @@ class AdapterRegistry:
         self, name: str, source: AdapterSource, replace: bool = False, config: Any = None, pin: bool | None = None
     ) -> None:
         """The name changes hands last, so a failure changes nothing."""
-        if not isinstance(name, str) or not 0 < len(name) <= _MAX_NAME or not name.isprintable():
-            raise AdapterError(f"an adapter's name is 1 to {_MAX_NAME} printable characters, not {name!r:.80}")
+        check_name(name)
         self._check_free(name, replace)
         version = self._read(name, source, config)
         old = self._versions.get(name)
@@ -210,6 +209,11 @@ class AdapterRegistry:
     def _synchronize(self) -> None:
         for core in self._cores:
             core.synchronize()
+
+
+def check_name(name: object) -> None:
+    if not isinstance(name, str) or not 0 < len(name) <= _MAX_NAME or not name.isprintable():
+        raise AdapterError(f"an adapter's name is 1 to {_MAX_NAME} printable characters, not {name!r:.80}")
 
 
 def _unknown(name: object) -> UnknownAdapterError:
