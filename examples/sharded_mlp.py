@@ -43,8 +43,8 @@ with Session(tensor_parallel_size=2, engine="auto" if torch.cuda.device_count() 
 
     def for_modules(*names):
         return LoraRuntimeParams(
-            lora_ranks=[[one.rank for one in loaded[name]] + [0] for name in names],
-            lora_weights_pointers=[[one.pointers for one in loaded[name]] + [(0, 0, 0)] for name in names],
+            lora_ranks=[[lora.rank for lora in loaded[name]] + [0] for name in names],
+            lora_weights_pointers=[[lora.pointers for lora in loaded[name]] + [(0, 0, 0)] for name in names],
             host_request_types=[0, 1, 0],  # context, generation, context
             host_context_lengths=lengths,
         )

@@ -1,4 +1,4 @@
-"""Trains a small DoRA adapter with PEFT that makes SmolLM2 answer like a pirate. It takes a few minutes on a CPU.
+"""Trains a small DoRA adapter with PEFT that makes SmolLM2 answer like a pirate. It takes seconds on a CPU.
 
 python examples/train_adapter.py OUTPUT_FOLDER
 """
@@ -22,7 +22,7 @@ EXAMPLES = {  # model-written
 }
 
 
-def train(output: str, epochs: int = 6) -> None:
+def train(output: str, epochs: int = 2) -> None:
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     config = LoraConfig(r=8, lora_alpha=16, use_dora=True, target_modules=["q_proj", "v_proj", "o_proj"])

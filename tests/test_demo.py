@@ -6,7 +6,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def test_the_demos_adapter_is_plain_to_see(ray_session, tmp_path, monkeypatch, capsys):
-    runpy.run_path(EXAMPLES / "train_adapter.py")["train"](tmp_path, epochs=2)
+    runpy.run_path(EXAMPLES / "train_adapter.py")["train"](tmp_path)
     monkeypatch.setattr(sys, "argv", ["demo.py", str(tmp_path)])
     runpy.run_path(EXAMPLES / "demo.py")
     lines = [line.strip() for line in capsys.readouterr().out.splitlines()]
