@@ -19,7 +19,7 @@ NOT_JSONL = {
     "indented objects": ("\n".join(json.dumps(request, indent=2) for request in REQUESTS), "not batch JSONL"),
     "bodies alone": ("\n".join(json.dumps(request["body"]) for request in REQUESTS), "with a custom_id"),
     "csv": ("custom_id,prompt\na,Hello\n", "starts with b'custom_id,prompt'"),
-    "gzip": (gzip.compress("\n".join(LINES).encode(), mtime=0), "not batch JSONL"),
+    "gzip": (gzip.compress(json.dumps(list(range(2000))).encode(), mtime=0), "not batch JSONL"),
 }
 
 
