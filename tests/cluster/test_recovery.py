@@ -73,13 +73,9 @@ def test_the_watchdog_names_and_replaces_a_stopped_rank(llm, core, tiny_llm, mon
 
 def test_a_request_that_keeps_killing_ranks_fails_alone(llm, tiny_llm):
     prompts, results = [POISON, [1, 2, 3], [4, 5]], {}
-    runtime = llm._engine
-    requests = [
-        runtime.request(prompt, GREEDY, None, lambda result, index=index: results.update({index: result}))
-        for index, prompt in enumerate(prompts)
-    ]
+    requests = [llm._engine.make_request(prompt, GREEDY, None) for prompt in prompts]
     with sabotage(poisoned, lambda: strike(llm, 1), rank=1, times=math.inf):
-        runtime.submit(requests)
+        llm._engine.add_requests(requests, results.__setitem__)
         later = llm.generate(prompts[1], GREEDY)
     assert isinstance(results[0], RankError)
     assert "even when it runs alone: rank 1 (pid" in str(results[0])
