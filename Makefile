@@ -13,7 +13,7 @@ demo: $(VENV)/installed-demo $(ADAPTER)/adapter_config.json
 
 test: $(VENV)/installed-test
 	.ci/system-packages
-	$(VENV)/bin/python -m pytest $(if $(GPU),,--numprocesses 2 --dist loadfile) $(ARGS)
+	$(VENV)/bin/python -m pytest $(if $(GPU),,--numprocesses 2 --dist worksteal) $(ARGS)
 
 lint: $(VENV)/installed-test
 	$(VENV)/bin/ruff check .
