@@ -39,6 +39,15 @@ def pytest_unconfigure():
     gc.unfreeze()  # or Triton's bindings report leaks at exit
 
 
+@pytest.fixture(autouse=True)
+def _give_back_gpu_memory():
+    """Several pytest processes may share the card."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 30:
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture(scope="session")
 def ray_session():
     """Keeps one embedded Ray up, so that each LLM pays only for its ranks."""

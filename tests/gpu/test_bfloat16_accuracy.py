@@ -48,7 +48,14 @@ def smol(tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize(("engine", "ranks"), [("cuda", 1), ("cuda", 2), ("cuda", 4), ("tensorrt", 1), ("tensorrt", 2)])
+@pytest.mark.parametrize(
+    ("engine", "ranks"),
+    [
+        ("cuda", 1),
+        ("tensorrt", 1),
+        *(pytest.param(*case, marks=pytest.mark.nccl) for case in [("cuda", 2), ("cuda", 4), ("tensorrt", 2)]),
+    ],
+)
 def test_smollm2_with_mixed_adapters(ray_session, smol, engine, ranks):
     text = transformers.AutoTokenizer.from_pretrained(SMOL).encode(TEXT * 4)
     prompts, names = [text[index : index + 23 + 19 * index] for index in range(8)], list(smol) * 2

@@ -71,6 +71,7 @@ def test_one_mpi_process_gets_its_memory_back_each_time(tmp_path):
     assert max(first["closed"], second["closed"]) < LEFT_OVER < first["open"]
 
 
+@pytest.mark.nccl
 def test_two_ranks_drop_their_graphs_and_then_nccl(monkeypatch):
     launcher = ProcessLauncher([f"cuda:{rank % torch.cuda.device_count()}" for rank in range(2)])
     monkeypatch.setattr("tp_runtime.core.client.make_launcher", lambda options: launcher)

@@ -13,7 +13,7 @@ from tp_runtime import LLM, SamplingParams
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize(("ranks", "foreign"), [(2, False), (1, True)])
+@pytest.mark.parametrize(("ranks", "foreign"), [pytest.param(2, False, marks=pytest.mark.nccl), (1, True)])
 def test_a_folder_gives_pefts_answers_and_a_foreign_one_is_rebuilt(ray_session, zoo, tmp_path, caplog, ranks, foreign):
     command = f"build {zoo.model('llama')} -tp {ranks} --engine tensorrt --output {tmp_path} --dtype float32"
     limits = "--max-num-seqs 4 --max-num-batched-tokens 32 --max-lora-rank 32"

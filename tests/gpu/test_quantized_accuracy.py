@@ -31,8 +31,8 @@ def adapters(tmp_path_factory, model):
     [
         *((scheme, "auto", "cuda", 1) for scheme in q.AT_LOAD),
         *(("fp8", route, "cuda", 1) for route in ("low-latency", "general", "dequantize")),
-        ("fp8", "overlapped", "cuda", 2),
-        ("w4a8-g128", "auto", "cuda", 2),
+        pytest.param("fp8", "overlapped", "cuda", 2, marks=pytest.mark.nccl),
+        pytest.param("w4a8-g128", "auto", "cuda", 2, marks=pytest.mark.nccl),
         ("fp8", "auto", "tensorrt", 1),
         ("w4a8", "auto", "tensorrt", 1),
     ],

@@ -40,5 +40,6 @@ def recover(**options):
 
 
 @pytest.mark.gpu
+@pytest.mark.nccl
 def test_generation_goes_on_after_one_of_two_ranks_is_killed(ray_session):
-    recover(engine="cuda", share_gpus=torch.cuda.device_count() < 2)
+    recover(engine="cuda", share_gpus=torch.cuda.device_count() < 2, gpu_memory_utilization=0.2)

@@ -15,11 +15,11 @@ class LocalSession(Session):
 
     def _launch(self, options, folder, stack):
         device = torch.device("cuda" if torch.cuda.is_available() and options.engine != "cpu" else "cpu")
-        self.bench = ToolkitRunner(device, Files(), lambda group: Communicator())
+        self.runner = ToolkitRunner(device, Files(), lambda group: Communicator())
 
         def ask(commands):
             return [
-                self.bench.dispatch(msgspec.msgpack.decode(msgspec.msgpack.encode(commands[0]), type=ToolkitCommand))
+                self.runner.dispatch(msgspec.msgpack.decode(msgspec.msgpack.encode(commands[0]), type=ToolkitCommand))
             ]
 
         return device.type, ask
@@ -38,7 +38,8 @@ def pytest_generate_tests(metafunc):
         names, on_gpu = ["cpu-1", "cpu-2", "cpu-3", "tensorrt-local"], ["cuda-local"]
         if metafunc.function.__name__ in _WHOLE_NETWORKS:
             names, on_gpu = [*names, "cuda-local"], ["cuda-2", "tensorrt-2"]
-        names += [pytest.param(name, marks=pytest.mark.gpu) for name in on_gpu]
+        marks = {"local": [pytest.mark.gpu], "2": [pytest.mark.gpu, pytest.mark.nccl]}
+        names += [pytest.param(name, marks=marks[name.split("-")[1]]) for name in on_gpu]
         metafunc.parametrize("session", names, indirect=True)
 
 

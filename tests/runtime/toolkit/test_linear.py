@@ -68,7 +68,7 @@ def test_dtype_casts_the_weight_and_the_input(session, kind, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-def test_a_deep_product_for_few_tokens_and_for_many(session, dtype):
+def test_a_deep_gemm_for_few_tokens_and_for_many(session, dtype):
     """The GPU engines split its depth for the few."""
     weight, adapter = matrix(40, 2048).to(dtype), Adapter.random((40, 2048), 8, dora=True)
     layer = ColumnLinear(weight, max_lora_rank=8)
@@ -79,7 +79,7 @@ def test_a_deep_product_for_few_tokens_and_for_many(session, dtype):
         assert_close(y, linear(x, weight, None, [adapter], [tokens]), dtype)
 
 
-def test_float16_products_are_summed_in_float32(session):
+def test_float16_gemms_accumulate_in_float32(session):
     x, weight = torch.rand(3, 8192).half(), torch.rand(32, 8192).half()
     y = session.run(ColumnLinear(weight), x)
     torch.testing.assert_close(y.double(), linear(x, weight), rtol=torch.finfo(torch.float16).eps, atol=0)
@@ -129,7 +129,7 @@ def test_layers_given_one_weight_share_it_and_keep_their_own_adapters(session):
 def test_a_shared_weight_is_stored_once(sessions):
     session, weight = sessions("cpu-local"), matrix(41, 41)
     session.run(lambda x: ColumnLinear(weight)(ColumnLinear(weight, torch.ones(41))(x)), torch.randn(2, 41))
-    assert sum(stored.shape == weight.shape for stored in session.bench._weights.values()) == 1
+    assert sum(stored.shape == weight.shape for stored in session.runner._weights.values()) == 1
 
 
 def test_a_layer_keeps_the_weight_that_it_was_given(sessions):
