@@ -29,7 +29,7 @@ def test_any_sorted_batch_fits_its_graph_and_every_row_is_worked_on_once():
         counts = [generator.randint(1, longest) for _ in range(generator.randint(1, limits.sequences))]
         tokens = sum(counts)
         if tokens == len(counts):
-            capacity = next(one for one in decode_capacities(metadata_builder, limits) if one.tokens >= tokens)
+            capacity = next(size for size in decode_capacities(metadata_builder, limits) if size.tokens >= tokens)
         else:
             capacity = metadata_builder.capacity(tokens + generator.choice([0, 48]), prefill=True)
         batch = metadata_builder.build(random_sequences(generator, counts, limits, 12), capacity)

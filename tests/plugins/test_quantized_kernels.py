@@ -155,7 +155,7 @@ def test_qserve_with_a_last_step_or_split_that_is_partly_empty(batch, rand, grou
 
 @pytest.mark.parametrize("shape", ["usual-few", "one", "usual-mixed"])
 @pytest.mark.parametrize("depth", [90, 1100, pytest.param(14336, marks=pytest.mark.gpu)])
-def test_a_w4a8_product_and_its_adapters_as_one_plugin(kernel_device, rand, shape, depth):
+def test_a_w4a8_gemm_and_its_adapters_as_one_plugin(kernel_device, rand, shape, depth):
     widths = (40, 13)
     batch, _ = make_batch(shape, adapter_table(kernel_device, depth, widths))
     operands = qserve_operands(batch, rand, True, len(batch.tokens), sum(widths), depth, 0)

@@ -56,7 +56,7 @@ def test_cuts_below_what_the_lanes_hold(kernel_device, shape):
         logits = logits.round() * 1e-45
     settings = [(1, 7, 1), (1, 15000, 1), (1, 20001, 0.95), (0.5, 3000, 0.7), (1000, 20001, 0.6)]
     noises = [0.3137171, 0.9291313]  # not round, or among equal weights they would fall exactly between two ids
-    ours, expected = draw_both(kernel_device, logits, [(*one, noise) for one in settings for noise in noises])
+    ours, expected = draw_both(kernel_device, logits, [(*row, noise) for row in settings for noise in noises])
     assert ours == expected
 
 

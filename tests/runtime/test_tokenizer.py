@@ -78,7 +78,7 @@ def test_a_stream_ends_just_before_a_stop_string_and_shows_none_of_it(pair, text
     plain, _ = streamed(ours, prompt, ids)
     parts, stopped = streamed(ours, prompt, ids, stops)
     so_far = ["".join(plain[:count]) for count in range(len(ids) + 1)]
-    seen = next((one for one in so_far if any(stop in one for stop in stops)), None)
+    seen = next((prefix for prefix in so_far if any(stop in prefix for stop in stops)), None)
     assert stopped == (seen is not None)
     assert "".join(parts) == (seen[: min(seen.find(stop) for stop in stops if stop in seen)] if seen else so_far[-1])
 

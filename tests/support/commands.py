@@ -19,9 +19,9 @@ def command_running(arguments, log, **environment):
     try:
         yield process
     finally:
-        for one in [*process.children(recursive=True), process] if process.poll() is None else []:
+        for victim in [*process.children(recursive=True), process] if process.poll() is None else []:
             with contextlib.suppress(psutil.NoSuchProcess):
-                one.kill()
+                victim.kill()
         process.wait()
 
 

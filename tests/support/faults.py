@@ -35,8 +35,8 @@ def sabotage(when, fault, rank=0, times=1):
     """Call `fault()` just after `rank` is sent a command for which `when` holds. Gives the list of those commands."""
     send, seen = DriverChannel.send, []
 
-    def send_and_strike(board, to, data):
-        send(board, to, data)
+    def send_and_strike(channel, to, data):
+        send(channel, to, data)
         if to == rank and len(seen) < times and when(command := _DECODER.decode(data)):
             seen.append(command)
             fault()

@@ -45,9 +45,11 @@ def mixed(shape):
 def params_for(session, layer, *by_module, types=TYPES, lengths=LENGTHS, **more):
     ranks, pointers = [], []
     for module, adapters in enumerate(by_module):
-        loaded = {id(one): one.load(session, layer, module) for one in adapters if one}
-        ranks.append(torch.tensor([loaded[id(one)].rank if one else 0 for one in adapters], dtype=torch.int32))
-        pointers.append(torch.tensor([loaded[id(one)].pointers if one else (0, 0, 0) for one in adapters]))
+        loaded = {id(adapter): adapter.load(session, layer, module) for adapter in adapters if adapter}
+        ranks.append(
+            torch.tensor([loaded[id(adapter)].rank if adapter else 0 for adapter in adapters], dtype=torch.int32)
+        )
+        pointers.append(torch.tensor([loaded[id(adapter)].pointers if adapter else (0, 0, 0) for adapter in adapters]))
     return LoraRuntimeParams(ranks, pointers, types, lengths, **more)
 
 

@@ -1,4 +1,4 @@
-"""One rank's networks in this process, with no Ray."""
+"""One rank's graphs in this process, with no Ray."""
 
 import torch
 

@@ -96,10 +96,10 @@ class Sandbox:
 
     def processes(self, named=""):
         """The living processes in the sandbox that have `named` in their command lines."""
-        graph, found = os.readlink(f"/proc/{self._first.pid}/ns/net"), []
+        network, found = os.readlink(f"/proc/{self._first.pid}/ns/net"), []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error, OSError):
-                inside = os.readlink(f"/proc/{process.pid}/ns/net") == graph
+                inside = os.readlink(f"/proc/{process.pid}/ns/net") == network
                 ours = process.pid in (self._keeper.pid, self._first.pid) or process.name() == "nsenter"
                 if inside and not ours and named in " ".join(process.cmdline()):
                     found.append(process)

@@ -27,14 +27,14 @@ def greedy(tokens):
 
 def test_every_answer_is_that_of_the_request_alone_and_nothing_leaks(cramped, tiny_llm, zoo, monkeypatch):
     (llm, tenants), folders, seen = cramped, zoo.adapters("llama"), Counter()
-    library, scheduler = llm._engine.adapter_registry, llm._engine.core_client.cores[0].scheduler
+    registry, scheduler = llm._engine.adapter_registry, llm._engine.core_client.cores[0].scheduler
     adapter_manager, send, slot_ranks = scheduler.adapter_manager, scheduler.adapter_manager._send, {}
     for name, folder in folders.items():
         shutil.copytree(folder, tenants / name)
 
     def watch(command):
         if isinstance(command, Commit):
-            rank = next(one.description.rank for one in adapter_manager._entries if one.number == command.version)
+            rank = next(held.description.rank for held in adapter_manager._entries if held.number == command.version)
             seen["a slot that held a larger rank"] += slot_ranks.get(command.adapter_slot, 0) > rank
             seen["a swap beside running requests"] += command.adapter_slot in slot_ranks and bool(scheduler.running)
             slot_ranks[command.adapter_slot] = rank
@@ -61,7 +61,7 @@ def test_every_answer_is_that_of_the_request_alone_and_nothing_leaks(cramped, ti
 
         @rule(name=NAMES, weights=WEIGHTS)
         def load(self, name, weights):
-            seen["a replacement in use"] += name in self.loaded and library.get(name) in adapter_manager.demand
+            seen["a replacement in use"] += name in self.loaded and registry.get(name) in adapter_manager.demand
             llm.load_adapter(name, folders[weights], replace=name in self.loaded)
             self.loaded[name] = weights
 
@@ -119,4 +119,4 @@ def test_every_answer_is_that_of_the_request_alone_and_nothing_leaks(cramped, ti
     assert len(seen) == 5 and all(seen.values()), seen
     assert scheduler.kv_cache_manager.num_hit_tokens > reused and adapter_manager.evictions > evictions
     gc.collect()
-    assert not list(Path(library._disk._folder).glob("adapter-*"))
+    assert not list(Path(registry._disk._folder).glob("adapter-*"))

@@ -37,7 +37,7 @@ def npy_rows(model):
     for name, layer in model.named_modules():
         if hasattr(layer, "lora_A"):
             a, b = layer.lora_A.default.weight, layer.lora_B.default.weight * layer.scaling["default"]
-            magnitudes = [one.weight for one in layer.lora_magnitude_vector.values()]
+            magnitudes = [vector.weight for vector in layer.lora_magnitude_vector.values()]
             gains = [magnitude / (layer.base_layer.weight + b @ a).norm(dim=1) for magnitude in magnitudes]
             yield MODULE_IDS[name.split(".")[-1]], int(name.split(".")[4]), a, b, *gains
 

@@ -1,4 +1,4 @@
-"""The link between nodes, with real sockets on the loopback."""
+"""The channel between the driver and its ranks, with real sockets on the loopback."""
 
 import contextlib
 
@@ -17,35 +17,35 @@ REFUSALS = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 
 
 @contextlib.contextmanager
-def switchboard(folder, host):
-    with contextlib.closing(Wakeup()) as wakeup, contextlib.closing(DriverChannel(folder, host, wakeup)) as board:
-        yield board
+def driver_channel(folder, host):
+    with contextlib.closing(Wakeup()) as wakeup, contextlib.closing(DriverChannel(folder, host, wakeup)) as driver:
+        yield driver
 
 
-def assert_a_rank_gets_through(board, endpoint):
-    with contextlib.closing(WorkerChannel(endpoint, 3, HELLO)) as link:
-        assert next(board.receive(30)) == (3, msgspec.msgpack.encode(HELLO))
-        board.send(3, msgspec.msgpack.encode(InitializeCache(7)))
-        assert link.receive() == InitializeCache(7)
+def assert_a_rank_gets_through(driver, endpoint):
+    with contextlib.closing(WorkerChannel(endpoint, 3, HELLO)) as worker:
+        assert next(driver.receive(30)) == (3, msgspec.msgpack.encode(HELLO))
+        driver.send(3, msgspec.msgpack.encode(InitializeCache(7)))
+        assert worker.receive() == InitializeCache(7)
 
 
 def test_one_machine_opens_no_port(tmp_path_factory):
-    with switchboard(tmp_path_factory.mktemp("s"), None) as board:
-        assert board.endpoint.tcp is None
-        assert_a_rank_gets_through(board, board.endpoint)
+    with driver_channel(tmp_path_factory.mktemp("s"), None) as driver:
+        assert driver.endpoint.tcp is None
+        assert_a_rank_gets_through(driver, driver.endpoint)
 
 
 def test_a_folder_too_deep_for_a_socket_uses_the_loopback(tmp_path):
     (deep := tmp_path / ("x" * 120)).mkdir()
-    with switchboard(deep, None) as board:
-        assert board.endpoint.tcp.address.startswith("tcp://127.0.0.1:")
-        assert_a_rank_gets_through(board, board.endpoint)
+    with driver_channel(deep, None) as driver:
+        assert driver.endpoint.tcp.address.startswith("tcp://127.0.0.1:")
+        assert_a_rank_gets_through(driver, driver.endpoint)
 
 
 @pytest.mark.parametrize("stranger", ["another key", "no key"])
-def test_only_the_groups_key_opens_the_door(tmp_path, stranger):
-    with switchboard(tmp_path, "127.0.0.1") as board:
-        tcp = board.endpoint.tcp
+def test_only_the_groups_key_gets_in_over_tcp(tmp_path, stranger):
+    with driver_channel(tmp_path, "127.0.0.1") as driver:
+        tcp = driver.endpoint.tcp
         with (
             zmq.Context() as context,
             context.socket(zmq.DEALER) as socket,
@@ -59,6 +59,6 @@ def test_only_the_groups_key_opens_the_door(tmp_path, stranger):
             socket.send(b"hello")
             assert news.poll(30_000)
             assert recv_monitor_message(news)["event"] & REFUSALS
-        assert not list(board.receive(0.1))
-        assert_a_rank_gets_through(board, replace(board.endpoint, machine="another"))
-        assert tcp.secret_key.decode() not in repr(board.endpoint)
+        assert not list(driver.receive(0.1))
+        assert_a_rank_gets_through(driver, replace(driver.endpoint, machine="another"))
+        assert tcp.secret_key.decode() not in repr(driver.endpoint)

@@ -27,7 +27,7 @@ def assert_drawn_from(tokens, probabilities):
     assert not observed[expected == 0].any()
     assert observed[expected >= 12].all()
     rare = expected < 5
-    observed, expected = (torch.cat([one[~rare], one[rare].sum()[None]]) for one in (observed, expected))
+    observed, expected = (torch.cat([counts[~rare], counts[rare].sum()[None]]) for counts in (observed, expected))
     terms = ((observed - expected) ** 2 / expected)[expected > 0]
     assert torch.special.gammaincc(torch.tensor((len(terms) - 1) / 2), terms.sum() / 2) > 1e-4
 

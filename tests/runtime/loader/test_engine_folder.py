@@ -46,7 +46,7 @@ def plans_in(folder):
 
 
 @pytest.mark.skipif(PLUGIN_LAYERS, reason="plans hold whole layers")
-def test_each_rank_has_a_plan_for_each_shape_of_product(built, zoo):
+def test_each_rank_has_a_plan_for_each_shape_of_gemm(built, zoo):
     manifest = json.loads((built / MANIFEST).read_text())
     assert (manifest["format_version"], manifest["model"]) == (1, str(zoo.model("llama")))
     assert [path.parent.name for path in plans_in(built)] == ["rank0"] * 5 + ["rank1"] * 5
@@ -56,7 +56,7 @@ def test_each_rank_has_a_plan_for_each_shape_of_product(built, zoo):
 def test_plans_hold_no_weights_and_layers_share_them(tmp_path):
     shape = Path(__file__).parents[3] / "benchmarks/shapes/8b"
     write_folder(shape, {"load_format": "dummy"}, tmp_path)
-    assert len(plans_in(tmp_path)) == 4 * 5 + 3  # a layer's four products and the head, by range of tokens
+    assert len(plans_in(tmp_path)) == 4 * 5 + 3  # a layer's four GEMMs and the head, by range of tokens
     assert sum(path.stat().st_size for path in plans_in(tmp_path)) < 4 << 20
 
 

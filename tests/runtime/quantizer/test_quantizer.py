@@ -75,7 +75,8 @@ def test_a_gpu_quantises_as_well_as_the_cpu(zoo, job, tmp_path, quantization):
     tokens, errors = held_out(zoo)[:128], {}
     for device in ("cpu", "cuda"):
         quantize(job(quantization, device=device, output=tmp_path / device))
-        errors[device] = q.distance(*(q.local_logprobs(one, tokens) for one in (tmp_path / device, zoo.model("llama"))))
+        quantized, exact = (q.local_logprobs(folder, tokens) for folder in (tmp_path / device, zoo.model("llama")))
+        errors[device] = q.distance(quantized, exact)
     assert errors["cuda"] < 1.15 * errors["cpu"]
 
 

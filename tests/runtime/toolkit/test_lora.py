@@ -27,7 +27,7 @@ SHAPE = (37, 50)
 
 
 def plain(shape):
-    return [one and dataclasses.replace(one, magnitude=None) for one in mixed(shape)]
+    return [adapter and dataclasses.replace(adapter, magnitude=None) for adapter in mixed(shape)]
 
 
 @pytest.mark.parametrize("split", [None, "column", "row"])
@@ -102,8 +102,8 @@ def test_weight_index_picks_an_expert(session, kind):
     results = session.run(
         lambda x: [layer(x, dataclasses.replace(params, weight_index=i)) for i, layer in enumerate(experts)], x
     )
-    for result, weight, one in zip(results, weights, map(Adapter, a, b), strict=True):
-        assert_close(result, linear(x, weight, None, [one, None, one, one, None]))
+    for result, weight, adapter in zip(results, weights, map(Adapter, a, b), strict=True):
+        assert_close(result, linear(x, weight, None, [adapter, None, adapter, adapter, None]))
 
 
 def test_lora_params_go_by_layer_and_module(session):

@@ -121,7 +121,7 @@ def test_batches_that_do_not_add_up(ranks, message, x, changes):
         ("needs host_encoder_input_lengths", lambda x: LAYER(x, everyone(0, (0, 0)), is_cross_attention=True)),
     ],
 )
-def test_networks_that_do_not_fit_together(ranks, message, forward):
+def test_graphs_that_do_not_fit_together(ranks, message, forward):
     with pytest.raises(TpRuntimeError, match=message):
         ranks.run(forward, X)
 

@@ -20,7 +20,7 @@ from tp_workers.weights.sources import Files
 
 
 @pytest.mark.parametrize(("quantization", "gemm"), [("fp8", "Fp8Gemm"), ("w4a8", "AdaptedQServeGemm")])
-def test_each_norm_rounds_the_input_of_the_product_after_it(zoo, quantization, gemm):
+def test_each_norm_rounds_the_input_of_the_gemm_after_it(zoo, quantization, gemm):
     body = LocalRank(zoo.model("llama"), torch.device("cpu"), quantization=quantization).build.shard.graphs["body"]
     names = [type(node.op).__name__ for node in fuse(body).nodes]
     assert [names[index - 1] for index, name in enumerate(names) if name == gemm] == ["RmsNorm", "Quantize"] * 4
@@ -55,8 +55,8 @@ def test_the_overlapped_route_gives_the_plain_routes_answer(kernel_device, engin
     operands = {"x": "codes", "act_scales": "scales", "weight": "w", "weight_scales": "s"}
     layer = (
         Node(Quantize("fp8"), {"x": "x"}, ("codes", "scales")),
-        Node(Fp8Gemm(name_of(x.dtype), 90), operands, ("product",)),
-        Node(Lora(0, (48,)), {"x": "x", "y": "product"}, ("sum",)),
+        Node(Fp8Gemm(name_of(x.dtype), 90), operands, ("base",)),
+        Node(Lora(0, (48,)), {"x": "x", "y": "base"}, ("sum",)),
         Node(Dora(0, (48,)), {"y": "sum"}, ("part",)),
     )
     results = []

@@ -7,7 +7,7 @@ from tp_plugins.batch import Sequences
 from tp_workers.ir.fusion import fuse
 
 
-def test_a_layer_becomes_four_products_each_with_one_epilogue(zoo):
+def test_a_layer_becomes_four_gemms_each_with_one_epilogue(zoo):
     body = LocalRank(zoo.model("llama"), torch.device("cpu")).build.shard.graphs["body"]
     attention = ["RmsNorm", "Gemm", "Epilogue", "PagedAttention", "Gemm", "Epilogue"]
     mlp = ["RmsNorm", "Gemm", "Epilogue", "Gemm", "Epilogue"]

@@ -12,7 +12,7 @@ from tp_workers.runner.long_steps import LongSteps
 @pytest.mark.parametrize(
     ("adapter_slots", "rows"), [([0, 0], [4, 13]), ([0, 1], [13, 2, 3]), ([0, 1], list(range(14)))]
 )
-def test_the_wanted_rows_are_those_of_the_whole_network(kernel_device, zoo, adapter_slots, rows):
+def test_the_wanted_rows_are_those_of_the_whole_graph(kernel_device, zoo, adapter_slots, rows):
     torch.manual_seed(0)
     rank = LocalRank(zoo.model("llama"), kernel_device, dtype="float32", max_lora_rank=16, max_num_seqs=8)
     shard = rank.build.shard

@@ -60,7 +60,8 @@ def test_n_choices_for_each_token_id_prompt_with_a_seed(server, tiny_llm):
     reply = server.client.completions.create(model="dora", prompt=prompts, n=2, seed=7, max_tokens=8, extra_body=IDS)
     params = [SamplingParams(max_tokens=8, seed=seed) for seed in (7, 8, 7, 8)]
     expected = tiny_llm.generate([prompts[0]] * 2 + [prompts[1]] * 2, params, "dora")
-    assert [(one.index, one.token_ids) for one in reply.choices] == list(enumerate(a.token_ids for a in expected))
+    numbered = [(choice.index, choice.token_ids) for choice in reply.choices]
+    assert numbered == list(enumerate(answer.token_ids for answer in expected))
     assert len({tuple(choice.token_ids) for choice in reply.choices}) == 4
     assert reply.usage.prompt_tokens == 5
 

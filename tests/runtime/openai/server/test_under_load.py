@@ -120,7 +120,8 @@ def test_a_request_that_fails_in_mid_stream_ends_with_an_error_event(server, tin
     stream = server.client.chat.completions.create(
         model="dora", messages=messages, n=2, stream=True, extra_body={"ignore_eos": True}
     )
-    core.call(lambda: core.scheduler.finish_request(core.scheduler.running[0], RankError("rank 1 died")))
+    with core._lock:
+        core._call_locked(lambda: core.scheduler.finish_request(core.scheduler.running[0], RankError("rank 1 died")))
     with pytest.raises(openai.APIError, match="rank 1 died"):
         list(stream)
     assert_nothing_is_held(server, tiny_llm)

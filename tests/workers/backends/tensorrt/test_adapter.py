@@ -38,7 +38,7 @@ def creator(name):
 def reloaded(layer):
     """As TensorRT does when it stores a plan and loads it: the fields' bytes are copied, and the layer made again."""
     arrays = [(field.name, np.array(field.data), field.type) for field in layer.get_fields_to_serialize()]
-    fields = trt.PluginFieldCollection([trt.PluginField(*one) for one in arrays])
+    fields = trt.PluginFieldCollection([trt.PluginField(*field) for field in arrays])
     return creator(layer.plugin_name).create_plugin("layer", fields, trt.TensorRTPhase.RUNTIME)
 
 
@@ -118,7 +118,9 @@ def test_enqueue_works_on_tensorrts_pointers_and_stream(kernel_device, op, reser
     stream = torch.cuda.Stream() if kernel_device.type == "cuda" else None
     if stream:
         torch.cuda.synchronize()
-    arguments = [[one.desc for one in side] for side in descs] + [[x.data_ptr() for x in y] for y in (inputs, outputs)]
+    arguments = [[port.desc for port in side] for side in descs] + [
+        [x.data_ptr() for x in y] for y in (inputs, outputs)
+    ]
     layer.enqueue(*arguments, 0, 0)  # the builder's timing runs have no batch
     with adapter.calling(batch, {"stored": tensors.get("weight")}):
         reloaded(layer).enqueue(*arguments, workspace.data_ptr(), stream.cuda_stream if stream else 0)
@@ -168,7 +170,7 @@ def test_with_plugin_layers_a_whole_model_lowers_to_one_network(zoo, monkeypatch
     (node,) = cut(fused, given | {"tokens": Port((TOKENS,), "int32")}, plugin_layers=True).nodes
     define(graph := WithPluginLayers(), node.op)
     assert [(tuple(y.shape), y.dtype) for y in graph.outputs] == [((TOKENS, 96), trt.DataType.BF16)]
-    assert [type(one.op) for one in graph.plugins] == [type(n.op) for n in fused.nodes if type(n.op) is not Gemm]
+    assert [type(layer.op) for layer in graph.plugins] == [type(n.op) for n in fused.nodes if type(n.op) is not Gemm]
     for layer in graph.plugins:
         again = reloaded(layer)
         assert (again.op, again.wiring) == (layer.op, layer.wiring)

@@ -67,7 +67,7 @@ def test_every_family_gives_the_references_answer_with_the_plans_that_build_fore
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("quantization", ["fp8", "w4a8", "w4a8-g128"])
-def test_quantised_products_run_as_plugins(plans, zoo, quantization):
+def test_quantised_gemms_run_as_plugins(plans, zoo, quantization):
     rank = adapted_rank(zoo.model("llama"), torch.device("cuda"), "bfloat16", quantization=quantization)
     for sequences in (PREFILL, DECODE):
         batch = rank.metadata_builder.build(sequences)
@@ -76,10 +76,10 @@ def test_quantised_products_run_as_plugins(plans, zoo, quantization):
 
 
 @pytest.mark.gpu
-def test_tensorrt_executes_the_products_in_a_graph_that_outlives_a_change_of_adapter(plans, zoo, monkeypatch):
+def test_tensorrt_executes_the_gemms_in_a_graph_that_outlives_a_change_of_adapter(plans, zoo, monkeypatch):
     device = torch.device("cuda", 0)
     rank = adapted_rank(zoo.model("llama"), device)
-    monkeypatch.setattr(Gemm, "launch", lambda *arguments: pytest.fail("a product ran outside TensorRT"))
+    monkeypatch.setattr(Gemm, "launch", lambda *arguments: pytest.fail("a GEMM ran outside TensorRT"))
     body, reference = rank.program("tensorrt"), rank.program("cpu")
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda.synchronize()
@@ -114,7 +114,7 @@ def test_with_plugin_layers_a_rank_is_one_plan(plans, zoo):
     assert len(plans._loaded) == 1
 
 
-def test_only_the_shrink_runs_before_a_split_product_has_ended(kernel_device, plans, monkeypatch):
+def test_only_the_shrink_runs_before_a_split_gemm_has_ended(kernel_device, plans, monkeypatch):
     events, table = [], adapter_table(kernel_device, 2048, (40,))
     batch, _ = make_batch("decode", table)
 
