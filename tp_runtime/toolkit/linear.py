@@ -15,8 +15,8 @@ from tp_plugins.errors import ConfigError, RequestError
 from tp_plugins.norm import RmsNorm
 from tp_plugins.quantize import FP8
 from tp_runtime.models.layers.builder import GraphBuilder
-from tp_runtime.models.layers.gemm import Projection, multiply
-from tp_runtime.models.layers.linear import adapt, add_bias
+from tp_runtime.models.layers.gemm import Projection, add_gemm
+from tp_runtime.models.layers.linear import add_adapters, add_bias
 from tp_runtime.toolkit import checks
 from tp_runtime.toolkit.fp8 import Fp8Params, Fp8Quantization
 from tp_runtime.toolkit.layer import DType, Layer, Split
@@ -96,8 +96,8 @@ class _Linear(Layer):
         projections = self._projections(trace, builder.rank, self._weights, "weight")
         if self._fp8:
             self._fp8.apply(builder, [projection.name for projection in projections])
-        gemm = multiply(builder, x, projections)
-        return adapt(builder, x, projections, gemm) if adapted else gemm.output
+        gemm = add_gemm(builder, x, projections)
+        return add_adapters(builder, x, projections, gemm) if adapted else gemm.output
 
     def _add_biases(self, trace: Trace, builder: GraphBuilder, y: str, biases: Sequence[Weight]) -> str:
         return add_bias(builder, y, self._projections(trace, builder.rank, biases, "bias")) if biases else y

@@ -39,7 +39,7 @@ class GemmOutput:
     weights: dict[str, str]
 
 
-def multiply(builder: GraphBuilder, x: str, projections: Sequence[Projection]) -> GemmOutput:
+def add_gemm(builder: GraphBuilder, x: str, projections: Sequence[Projection]) -> GemmOutput:
     """Add one GEMM for projections that read the same input, with their weights stacked."""
     matrices = [builder.quantization.matrix(projection.name, projection.shape) for projection in projections]
     schemes = [matrix.scheme if matrix else "unquantised" for matrix in matrices]

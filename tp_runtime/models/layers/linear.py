@@ -10,12 +10,12 @@ from tp_plugins.dora import Dora
 from tp_plugins.fp8_gemm import Fp8Gemm
 from tp_plugins.lora import Lora
 from tp_runtime.models.layers.builder import GraphBuilder
-from tp_runtime.models.layers.gemm import GemmOutput, Projection, multiply
+from tp_runtime.models.layers.gemm import GemmOutput, Projection, add_gemm
 from tp_workers.ir.graph import AdapterTarget
 from tp_workers.weights.sources import Range, Slice
 
 
-def adapt(builder: GraphBuilder, x: str, projections: Sequence[Projection], gemm: GemmOutput) -> str:
+def add_adapters(builder: GraphBuilder, x: str, projections: Sequence[Projection], gemm: GemmOutput) -> str:
     """Add LoRA and DoRA to a GEMM. Both are linear in the rank's columns, so they need no collective."""
     module, first_row = len(builder.targets), 0
     for projection in projections:
@@ -54,7 +54,7 @@ class MergedColumnParallelLinear:
     bias: bool = False
 
     def __call__(self, builder: GraphBuilder, x: str) -> str:
-        y = adapt(builder, x, self.projections, multiply(builder, x, self.projections))
+        y = add_adapters(builder, x, self.projections, add_gemm(builder, x, self.projections))
         return add_bias(builder, y, self.projections) if self.bias else y
 
 
@@ -72,7 +72,7 @@ class RowParallelLinear:
         projections = [
             Projection(self.name, (self.out_features, self.in_features), Range(0, self.out_features), self.columns)
         ]
-        gemm = multiply(builder, x, projections)
+        gemm = add_gemm(builder, x, projections)
         overlapped = builder.quantization.fp8_route == "overlapped" and isinstance(gemm.op, Fp8Gemm)
-        y = builder.sum_over_ranks(adapt(builder, x, projections, gemm), overlapped)
+        y = builder.sum_over_ranks(add_adapters(builder, x, projections, gemm), overlapped)
         return add_bias(builder, y, projections) if self.bias else y

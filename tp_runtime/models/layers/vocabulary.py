@@ -8,7 +8,7 @@ from tp_plugins.embedding import Embedding
 from tp_plugins.gemm import Gemm
 from tp_runtime.models.layers.builder import GraphBuilder
 from tp_runtime.models.layers.gemm import GemmOutput, Projection
-from tp_runtime.models.layers.linear import adapt
+from tp_runtime.models.layers.linear import add_adapters
 from tp_runtime.models.layers.sharding import split
 from tp_workers.ir.graph import AdapterTarget
 from tp_workers.weights.sources import Range, Slice
@@ -38,7 +38,7 @@ class VocabParallelEmbedding:
         builder.close_graph("head", ["hidden"], [builder.add(Gemm(), x="hidden", **weights)])
         gemm = GemmOutput(builder.add(Gemm(), x="hidden", **weights), Gemm(), weights)
         projection = Projection(self.head, (self.vocab_size, self.hidden_size), self._ids(builder))
-        builder.close_graph("adapted_head", ["hidden"], [adapt(builder, "hidden", [projection], gemm)])
+        builder.close_graph("adapted_head", ["hidden"], [add_adapters(builder, "hidden", [projection], gemm)])
 
     def _ids(self, builder: GraphBuilder) -> Range:
         return split(self.vocab_size, len(builder.group))[builder.rank]
