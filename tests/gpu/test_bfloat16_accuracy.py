@@ -94,7 +94,7 @@ def test_the_benchmarks_graphs_at_the_8b_shape_with_32_adapters(ray_session, two
     with start(two_layers, 1, engine, enable_prefix_caching=False) as llm:
         for index, name in enumerate(names):
             targets = llm._engine.executor_config.ranks[0].shard.targets
-            write_random_adapter(tmp_path / name, targets, index, 16, dora=index % 2 == 0, targets=ALL)
+            write_random_adapter(tmp_path / name, targets, index, 16, dora=index % 2 == 0, modules=ALL)
             llm.load_adapter(name, tmp_path / name)
         llm.generate(random_prompts([2] * 32), SamplingParams(max_tokens=1), names)  # so that all start together
         for count in (1, 64, 256):
@@ -102,7 +102,7 @@ def test_the_benchmarks_graphs_at_the_8b_shape_with_32_adapters(ray_session, two
             answers = llm.generate(random_prompts([128] * count, count, 128000), params, used)
             runs.append(list(zip(used, answers, strict=True))[:: max(1, count // 8 + 1)])
         for rank in (40, 136):  # these take the general kernels, in a short step and then in a long one
-            write_random_adapter(tmp_path / f"r{rank}", targets, rank, rank, dora=True, targets=ALL)
+            write_random_adapter(tmp_path / f"r{rank}", targets, rank, rank, dora=True, modules=ALL)
             llm.load_adapter(f"r{rank}", tmp_path / f"r{rank}")
         used = ["r40", "r136", names[0]]
         for length in (128, 700):

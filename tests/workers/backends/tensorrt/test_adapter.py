@@ -118,9 +118,8 @@ def test_enqueue_works_on_tensorrts_pointers_and_stream(kernel_device, op, reser
     stream = torch.cuda.Stream() if kernel_device.type == "cuda" else None
     if stream:
         torch.cuda.synchronize()
-    arguments = [[port.desc for port in side] for side in descs] + [
-        [x.data_ptr() for x in y] for y in (inputs, outputs)
-    ]
+    arguments = [[port.desc for port in side] for side in descs]
+    arguments += [[x.data_ptr() for x in side] for side in (inputs, outputs)]
     layer.enqueue(*arguments, 0, 0)  # the builder's timing runs have no batch
     with adapter.calling(batch, {"stored": tensors.get("weight")}):
         reloaded(layer).enqueue(*arguments, workspace.data_ptr(), stream.cuda_stream if stream else 0)
