@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import tempfile
 import threading
 import weakref
 from pathlib import Path
@@ -11,6 +13,7 @@ import msgspec
 from tp_plugins.errors import AdapterError
 from tp_runtime.adapters.version import AdapterVersion
 from tp_runtime.checkpoints.files import read_json
+from tp_runtime.logger import log
 from tp_runtime.tokenizer import Tokenizer
 from tp_runtime.tokenizer.files import TokenizerFiles
 
@@ -20,7 +23,8 @@ GENERATION_CONFIG = "generation_config.json"
 class AdapterTokenizers:
     """Most adapters carry a copy of the model's tokenizer, so equal ones are shared. Safe to call from any thread.
 
-    Equal files cost no parse. Files that say the same in other bytes cost one, and the result is dropped.
+    Equal files cost no parse, nor does the model's tokenizer as this transformers saves it. Files that say the same in
+    yet other bytes cost one, and the result is dropped.
     """
 
     def __init__(self, base: Tokenizer) -> None:
@@ -43,11 +47,24 @@ class AdapterTokenizers:
         if tokenizer := self._by_files.get(digest):
             return tokenizer
         with self._parsing:
+            self._by_files[self._saved_base_digest] = self._base
             if not (tokenizer := self._by_files.get(digest)):
                 new = Tokenizer(files.folder, files)
                 equal = (held for held in self._by_files.values() if held.parsed_digest == new.parsed_digest)
                 tokenizer = self._by_files[digest] = next(equal, new)
             return tokenizer
+
+    @functools.cached_property
+    def _saved_base_digest(self) -> bytes:
+        """Of the copy that a trainer would save, which is seldom the model's files byte for byte."""
+        if self._base.present:
+            try:
+                with tempfile.TemporaryDirectory(prefix="tp-runtime-tokenizer-") as copy:
+                    self._base.require("saving").save_pretrained(copy)
+                    return TokenizerFiles.read(Path(copy)).digest()
+            except Exception as error:  # the tokenizers library raises plain exceptions
+                log.warning("The model's tokenizer cannot be saved, so adapters' copies will be parsed: %s", error)
+        return self._base.files_digest
 
 
 def _read_eos_ids(folder: Path) -> list[int]:

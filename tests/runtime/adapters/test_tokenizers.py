@@ -132,7 +132,6 @@ def test_equal_tokenizers_are_held_once_and_equal_files_are_not_parsed(llm, zoo,
         return engine.tokenizer_for(engine.resolve_adapter(name))
 
     transformers.AutoTokenizer.from_pretrained(zoo.model("llama"), padding_side="left").save_pretrained(folder)
-    shutil.copy(zoo.model("llama") / "tokenizer.json", folder)
     assert load("copy") is engine.tokenizer and not parsed
     edit_json(folder / "tokenizer.json", truncation=dict(max_length=2, stride=0, strategy="LongestFirst"))
     assert load("saved again") is load("saved again too") is engine.tokenizer and len(parsed) == 1
