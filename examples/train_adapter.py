@@ -48,4 +48,5 @@ def train(output: str, epochs: int = 2) -> None:
 if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit(__doc__)
+    torch.set_num_threads(1)  # on a busy machine, threads that spin for each other make this five times slower
     train(sys.argv[1])
