@@ -76,7 +76,10 @@ class TokenizerFiles:
         """Transformers' tokenizer. It reads only folders, and only plain UTF-8, so it is given a clean copy."""
         from transformers import AutoTokenizer
 
-        files = {path.name: _read(path) for path in _find(self.folder, "config.json")}  # it may decide the class
+        files = {}
+        for path in _find(self.folder, "config.json"):  # it may decide the class; an id such as 2.0 would be refused
+            config = {name: value for name, value in _read_settings(path).items() if not name.endswith("_token_id")}
+            files[path.name] = json.dumps(config).encode()
         files |= self.vocabulary | {name: json.dumps(fields).encode() for name, fields in self.settings.items()}
         with tempfile.TemporaryDirectory(prefix="tp-runtime-tokenizer-") as copy:
             try:

@@ -19,6 +19,7 @@ from tp_runtime.loader.executor_config import describe_shards
 from tp_runtime.models import FAMILIES
 from tp_runtime.options import Options
 from tp_runtime.quantizer import Job, quantize
+from tp_runtime.tokenizer import Tokenizer
 
 (TOKENS,) = random_prompts([24], vocabulary=50)
 ABSENT = object()
@@ -156,6 +157,12 @@ def test_end_tokens_are_those_of_generate(model, in_config, generation):
         (model / "generation_config.json").write_text(json.dumps(generation))
     theirs = load(model).generation_config.eos_token_id or []
     assert list(Checkpoint.open(model).config.eos_token_id) == (theirs if isinstance(theirs, list) else [theirs])
+
+
+def test_an_end_token_written_as_a_float_does_not_stop_the_tokenizer(model):
+    expected = transformers.AutoTokenizer.from_pretrained(model).encode("hello")
+    edit_config(model, eos_token_id=2.0)
+    assert Tokenizer(model).encode("hello") == expected
 
 
 def test_fields_that_the_forward_pass_does_not_read_may_be_sloppy(model):
