@@ -14,6 +14,10 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
     import tests.support.interpreter  # noqa: F401
+
+    # A thread of Gloo's that wakes would preempt the holder of a lock, and then spin on it. Children inherit this.
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 os.environ["RAY_ADDRESS"] = "local"  # never join a cluster that happens to run here
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
