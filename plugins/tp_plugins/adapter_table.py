@@ -19,8 +19,10 @@ ADDRESSES = {
     "a": A, "b": B, "gain": GAIN, "shift": SHIFT, "weight": WEIGHT, "token_rows": TOKEN_ROWS, "token_map": TOKEN_MAP,
 }  # fmt: skip
 RANK_ALIGNMENT = 8
-USUAL_RANK = 16  # up to here, a batch takes the usual kernels, which need few registers
-GENERAL_BLOCK = 64  # ranks that the general kernels take at a time
+# The adapter kernels are compiled for each of these ranks, since a higher one costs registers. The general ones take
+# any rank, GENERAL_BLOCK at a time, and shifts.
+USUAL_RANK, GENERAL_BLOCK, GENERAL = 16, 64, 1 << 16
+RANK_LIMITS = (USUAL_RANK, 32, 64, GENERAL)
 
 
 def scale_field(scale: float, depth: int) -> int:
@@ -69,7 +71,10 @@ class AdapterTable:
         self.max_rank = -(-max(max_rank, 1) // GENERAL_BLOCK) * GENERAL_BLOCK
         self.entries = torch.zeros(adapter_slots + 1, self.modules, FIELDS, dtype=torch.int64, device=device)
         self.ranks = [0] * (adapter_slots + 1)  # each slot's largest
-        self.general: set[int] = set()  # the slots with a shift or more than USUAL_RANK
+        self.rank_limits = [USUAL_RANK] * (adapter_slots + 1)  # of the kernels that each slot needs
+        self.possible_rank_limits = sorted(
+            {*(limit for limit in RANK_LIMITS if limit < 2 * max_rank), USUAL_RANK, GENERAL}
+        )
         self.heads: dict[int, ModuleWeights] = {}  # the slots that adapt the last module, which in a model is the head
         self._weights: list[Mapping[int, ModuleWeights]] = [{} for _ in self.ranks]
 
@@ -87,11 +92,10 @@ class AdapterTable:
         self.entries[adapter_slot].copy_(host, non_blocking=True)
         self.ranks[adapter_slot] = int(entries[:, RANK].max())
         self._weights[adapter_slot] = weights
-        self.general.discard(adapter_slot)
         # Only the embedding and the head have token rows, and a head that has them runs outside the kernels.
         shifted = entries[entries[:, TOKEN_ROWS] == 0, SHIFT].any()
-        if self.ranks[adapter_slot] > USUAL_RANK or shifted:
-            self.general.add(adapter_slot)
+        needed = GENERAL if shifted else self.ranks[adapter_slot]
+        self.rank_limits[adapter_slot] = next(limit for limit in self.possible_rank_limits if limit >= needed)
         self.heads.pop(adapter_slot, None)
         if self.modules - 1 in weights:
             self.heads[adapter_slot] = weights[self.modules - 1]

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 import msgspec
 from torch import Tensor
 
-from tp_plugins.adapter_table import GENERAL_BLOCK, USUAL_RANK, AdapterTable
+from tp_plugins.adapter_table import GENERAL, GENERAL_BLOCK, AdapterTable
 from tp_plugins.launcher import MULTIPROCESSORS, Launcher
 
 BLOCK_SIZE = 64  # tokens in one block of the KV cache
 QUERY_BLOCK = 64  # queries in one item of prefill attention
+PREFIX_TILE = 2048  # queries that attend to their earlier keys in one dense call
 FLAGS = MULTIPROCESSORS, 32  # a cache line for each
 
 
@@ -48,6 +49,16 @@ class Sequences(msgspec.Struct, frozen=True, array_like=True):
 
 
 @dataclass(frozen=True)
+class PrefixTile:
+    """Items of prefill attention, of one sequence and within PREFIX_TILE rows, that all see its first `num_keys`."""
+
+    first_row: int
+    num_keys: int
+    block_table_offset: int
+    items: slice  # of `prefills`, which has the items of no tile first
+
+
+@dataclass(frozen=True)
 class ForwardBatch:
     """A batch as references read it (`sequences`) and as kernels do (int32 tensors on the device).
 
@@ -58,7 +69,9 @@ class ForwardBatch:
     adapters: AdapterTable
     launcher: Launcher
     tile: int  # the most tokens in a tile: neighbouring rows with one adapter
-    general: bool  # some adapter has a shift or more than USUAL_RANK, and needs the kernels that allow for that
+    rank_limit: int  # of the adapter kernels: one of RANK_LIMITS
+    max_context: int  # of any batch
+    prefix_tiles: tuple[PrefixTile, ...]  # in the order of their rows; none under a CUDA graph
 
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens]
@@ -80,10 +93,14 @@ class ForwardBatch:
         return self.tile <= 16
 
     @property
+    def general(self) -> bool:
+        return self.rank_limit == GENERAL
+
+    @property
     def rank_block(self) -> int:
         """The LoRA ranks that a kernel takes at a time."""
-        return GENERAL_BLOCK if self.general else USUAL_RANK
+        return min(self.rank_limit, GENERAL_BLOCK)
 
     @property
     def max_rank(self) -> int:
-        return self.adapters.max_rank if self.general else USUAL_RANK
+        return self.adapters.max_rank if self.general else self.rank_limit

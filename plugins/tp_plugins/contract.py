@@ -43,8 +43,8 @@ Tensors = Mapping[str, Tensor]
 class Plugin(msgspec.Struct, frozen=True, tag=True):
     """An operator. Its fields are its whole configuration, so it serialises as plain data.
 
-    Inputs are contiguous and named by role. Activations have one row a token; rows past the batch's last token
-    are padding that may hold anything and must not affect other rows.
+    Inputs are named by role, and contiguous unless they are KV caches. Activations have one row a token; rows past
+    the batch's last token are padding that may hold anything and must not affect other rows.
     """
 
     def outputs(self, inputs: Specs) -> tuple[TensorSpec, ...]:

@@ -10,10 +10,11 @@ import torch
 from numpy.typing import NDArray
 
 from tp_plugins.adapter_table import GENERAL_BLOCK, AdapterTable
-from tp_plugins.batch import BLOCK_SIZE, FLAGS, QUERY_BLOCK, ForwardBatch, Sequences
+from tp_plugins.batch import BLOCK_SIZE, FLAGS, PREFIX_TILE, QUERY_BLOCK, ForwardBatch, PrefixTile, Sequences
 from tp_plugins.launcher import Launcher
 
 _MAX_SPLITS = 32
+_MIN_TILE_ITEMS = 3 * PREFIX_TILE // (4 * QUERY_BLOCK)  # a dense call costs the same however few of its rows count
 _PER_TOKEN = ("tokens", "positions", "adapter_slots", "slot_mapping")
 _Lists = dict[str, NDArray[np.int32]]
 
@@ -53,7 +54,7 @@ class Limits:
 
 
 class MetadataBuilder:
-    """Owns the device memory of batches. Planning a batch overwrites the one before, in stream order."""
+    """Owns the device memory of batches. Building a batch overwrites the one before, in stream order."""
 
     def __init__(self, limits: Limits, adapters: AdapterTable) -> None:
         self.adapters = adapters
@@ -90,7 +91,9 @@ class MetadataBuilder:
         """Lay the batch out in `capacity`, or in exactly the room that it needs."""
         tile = tile_size(capacity.tokens if capacity else len(sequences.tokens))
         lists = self._lists(sequences, tile)
+        prefix_tiles: tuple[PrefixTile, ...] = ()
         if capacity is None:
+            lists["prefills"], prefix_tiles = _tile_prefixes(lists["prefills"], len(sequences.tokens))
             views = self._lay_out(Capacity(*(len(lists[name]) for name in Capacity.__annotations__)))
         else:
             views = self._views.get(capacity) or self._views.setdefault(capacity, self._lay_out(capacity))
@@ -104,8 +107,11 @@ class MetadataBuilder:
             offset = int(views[name].storage_offset())
             packed[offset : offset + values.size] = values.ravel()
         self._buffer[:words].copy_(host, non_blocking=True)
-        general = not self.adapters.general.isdisjoint(sequences.adapter_slots)
-        return ForwardBatch(sequences, self.adapters, self.launcher, tile, general, **views, **self._state)
+        rank_limit = max(self.adapters.rank_limits[adapter_slot] for adapter_slot in {0, *sequences.adapter_slots})
+        max_context = self._limits.blocks_each * BLOCK_SIZE
+        return ForwardBatch(
+            sequences, self.adapters, self.launcher, tile, rank_limit, max_context, prefix_tiles, **views, **self._state
+        )
 
     def _zeros(self, *shape: int) -> torch.Tensor:
         return torch.zeros(shape, dtype=torch.int32, device=self._device)
@@ -165,3 +171,21 @@ class MetadataBuilder:
         items = np.repeat(items, splits, axis=0)
         items[:, 3] = np.arange(len(items)) - np.repeat(np.cumsum(splits) - splits, splits)
         return items
+
+
+def _tile_prefixes(items: NDArray[np.int32], tokens: int) -> tuple[NDArray[np.int32], tuple[PrefixTile, ...]]:
+    """The prefill items with those of each tile together at the end, and the tiles."""
+    if tokens < PREFIX_TILE or not len(items):
+        return items, ()
+    groups: dict[tuple[int, int], list[int]] = {}
+    for index, (_, _, position, offset) in enumerate(items.tolist()):
+        if position >= PREFIX_TILE:
+            groups.setdefault((offset, position // PREFIX_TILE * PREFIX_TILE), []).append(index)
+    groups = {key: group for key, group in sorted(groups.items()) if len(group) >= _MIN_TILE_ITEMS}
+    order = sorted(set(range(len(items))).difference(*groups.values()))
+    tiles = []
+    for (offset, num_keys), group in groups.items():
+        first_row = min(int(items[group, 0].min()), tokens - PREFIX_TILE)
+        tiles.append(PrefixTile(first_row, num_keys, offset, slice(len(order), len(order) + len(group))))
+        order += group
+    return items[order], tuple(tiles)

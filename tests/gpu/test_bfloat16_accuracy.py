@@ -101,7 +101,7 @@ def test_the_benchmarks_graphs_at_the_8b_shape_with_32_adapters(ray_session, two
             used = [names[index % 32] for index in range(count)]
             answers = llm.generate(random_prompts([128] * count, count, 128000), params, used)
             runs.append(list(zip(used, answers, strict=True))[:: max(1, count // 8 + 1)])
-        for rank in (40, 136):  # these take the general kernels, in a short step and then in a long one
+        for rank in (24, 40, 136):  # each takes other kernels, in a short step and then in a long one
             write_random_adapter(tmp_path / f"r{rank}", targets, rank, rank, dora=True, modules=ALL)
             llm.load_adapter(f"r{rank}", tmp_path / f"r{rank}")
         used = ["r40", "r136", names[0]]

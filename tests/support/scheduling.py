@@ -26,13 +26,18 @@ class Bench:
 
     def __init__(
         self, blocks=64, max_tokens=512, max_seqs=256, max_loras=32, gpu_bytes=1 << 20, host_bytes=1 << 20,
-        enable_prefix_caching=True,
+        enable_prefix_caching=True, shared_blocks=0,
     ):  # fmt: skip
+        """Adapters take a block for each 10 bytes: of the KV cache's last `shared_blocks`, or else of their own."""
         self.sent, self._answered, self.tokens_run, self.outputs = [], 0, 0, defaultdict(list)
+        kv_cache_manager = KVCacheManager(blocks, enable_prefix_caching)
+        adapter_blocks = range(blocks - shared_blocks, blocks if shared_blocks else blocks + 1000)
         self.scheduler = Scheduler(
             Limits(max_tokens, max_seqs),
-            KVCacheManager(blocks, enable_prefix_caching),
-            AdapterManager(Budget(max_loras, gpu_bytes, host_bytes), 2, self.sent.append),
+            kv_cache_manager,
+            AdapterManager(
+                Budget(max_loras, gpu_bytes, host_bytes, adapter_blocks, 10), kv_cache_manager, 2, self.sent.append
+            ),
             lambda output: self.outputs[output.request].append(output),
         )
         self.tier = self.scheduler.adapter_manager.tier

@@ -43,7 +43,7 @@ class Reader:
 
     def __init__(self, checkpoint: Checkpoint, executor_config: ExecutorConfig, disk: Disk) -> None:
         last_rank, self._checkpoint, self._disk = executor_config.ranks[-1], checkpoint, disk
-        self._shards, self._budget = [rank.shard for rank in executor_config.ranks], last_rank.adapter_bytes
+        self._shards, self._budget = [rank.shard for rank in executor_config.ranks], executor_config.adapter_bytes
         tied, biased = checkpoint.config.tie_word_embeddings, frozenset(bias_places(last_rank.shard))
         self._model = BaseModel(
             last_rank.shard.targets, biased, tied, checkpoint.declares_tied, last_rank.max_lora_rank

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import enum
+import math
+import time
 from collections import OrderedDict
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass
 
 from tp_plugins.errors import AdapterError
 from tp_runtime.adapters.version import AdapterVersion, File
+from tp_runtime.core.kv_cache_manager import KVCacheManager
 from tp_runtime.core.request import Request
 from tp_runtime.loader.executor_config import ExecutorConfig
+from tp_runtime.loader.memory_pool import MemoryPool
 from tp_runtime.logger import log
 from tp_runtime.options import Options
 from tp_runtime.outputs import Tier
 from tp_workers.protocol.adapter_messages import Commit, Drop, Forget, Stage, Staged
-from tp_workers.protocol.messages import Command
+from tp_workers.protocol.messages import Command, CopyBlocks
 
 _HOST_BYTES = 4 << 30
+_WARNING_INTERVAL = 60.0  # seconds
 
 
 @dataclass(frozen=True)
@@ -26,16 +32,28 @@ class Budget:
     adapter_slots: int
     gpu_bytes: int
     host_bytes: int
+    blocks: range  # of the pool, where adapters may lie
+    block_bytes: int
 
     @classmethod
-    def of(cls, config: ExecutorConfig, options: Options) -> Budget:
+    def of(cls, config: ExecutorConfig, options: Options, pool: MemoryPool) -> Budget:
         host_bytes = _HOST_BYTES if options.adapter_host_bytes is None else options.adapter_host_bytes
-        return cls(options.max_loras, config.ranks[0].adapter_bytes, host_bytes)
+        return cls(options.max_loras, config.adapter_bytes, host_bytes, pool.adapter_blocks, pool.block_bytes)
+
+
+class Shortage(enum.Enum):
+    """Why an adapter cannot come in now. The value is the remedy."""
+
+    SLOTS = "raise max_loras"
+    BYTES = "raise adapter_gpu_bytes"
+    POOL = "lower max_model_len, raise gpu_memory_utilization or use more ranks"
+    KV_BLOCKS = "raise gpu_memory_utilization or use more ranks"  # running requests hold the blocks
 
 
 @dataclass
 class _Entry:
     adapter_slot: int
+    blocks: range
     awaited: int  # ranks that have yet to stage it
     file: File | None  # that they are reading; None from host memory
     error: str = ""
@@ -44,14 +62,18 @@ class _Entry:
 
 
 class AdapterManager:
-    """Ranks run commands in order, so a slot may change hands as soon as no later step will name it.
+    """An adapter on the ranks has a slot, and a run of the pool's blocks that it borrows from the KV cache.
 
-    Other threads may look up `demand` and call `tier` and `has_slot`.
+    Ranks run commands in order, so both may change hands as soon as no later step will name them. Other threads may
+    look up `demand` and call `tier` and `has_slot`.
     """
 
-    def __init__(self, budget: Budget, ranks: int, send: Callable[[Command], None]) -> None:
-        self._budget, self._ranks, self._send = budget, ranks, send
-        self.hits = self.loads = self.evictions = 0
+    def __init__(
+        self, budget: Budget, kv_cache_manager: KVCacheManager, ranks: int, send: Callable[[Command], None]
+    ) -> None:
+        self._budget, self._kv_cache_manager, self._ranks, self._send = budget, kv_cache_manager, ranks, send
+        self.hits = self.loads = self.evictions = self.waits = 0
+        self._warned = -math.inf
         self.gpu_bytes = self.host_bytes = 0
         self.free_slots = list(range(budget.adapter_slots, 0, -1))
         self.demand: dict[AdapterVersion, dict[Request, None]] = {}  # unfinished requests, in order
@@ -82,17 +104,43 @@ class AdapterManager:
             del self.demand[version]
             self.purge(version)
 
-    def fetch(self, version: AdapterVersion, spared: Container[AdapterVersion]) -> bool:
-        """Start to bring an adapter in, if there is room or idle ones that are not `spared` can make it."""
-        if not self._make_room(version, spared):
-            return False
+    def fetch(
+        self, version: AdapterVersion, spared: Container[AdapterVersion], running: Sequence[Request], watermark: int
+    ) -> Shortage | None:
+        """Start to bring an adapter in, if there is room or idle ones that are not `spared` can make it.
+
+        It leaves the KV cache `watermark` free blocks, and may move those of the `running` requests.
+        """
+        if isinstance(blocks := self._make_room(version, spared, watermark), Shortage):
+            return blocks
+        if moves := self._kv_cache_manager.lend(blocks, running):
+            self._send(CopyBlocks(moves))
         file = None if version in self._host else version.file
-        self._entries[version] = _Entry(self.free_slots.pop(), self._ranks, file)
+        self._entries[version] = _Entry(self.free_slots.pop(), blocks, self._ranks, file)
         self._staging[version.number] = version
         self.gpu_bytes += version.description.size
         self.loads += 1
-        self._send(Stage(version.number, file.path if file else "", version.description.contents if file else b""))
-        return True
+        path, contents = (file.path, version.description.contents) if file else ("", b"")
+        self._send(Stage(version.number, path, contents, blocks.start))
+        return None
+
+    def return_blocks(self, spared: Container[AdapterVersion] = ()) -> bool:
+        """Evict an idle adapter, if one holds blocks that the KV cache could use."""
+        for version in self._idle(spared):
+            if self._kv_cache_manager.overlap(self._entries[version].blocks):
+                self._evict(version)
+                return True
+        return False
+
+    def note_wait(self, shortage: Shortage) -> None:
+        """A request could run, but for room for its adapter."""
+        self.waits += 1
+        if (now := time.monotonic()) - self._warned > _WARNING_INTERVAL:
+            self._warned = now
+            log.warning(
+                "Requests are waiting for room for their adapters, beside the %d on the ranks (%.2f GB each rank). "
+                "For larger batches, %s", len(self._entries), self.gpu_bytes / 1e9, shortage.value,
+            )  # fmt: skip
 
     def acquire(self, version: AdapterVersion) -> int:
         """The slot of an adapter that is `ready`, held until `release`."""
@@ -140,35 +188,66 @@ class AdapterManager:
             if version in self._host:
                 self._forget(version)
 
-    def _make_room(self, version: AdapterVersion, spared: Container[AdapterVersion]) -> bool:
-        """The least recently used go, but those that a queued request wants go last."""
-        adapter_slots, excess = len(self.free_slots), self.gpu_bytes + version.description.size - self._budget.gpu_bytes
-        if adapter_slots and excess <= 0:
-            return True
-        entries = self._entries.items()
-        idle = [one for one, entry in entries if not (entry.users or entry.awaited or one.pinned or one in spared)]
-        idle.sort(key=self.demand.__contains__)
-        for count, one in enumerate(idle, 1):
-            if (excess := excess - one.description.size) <= 0:
-                for leaving in idle[:count]:
-                    self._drop(leaving, keep=self._keep(leaving, version))
-                self.evictions += count
-                return True
-        pinned = [one.description.size for one in self._entries if one.pinned]
-        if len(pinned) == self._budget.adapter_slots or sum(pinned) + version.description.size > self._budget.gpu_bytes:
-            raise AdapterError(
-                f"the adapter {version.name!r} cannot fit beside the {len(pinned)} pinned ones; unload one, or raise "
-                "max_loras or adapter_gpu_bytes"
-            )
-        return False
+    def _idle(self, spared: Container[AdapterVersion]) -> list[AdapterVersion]:
+        """In the order in which they go: the least recently used first, but those that a queued request wants last."""
+        idle = [
+            version
+            for version, entry in self._entries.items()
+            if not (entry.users or entry.awaited or version.pinned or version in spared)
+        ]
+        return sorted(idle, key=self.demand.__contains__)
 
-    def _keep(self, version: AdapterVersion, arriving: AdapterVersion) -> bool:
+    def _make_room(
+        self, version: AdapterVersion, spared: Container[AdapterVersion], watermark: int
+    ) -> range | Shortage:
+        idle = self._idle(spared)
+        for count in range(len(idle) + 1):
+            if isinstance(place := self._place(version, set(idle[:count]), watermark), range):
+                for leaving in idle[:count]:
+                    self._evict(leaving, version)
+                return place
+        unpinned = {other for other in self._entries if not other.pinned}
+        if isinstance(shortage := self._place(version, unpinned, None), Shortage):
+            raise AdapterError(
+                f"the adapter {version.name!r} cannot fit beside the {len(self._entries) - len(unpinned)} pinned "
+                f"ones; unload one, or {shortage.value}"
+            )
+        return place
+
+    def _place(
+        self, version: AdapterVersion, leaving: Collection[AdapterVersion], watermark: int | None
+    ) -> range | Shortage:
+        """The last run of blocks that would hold the adapter, once those that are `leaving` have gone."""
+        budget, size, kv_cache = self._budget, version.description.size, self._kv_cache_manager
+        if not self.free_slots and not leaving:
+            return Shortage.SLOTS
+        if self.gpu_bytes + size - sum(other.description.size for other in leaving) > budget.gpu_bytes:
+            return Shortage.BYTES
+        length, stop = -(-size // budget.block_bytes), budget.blocks.stop
+        taken = [entry.blocks for other, entry in self._entries.items() if other not in leaving]
+        for run in sorted(taken, key=lambda run: (run.start, run.stop), reverse=True):
+            if stop - run.stop >= length:
+                break
+            stop = run.start
+        if (blocks := range(stop - length, stop)).start < budget.blocks.start:
+            return Shortage.POOL
+        borrowed = len(kv_cache.overlap(blocks))
+        returned = sum(len(kv_cache.overlap(self._entries[other].blocks)) for other in leaving)
+        if watermark is not None and borrowed > returned and borrowed + watermark > kv_cache.num_free_blocks + returned:
+            return Shortage.KV_BLOCKS
+        return blocks
+
+    def _evict(self, version: AdapterVersion, arriving: AdapterVersion | None = None) -> None:
+        self._drop(version, keep=self._keep(version, arriving))
+        self.evictions += 1
+
+    def _keep(self, version: AdapterVersion, arriving: AdapterVersion | None) -> bool:
         """Whether an adapter that leaves the device is to be copied to host memory, where room is then made."""
         if version in self._host:  # from an earlier time
             self._host.move_to_end(version)
             return False
         size, budget = version.description.size, self._budget.host_bytes
-        needed = [one for one in (arriving, *self._staging.values()) if one in self._host]
+        needed = [one for one in (arriving, *self._staging.values()) if one and one in self._host]
         if size + sum(one.description.size for one in needed) > budget:
             return False
         while self.host_bytes + size > budget:
@@ -178,7 +257,9 @@ class AdapterManager:
         return True
 
     def _drop(self, version: AdapterVersion, keep: bool) -> None:
-        self.free_slots.append(self._entries.pop(version).adapter_slot)
+        entry = self._entries.pop(version)
+        self.free_slots.append(entry.adapter_slot)
+        self._kv_cache_manager.take_back(entry.blocks)
         self.gpu_bytes -= version.description.size
         self._send(Drop(version.number, keep))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import queue
 import threading
 from collections import defaultdict
@@ -46,6 +47,9 @@ class EngineCoreClient:
             stack.callback(setattr, self, "_closing", True)
             for started in as_completed(core.started for core in self.cores):
                 started.result()
+            pools = [core.executor.pool for core in self.cores]
+            adapter_bytes = min(self.executor_config.adapter_bytes, *(pool.adapter_bytes for pool in pools))
+            self.executor_config = dataclasses.replace(self.executor_config, adapter_bytes=adapter_bytes)
             self.close = stack.pop_all().close
 
     def add_requests(self, requests: Sequence[Request]) -> None:

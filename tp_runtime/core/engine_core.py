@@ -123,13 +123,14 @@ class EngineCore:
             healthy=self.healthy,
             num_waiting_requests=max(self.num_unfinished_requests - running, 0),
             num_running_requests=running,
-            kv_cache_usage=1 - kv_cache.num_free_blocks / kv_cache.num_blocks,
+            kv_cache_usage=kv_cache.usage,
             num_restarts=self.num_restarts,
             num_preemptions=scheduler.num_preemptions,
             num_prefix_cache_hit_tokens=kv_cache.num_hit_tokens,
             num_adapter_hits=adapters.hits,
             num_adapter_loads=adapters.loads,
             num_adapter_evictions=adapters.evictions,
+            num_adapter_waits=adapters.waits,
         )
 
     def close(self) -> None:
@@ -228,7 +229,7 @@ class EngineCore:
 
     def _run(self) -> None:
         try:
-            self._start_ranks(min_num_blocks=1)
+            self._start_ranks(self._options.max_model_len)
         except BaseException as error:
             self._wakeup.close()
             return self.started.set_exception(error)
@@ -247,16 +248,17 @@ class EngineCore:
             log.exception("The engine core failed")
             self._shut_down(TpRuntimeError(f"the engine core failed: {error!r}"))
 
-    def _start_ranks(self, min_num_blocks: int) -> None:
+    def _start_ranks(self, max_model_len: int | None) -> None:
         config, options = self._config, self._options
         executor = Executor(self._launcher, len(config.ranks), self._folder, self._wakeup, self._first_rank)
         try:
-            executor.start(config, options, self._check_open, min_num_blocks)
+            executor.start(config, options, self._check_open, max_model_len)
         except BaseException:
             executor.close()
             raise
-        kv_cache_manager = KVCacheManager(executor.num_blocks, options.enable_prefix_caching)
-        adapter_manager = AdapterManager(Budget.of(config, options), len(config.ranks), executor.send)
+        kv_cache_manager = KVCacheManager(executor.pool.num_kv_blocks, options.enable_prefix_caching)
+        budget = Budget.of(config, options, executor.pool)
+        adapter_manager = AdapterManager(budget, kv_cache_manager, len(config.ranks), executor.send)
         self.executor, self.scheduler = (
             executor,
             Scheduler(config.limits, kv_cache_manager, adapter_manager, self._emit),
@@ -274,7 +276,7 @@ class EngineCore:
             self.num_restarts += 1
             log.warning("Replacing the ranks, because %s", cause)
             try:
-                self._start_ranks(self.executor.num_blocks)
+                self._start_ranks(self.executor.pool.max_model_len)
                 if culprit:
                     self.scheduler.add_request(probe := _probe())
                     self._run_busy_loop(probe)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from array import array
 from collections import OrderedDict
+from collections.abc import Iterable
 
 from tp_plugins.batch import BLOCK_SIZE
 from tp_runtime.core.request import Request
@@ -19,7 +20,7 @@ class KVCacheManager:
 
     def __init__(self, num_blocks: int, enable_caching: bool) -> None:
         self.num_blocks, self._enable_caching = num_blocks, enable_caching
-        self.num_hit_tokens = 0
+        self.num_hit_tokens = self._num_lent_blocks = 0
         self._empty = list(range(num_blocks - 1, -1, -1))
         self._evictable: OrderedDict[int, None] = OrderedDict()  # cached and unused; the least recently used first
         self._block_of: dict[bytes, int] = {}
@@ -30,6 +31,11 @@ class KVCacheManager:
     def num_free_blocks(self) -> int:
         return len(self._empty) + len(self._evictable)
 
+    @property
+    def usage(self) -> float:
+        """The share that requests hold, of the blocks that adapters do not."""
+        return 1 - self.num_free_blocks / (self.num_blocks - self._num_lent_blocks)
+
     def allocate_slots(self, request: Request, watermark: int) -> bool:
         """Give a waiting request room for all its tokens, if `watermark` blocks stay free. It skips a cached prefix."""
         hits = self._find_cached_prefix(request) if self._enable_caching else []
@@ -37,37 +43,74 @@ class KVCacheManager:
         if needed + watermark + sum(block in self._evictable for block in hits) > self.num_free_blocks:
             return False
         for block in hits:
-            self._evictable.pop(block, None)
-            self._ref_counts[block] += 1
+            self._ref(block)
         request.block_table = hits + [self._take_block() for _ in range(needed)]
         request.num_computed_tokens, request.num_cached_blocks = len(hits) * BLOCK_SIZE, len(hits)
         self.num_hit_tokens += request.num_computed_tokens
         return True
 
     def append_block(self, request: Request) -> bool:
+        """Give a request whose blocks are full another."""
+        self._deduplicate(request)
         if not self.num_free_blocks:
             return False
         request.block_table.append(self._take_block())
         return True
 
-    def cache_blocks(self, request: Request) -> None:
-        """Let later steps share the blocks that the steps already sent fill with known tokens."""
-        full = min(request.num_computed_tokens, request.num_tokens) // BLOCK_SIZE if self._enable_caching else 0
-        for index in range(request.num_cached_blocks, full):
-            block, block_hash = request.block_table[index], _block_hash(request, index)
-            if self._block_of.setdefault(block_hash, block) == block:
-                self._hash_of[block] = block_hash
-        request.num_cached_blocks = full
+    def cache_blocks(self, request: Request, num_scheduled_tokens: int = 0) -> None:
+        """Offer the blocks that the request's steps fill with known tokens.
+
+        Even the step that fills a block may share it, since a layer writes all of its KV before any token attends.
+        """
+        if self._enable_caching:
+            full = min(request.num_computed_tokens + num_scheduled_tokens, request.num_tokens) // BLOCK_SIZE
+            for index in range(request.num_cached_blocks, full):
+                block, block_hash = request.block_table[index], _block_hash(request, index)
+                if self._block_of.setdefault(block_hash, block) == block:
+                    self._hash_of[block] = block_hash
+            request.num_cached_blocks = max(full, request.num_cached_blocks)
+
+    def overlap(self, blocks: range) -> range:
+        """Those of the pool's blocks that the KV cache may use."""
+        return range(blocks.start, min(blocks.stop, self.num_blocks))
+
+    def lend(self, blocks: range, running: Iterable[Request]) -> dict[int, int]:
+        """Give up a run of blocks, no more than are free. Those in use move, and the ranks must copy them."""
+        if not (blocks := self.overlap(blocks)):
+            return {}
+        self._num_lent_blocks += len(blocks)
+        self._empty = [block for block in self._empty if block not in blocks]
+        for block in self._evictable.keys() & blocks:
+            self._evict(block)
+        moves = {block: self._take_block() for block in blocks if self._ref_counts[block]}
+        for old, new in moves.items():
+            self._ref_counts[new], self._ref_counts[old] = self._ref_counts[old], 0
+            if block_hash := self._hash_of.pop(old, None):
+                self._hash_of[new], self._block_of[block_hash] = block_hash, new
+        for request in running if moves else ():
+            request.block_table = [moves.get(block, block) for block in request.block_table]
+        return moves
+
+    def take_back(self, blocks: range) -> None:
+        """They will be used last, since another adapter may soon want them."""
+        self._num_lent_blocks -= len(blocks := self.overlap(blocks))
+        self._empty[:0] = reversed(blocks)
 
     def free(self, request: Request) -> None:
         self.cache_blocks(request)
         for block in reversed(request.block_table):  # a prefix outlives what follows it
-            self._ref_counts[block] -= 1
-            if block not in self._hash_of:
-                self._empty.append(block)
-            elif not self._ref_counts[block]:
-                self._evictable[block] = None
+            self._unref(block)
         request.block_table = []
+
+    def _deduplicate(self, request: Request) -> None:
+        """A prompt's last token always runs, so equal prompts each fill a last block of their own. One is enough."""
+        index = request.num_prompt_tokens // BLOCK_SIZE - 1
+        if index == len(request.block_table) - 1 and index < request.num_cached_blocks:
+            own = request.block_table[index]
+            if (shared := self._block_of.get(_block_hash(request, index), own)) != own:
+                self._ref(shared)
+                self._unref(own)
+                request.block_table[index] = shared
 
     def _find_cached_prefix(self, request: Request) -> list[int]:
         """The last token must run, to give the next. So must each one whose successor still needs a log-probability."""
@@ -81,13 +124,24 @@ class KVCacheManager:
         return hits
 
     def _take_block(self) -> int:
-        if self._empty:
-            block = self._empty.pop()
-        else:
-            block, _ = self._evictable.popitem(last=False)
-            del self._block_of[self._hash_of.pop(block)]
+        block = self._empty.pop() if self._empty else self._evict(next(iter(self._evictable)))
         self._ref_counts[block] = 1
         return block
+
+    def _evict(self, block: int) -> int:
+        del self._evictable[block], self._block_of[self._hash_of.pop(block)]
+        return block
+
+    def _ref(self, block: int) -> None:
+        self._evictable.pop(block, None)
+        self._ref_counts[block] += 1
+
+    def _unref(self, block: int) -> None:
+        self._ref_counts[block] -= 1
+        if block not in self._hash_of:
+            self._empty.append(block)
+        elif not self._ref_counts[block]:
+            self._evictable[block] = None
 
 
 def _block_hash(request: Request, index: int) -> bytes:

@@ -43,6 +43,7 @@ class Request:
         self.params, self.adapter, self.stop_token_ids = params, adapter, stop_token_ids
         self.seed = secrets.randbits(64) if params.seed is None else int(params.seed)
         self.status = RequestStatus.NEW
+        self.streaming = False  # a client waits for each token, so steps should be short
         self.abort_requested = False  # any thread may set it
         self.on_output: Callable[[EngineCoreOutput], None] = lambda output: None  # called on the output thread
 
@@ -77,6 +78,10 @@ class Request:
     def num_new_tokens(self) -> int:
         """Tokens that can run now. The last token of a finished sequence never does."""
         return min(len(self.token_ids), self.max_num_tokens - 1) - self.num_computed_tokens
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.num_computed_tokens >= max(self.num_prompt_tokens, len(self.token_ids) - 1)
 
     @property
     def has_placeholders(self) -> bool:

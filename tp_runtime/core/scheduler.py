@@ -11,10 +11,11 @@ from tp_plugins.batch import BLOCK_SIZE
 from tp_plugins.errors import AdapterError
 from tp_plugins.metadata import Limits
 from tp_runtime.adapters.version import AdapterVersion
-from tp_runtime.core.adapter_manager import AdapterManager
+from tp_runtime.core.adapter_manager import AdapterManager, Shortage
 from tp_runtime.core.kv_cache_manager import KVCacheManager
 from tp_runtime.core.request import EngineCoreOutput, Request, RequestStatus
 from tp_runtime.core.step import InFlightStep, SchedulerOutput, build_step
+from tp_runtime.core.step_budget import StepBudget
 from tp_runtime.outputs import FinishReason
 from tp_workers.protocol.adapter_messages import Staged
 from tp_workers.protocol.messages import ModelRunnerOutput
@@ -31,6 +32,7 @@ class _Fetches:
 
     needed_earlier: set[AdapterVersion] = field(default_factory=set)  # so they may not be evicted
     blocked: Request | None = None  # the first whose adapter found no room
+    shortage: Shortage | None = None
 
 
 class Scheduler:
@@ -48,6 +50,7 @@ class Scheduler:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self.in_flight: deque[InFlightStep] = deque()
+        self.step_budget = StepBudget()
         self.num_preemptions = 0
         self._num_steps = 0
         self._may_admit = True  # something has changed since the queue was last searched in vain
@@ -79,10 +82,7 @@ class Scheduler:
                 self._schedule_waiting(scheduled, token_budget)
         if not scheduled:
             return None
-        scheduler_output, step = build_step(scheduled)
-        for request, num_tokens in scheduled.items():
-            if num_tokens > 1:
-                self.kv_cache_manager.cache_blocks(request)
+        scheduler_output, step = build_step(scheduled, self.step_budget.clock())
         self.in_flight.append(step)
         self._num_steps += 1
         return scheduler_output
@@ -90,6 +90,7 @@ class Scheduler:
     def update_from_output(self, output: ModelRunnerOutput) -> None:
         """Take the result of the oldest step in flight. The rows of requests that have since finished are dropped."""
         step = self.in_flight.popleft()
+        self.step_budget.record(step.sent, step.num_tokens, step.num_sequences)
         for row, request in enumerate(step.scoring, len(step.sampling)):
             if not request.is_finished:
                 request.num_reported_prompt_logprobs += 1
@@ -118,21 +119,35 @@ class Scheduler:
         self.adapter_manager.purge(version)
         self._may_admit = True
 
+    def _token_budget(self) -> int:
+        """Large steps are the most efficient, but each stalls every stream for as long as it takes."""
+        if not self.running or (not self.waiting and self.running[-1].is_decoding):  # there is no prefill to limit
+            return self._limits.tokens
+        if not any(request.streaming and request.is_decoding for request in self.running):
+            return self._limits.tokens
+        admissible = itertools.islice(self.waiting, self._limits.sequences - len(self.running))
+        backlog = sum(request.num_new_tokens for request in (self.running[-1], *admissible))
+        return min(self._limits.tokens, self.step_budget.max_tokens(len(self.running), backlog))
+
     def _schedule_running(self, scheduled: dict[Request, int]) -> int:
         """Give running requests their tokens, the oldest first, and return the budget that is left."""
-        token_budget = self._limits.tokens
+        token_budget = self._token_budget()
         for request in self.running:  # preemption shortens the list from its end
             if num_tokens := min(request.num_new_tokens, token_budget):
                 has_room = request.num_computed_tokens + num_tokens <= len(request.block_table) * BLOCK_SIZE
                 if not has_room and not self._append_block(request):
                     break
                 scheduled[request] = num_tokens
+                if num_tokens > 1:
+                    self.kv_cache_manager.cache_blocks(request, num_tokens)
                 token_budget -= num_tokens
         return token_budget
 
     def _append_block(self, request: Request) -> bool:
-        """Preempt the newest requests until a block is free. False if the request itself had to go."""
+        """Evict idle adapters, then preempt the newest requests, until a block is free. False if this one had to go."""
         while not self.kv_cache_manager.append_block(request):
+            if self.adapter_manager.return_blocks():
+                continue
             newest = self.running[-1]
             self._preempt(newest)
             if newest is request:
@@ -157,12 +172,16 @@ class Scheduler:
             request = queue.popleft()
             if adapter := request.adapter:
                 self._fetch_adapter(request, fetches)
-                draining = draining or (fetches.blocked is request and self._is_overdue(request))
+                if fetches.blocked is request:
+                    draining = self._is_overdue(request, fetches)
+                    if fetches.shortage is Shortage.KV_BLOCKS:
+                        return
                 if not self.adapter_manager.ready(adapter) or (draining and not adapter.pinned):
                     continue
-            if not self._admit(request):
-                break
+            if not self._admit(request, fetches):
+                return
             scheduled[request] = min(request.num_new_tokens, token_budget)
+            self.kv_cache_manager.cache_blocks(request, scheduled[request])
             token_budget -= scheduled[request]
         for request in itertools.islice(queue, _LOOKAHEAD):
             self._fetch_adapter(request, fetches)
@@ -170,23 +189,33 @@ class Scheduler:
     def _fetch_adapter(self, request: Request, fetches: _Fetches) -> None:
         if fetches.blocked or not (adapter := request.adapter):
             return
-        try:
-            if self.adapter_manager.has_slot(adapter) or self.adapter_manager.fetch(adapter, fetches.needed_earlier):
-                fetches.needed_earlier.add(adapter)
-            else:
-                fetches.blocked = request
-        except AdapterError as error:
-            self.finish_request(request, error)
+        if not self.adapter_manager.has_slot(adapter):
+            watermark = self._watermark + -(-request.num_new_tokens // BLOCK_SIZE)
+            try:
+                fetches.shortage = self.adapter_manager.fetch(adapter, fetches.needed_earlier, self.running, watermark)
+            except AdapterError as error:
+                return self.finish_request(request, error)
+        if fetches.shortage:
+            fetches.blocked = request
+        else:
+            fetches.needed_earlier.add(adapter)
 
-    def _is_overdue(self, request: Request) -> bool:
+    def _is_overdue(self, request: Request, fetches: _Fetches) -> bool:
         if request.blocked_since is None:
+            assert fetches.shortage is not None
             request.blocked_since = self._num_steps
+            self.adapter_manager.note_wait(fetches.shortage)
         return self._num_steps - request.blocked_since >= PATIENCE
 
-    def _admit(self, request: Request) -> bool:
-        # Some blocks stay free for the running requests to grow, or this one would be preempted at once.
-        if not self.kv_cache_manager.allocate_slots(request, watermark=len(self.running) // 2):
-            return False
+    @property
+    def _watermark(self) -> int:
+        """Blocks that stay free for the running requests to grow, or a new one would be preempted at once."""
+        return len(self.running) // 2
+
+    def _admit(self, request: Request, fetches: _Fetches) -> bool:
+        while not self.kv_cache_manager.allocate_slots(request, self._watermark):
+            if not self.adapter_manager.return_blocks({*fetches.needed_earlier, request.adapter}):
+                return False
         request.adapter_slot = self.adapter_manager.acquire(request.adapter) if request.adapter else 0
         request.status = RequestStatus.RUNNING
         self.waiting.remove(request)

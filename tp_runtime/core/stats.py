@@ -19,3 +19,4 @@ class EngineCoreStats:
     num_adapter_hits: int
     num_adapter_loads: int
     num_adapter_evictions: int
+    num_adapter_waits: int  # requests that could have run, but for room for their adapters

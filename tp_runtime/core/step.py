@@ -23,6 +23,9 @@ class InFlightStep:
 
     sampling: list[Request]
     scoring: list[Request]  # once for each prompt token whose log-probability is wanted
+    sent: float
+    num_tokens: int
+    num_sequences: int
 
 
 class _Row(NamedTuple):
@@ -31,7 +34,7 @@ class _Row(NamedTuple):
     metadata: SamplingMetadata | None
 
 
-def build_step(num_scheduled_tokens: Mapping[Request, int]) -> tuple[SchedulerOutput, InFlightStep]:
+def build_step(num_scheduled_tokens: Mapping[Request, int], now: float) -> tuple[SchedulerOutput, InFlightStep]:
     """The requests move on as if the step had run, so that the next can be scheduled while it does."""
     requests = sorted(num_scheduled_tokens, key=attrgetter("adapter_slot"))
     sequences = _sequences(requests, [num_scheduled_tokens[request] for request in requests])
@@ -50,7 +53,9 @@ def build_step(num_scheduled_tokens: Mapping[Request, int]) -> tuple[SchedulerOu
     rows = sampling + scoring
     forward = Forward(sequences, [row.logits_index for row in rows])
     sample = Sample({index: row.metadata for index, row in enumerate(rows) if row.metadata})
-    in_flight = InFlightStep([row.request for row in sampling], [row.request for row in scoring])
+    in_flight = InFlightStep(
+        [row.request for row in sampling], [row.request for row in scoring], now, end, len(requests)
+    )
     return SchedulerOutput(forward, sample), in_flight
 
 

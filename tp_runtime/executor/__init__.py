@@ -10,11 +10,11 @@ from typing import TypeVar
 import msgspec
 
 from tp_plugins import errors
-from tp_plugins.batch import BLOCK_SIZE
-from tp_plugins.errors import ConfigError, RankError, TpRuntimeError
+from tp_plugins.errors import RankError, TpRuntimeError
 from tp_runtime.executor.launchers import Launcher
 from tp_runtime.executor.transport import DriverChannel, Wakeup
 from tp_runtime.loader.executor_config import ExecutorConfig
+from tp_runtime.loader.memory_pool import MemoryPool
 from tp_runtime.logger import log, progress_bar
 from tp_runtime.options import Options
 from tp_runtime.outputs import RankInfo
@@ -51,7 +51,7 @@ class Executor:
         self._last_seen = [time.monotonic()] * size
         self._closed = False
         self.ranks: list[RankInfo] = []
-        self.num_blocks = 0
+        self.pool: MemoryPool
 
     def launch(self, check: Callable[[], None] = lambda: None) -> None:
         """Start the ranks and wait until they can take commands. `check` may raise to give up."""
@@ -59,15 +59,16 @@ class Executor:
         self._gather(Handshake, check)
 
     def start(
-        self, config: ExecutorConfig, options: Options, check: Callable[[], None], min_num_blocks: int = 1
+        self, config: ExecutorConfig, options: Options, check: Callable[[], None], max_model_len: int | None
     ) -> None:
         """Launch the ranks and wait until they can run steps."""
         self.launch(check)
         total = sum(rank.shard.weight_bytes for rank in config.ranks)
         with progress_bar("Loading", total, options.progress and not self._first_rank) as advance:
-            fit = min(loaded.num_blocks for loaded in self.collective_rpc(config.ranks, ModelLoaded, check, advance))
-            self.num_blocks = _block_count(config, options, fit, min_num_blocks)
-            replies = self.collective_rpc([InitializeCache(self.num_blocks)] * self._size, CacheInitialized, check)
+            loaded = self.collective_rpc(config.ranks, ModelLoaded, check, advance)
+            pool = self.pool = MemoryPool.fit(config, options, loaded, max_model_len)
+            initialize = InitializeCache(pool.num_blocks, pool.num_kv_blocks)
+            replies = self.collective_rpc([initialize] * self._size, CacheInitialized, check)
         for rank, initialized in enumerate(replies):
             handshake = msgspec.structs.asdict(self._handshakes[rank])
             self.ranks.append(
@@ -172,16 +173,3 @@ class Executor:
                 late = ", ".join(self._name(rank) for rank in range(self._size) if rank not in replies)
                 raise RankError(f"{late} did not reply for {_START_TIMEOUT:g} s")
         return [replies[rank] for rank in sorted(replies)]
-
-
-def _block_count(config: ExecutorConfig, options: Options, fit: int, least: int) -> int:
-    limits = config.limits
-    blocks = options.num_gpu_blocks_override or min(fit, limits.sequences * limits.blocks_each)
-    needed = limits.blocks_each if options.max_model_len else min(least, limits.blocks_each)
-    if blocks < needed:
-        raise ConfigError(
-            f"the model does not fit: the KV cache has room for {blocks * BLOCK_SIZE} tokens and needs "
-            f"{needed * BLOCK_SIZE}; use more ranks, a higher gpu_memory_utilization, or a lower max_model_len "
-            "or max_loras"
-        )
-    return blocks

@@ -45,7 +45,7 @@ class AdapterRegistry:
         folder: Path,
     ) -> None:
         self._cores, executor_config = core_client.cores, core_client.executor_config
-        self._slots, self._bytes = options.max_loras, executor_config.ranks[0].adapter_bytes
+        self._slots, self._bytes = options.max_loras, executor_config.adapter_bytes
         self._dir = AdapterDir(options.adapter_dir)
         self._disk = Disk(folder, options.adapter_disk_bytes, self._in_use, self._remove)
         self._reader = Reader(checkpoint, executor_config, self._disk)

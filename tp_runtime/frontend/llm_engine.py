@@ -54,10 +54,11 @@ class LLMEngine:
             self.adapter_registry = AdapterRegistry(self.checkpoint, self.tokenizer, options, self.core_client, folder)
             stack.callback(self.adapter_registry.close)
             self.close = close_with(owner, stack.pop_all())
-        cached = min(core.executor.num_blocks for core in self.core_client.cores) * BLOCK_SIZE
-        self.max_model_len = min(self.executor_config.max_model_len, cached)
-        if cached < self.executor_config.max_model_len:
-            log.warning("The KV cache holds %d tokens, so that is the longest a request can be", cached)
+        pools = [core.executor.pool for core in self.core_client.cores]
+        self.max_model_len = min(pool.max_model_len for pool in pools)
+        if self.max_model_len < self.executor_config.max_model_len:
+            log.warning("Memory allows requests of at most %d tokens", self.max_model_len)
+        cached = min(pool.num_kv_blocks for pool in pools) * BLOCK_SIZE
         log.info(
             "Ready: %d ranks on the %s engine in %s, with a KV cache of %d tokens",
             len(self.executor_config.ranks), self.executor_config.engine, self.executor_config.ranks[0].shard.dtype,

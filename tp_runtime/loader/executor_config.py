@@ -29,6 +29,8 @@ class ExecutorConfig:
     ranks: tuple[LoadModel, ...]
     max_model_len: int
     limits: Limits
+    adapter_bytes: int  # the most that adapters may take on a rank, memory allowing
+    usual_adapter_bytes: int  # that a long context may not take from them
 
     @property
     def engine(self) -> str:
@@ -60,7 +62,9 @@ def make_executor_config(checkpoint: Checkpoint, options: Options, device: str) 
     limits = Limits(tokens, min(options.max_num_seqs, tokens), -(-length // BLOCK_SIZE))
     ranks_per_device = ranks * options.data_parallel_size if options.share_gpus or device == "cpu" else 1
     shards = describe_shards(checkpoint, options, device)
-    adapter_bytes = options.adapter_gpu_bytes or max(_default_adapter_bytes(shard, options) for shard in shards)
+    rank_16, largest = map(max, zip(*(_adapter_sizes(shard, options) for shard in shards), strict=True))
+    usual = max(options.max_loras * rank_16, largest)
+    most = usual if options.num_gpu_blocks_override else options.max_loras * largest
     commands = tuple(
         LoadModel(
             shard=shard,
@@ -71,16 +75,15 @@ def make_executor_config(checkpoint: Checkpoint, options: Options, device: str) 
             vocabulary=split(checkpoint.config.vocab_size, ranks),
             max_loras=options.max_loras,
             max_lora_rank=options.max_lora_rank,
-            adapter_bytes=adapter_bytes,
             memory_share=options.gpu_memory_utilization / ranks_per_device,
         )
         for shard in shards
     )
-    return ExecutorConfig(commands, length, limits)
+    return ExecutorConfig(commands, length, limits, options.adapter_gpu_bytes or most, usual)
 
 
-def _default_adapter_bytes(shard: Shard, options: Options) -> int:
-    """Room for a rank-16 DoRA on every projection in each adapter slot, or for the largest adapter that can load."""
+def _adapter_sizes(shard: Shard, options: Options) -> tuple[int, int]:
+    """The bytes of a rank-16 DoRA on every projection, and of the largest adapter that can load."""
 
     def size(targets: Sequence[AdapterTarget], rank: int, vectors: int) -> int:
         padded = -(-rank // RANK_ALIGNMENT) * RANK_ALIGNMENT
@@ -92,4 +95,4 @@ def _default_adapter_bytes(shard: Shard, options: Options) -> int:
     largest = size([embedding, *projections, shard.targets[-1]], options.max_lora_rank, vectors=2)
     saved_embeddings = 2 * len(embedding.rows) * embedding.shape[1] * itemsize
     usual = size(projections, min(USUAL_RANK, options.max_lora_rank), vectors=1)
-    return max(options.max_loras * usual, largest + saved_embeddings * 5 // 4)  # they may have rows for added tokens
+    return usual, largest + saved_embeddings * 5 // 4  # they may have rows for added tokens

@@ -92,6 +92,8 @@ class Worker:
                 output = self._model_runner.sample_tokens(command)
                 if self._context.rank == 0:
                     self._reporter.submit(self._report, output)
+            case messages.CopyBlocks():
+                self._model_runner.copy_blocks(command.moves)
             case _ if isinstance(command, AdapterCommand):
                 self._model_runner.adapters.dispatch(command, self._channel.send)
             case _ if isinstance(command, ToolkitCommand):
@@ -99,7 +101,7 @@ class Worker:
             case messages.LoadModel():
                 self._load_model(command)
             case messages.InitializeCache():
-                self._channel.send(messages.CacheInitialized(self._model_runner.initialize_cache(command.num_blocks)))
+                self._channel.send(messages.CacheInitialized(self._model_runner.initialize_cache(command)))
                 if self._context.device.type == "cuda":
                     report_compilations(lambda name: self._notify(f"a step waited for the kernel {name} to compile"))
 
@@ -110,7 +112,7 @@ class Worker:
         communicators = {group: self._connect(group) for group in command.shard.groups}
         context = Context(self._context.device, self._context.files, communicators)
         self._model_runner = ModelRunner(command, self._context.rank, context, self._progress)
-        self._channel.send(messages.ModelLoaded(self._model_runner.profile_num_blocks()))
+        self._channel.send(self._model_runner.profile_num_blocks())
 
     def _set_device(self) -> None:
         """Every thread must, or its first CUDA call opens a context on GPU 0."""

@@ -16,7 +16,7 @@ class PagedAttention(Plugin, frozen=True):
     """`q` [tokens, heads head_dim], `keys` and `values` [blocks, kv_heads, BLOCK_SIZE, head_dim] -> the shape of `q`.
 
     The cache already holds this batch's own keys and values. A token sees at most `window` tokens, itself included;
-    0 means no limit.
+    0 means no limit. The caches may have any stride between blocks.
     """
 
     window: int = 0
@@ -46,7 +46,8 @@ class PagedAttention(Plugin, frozen=True):
         return (result.flatten(1),)
 
     def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
-        from tp_plugins.attention.kernels import decode, prefill
+        from tp_plugins.attention.decode import decode
+        from tp_plugins.attention.prefill import prefill
 
         decode(batch, inputs, outputs[0], workspace, self.window)
         prefill(batch, inputs, outputs[0], self.window)

@@ -53,7 +53,7 @@ class Lora(Plugin, frozen=True):
 
 def shrink_splits(batch: ForwardBatch, depth: int) -> int:
     """Small batches split K, so that the shrink has enough thread blocks to end before the base GEMM does."""
-    return max(1, min(8 if batch.general else 16, depth // 512)) if batch.decoding else 1
+    return max(1, min(8 if batch.rank_block > 32 else 16, depth // 512)) if batch.decoding else 1
 
 
 def shrunk_bytes(batch: ForwardBatch, x_shape: tuple[int, ...], modules: int) -> int:

@@ -63,9 +63,11 @@ def _shrink(
 
 def pipeline(batch: ForwardBatch) -> tuple[int, int]:
     """The bytes of each row in a pipeline stage, and the stages. Few thread blocks need many loads in flight."""
-    if batch.general:
+    if batch.rank_block > 32:
         return 128, 4
-    return (512, 5) if len(batch.tiles) <= _FEW_TILES and batch.decoding else (256, 4)
+    if len(batch.tiles) <= _FEW_TILES and batch.decoding:
+        return 512, 5 if batch.rank_block <= 16 else 4  # the GEMM's thread block needs shared memory too
+    return 256, 4
 
 
 def shrink(batch: ForwardBatch, x: Tensor, module: int, sections: int, workspace: Tensor, overlap_gemm: bool) -> Tensor:
@@ -80,7 +82,7 @@ def shrink(batch: ForwardBatch, x: Tensor, module: int, sections: int, workspace
         _shrink, (sections, splits, lanes), x, shrunk, batch.shrinks, batch.adapters.entries, module,
         MODULES=batch.adapters.modules, SECTIONS=sections, MAX_RANK=max_rank, K=depth, SPLITS=splits,
         SPAN=span, TILE=batch.tile, BR=batch.rank_block, BK=block, OVERLAP_GEMM=overlap_gemm,
-        num_warps=4 if batch.general else 2, num_stages=stages,
+        num_warps=4 if batch.rank_block > 32 else 2, num_stages=stages,
     )  # fmt: skip
     return shrunk
 
@@ -104,7 +106,7 @@ class FusedShrink(NamedTuple):
 
 
 def fused_shrink(batch: ForwardBatch, x: Tensor, module: int, sections: int, workspace: Tensor) -> FusedShrink:
-    """For a few tokens of a batch that is not `general`."""
+    """For a few tokens of a batch with ranks up to 32."""
     (tokens, depth), max_rank = x.shape, batch.max_rank
     splits = min(shrink_splits(batch, depth), triton.cdiv(depth, _PIECE_SPAN))
     shrunk = TensorSpec((tokens, sections, splits, max_rank), torch.float32).inside(workspace)

@@ -43,7 +43,7 @@ class AdaptedQServeGemm(Plugin, frozen=True):
         specs = {role: TensorSpec.of(tensor) for role, tensor in inputs.items()}
         (spec,), start = self.gemm.outputs(_operands(specs)), self.epilogue.workspace(batch, specs)
         y = spec.inside(workspace, start)
-        if len(y) > VECTOR_TOKENS or batch.general:
+        if len(y) > VECTOR_TOKENS or batch.rank_block > 32:
             self.gemm.launch(batch, _operands(inputs), [y], workspace[:0])
             self.epilogue.launch(batch, {**inputs, "y": y}, outputs, workspace)
         else:

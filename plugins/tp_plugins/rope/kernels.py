@@ -61,7 +61,7 @@ def _rotate_and_cache(
     norm_module: tl.int32, eps: tl.float32, chunks: tl.int32, y_ptr: tl.tensor, shrunk_ptr: tl.tensor,
     bias_ptr: tl.tensor, tiles_ptr: tl.tensor, table_ptr: tl.tensor, module: tl.int32,
     CONFIG: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    PDL: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """y [tokens, splits, (HEADS + 2 KV_HEADS) D] -> out [tokens, HEADS D] and caches [blocks, KV_HEADS, BLOCK_SIZE, D].
 
@@ -79,7 +79,7 @@ def _rotate_and_cache(
         cos, sin = tl.load(angle, rotated, 1.0), tl.load(angle + HALF, rotated, 0.0)
         kv_slot = tl.load(slot_mapping_ptr + tile.rows, tile.mask, 0).to(tl.int64)
         cache = tl.multiple_of(key_cache_ptr if section == 1 else value_cache_ptr, 16)
-        cache_ptrs = cache + ((kv_slot // BLOCK_SIZE * KV_HEADS + head) * BLOCK_SIZE + kv_slot % BLOCK_SIZE) * D
+        cache_ptrs = cache + kv_slot // BLOCK_SIZE * BLOCK_STRIDE + (head * BLOCK_SIZE + kv_slot % BLOCK_SIZE) * D
         if q_norm_ptr is not None:
             entry = table_entry(table_ptr, tile.adapter_slot, norm_module + tl.minimum(section, 1), CONFIG.modules)
             weight = weight_or_replacement(q_norm_ptr if section == 0 else k_norm_ptr, entry) + d
@@ -105,5 +105,6 @@ def rotate_and_cache(batch: ForwardBatch, args: EpilogueArgs, rope: Rope, inputs
         out, inputs["angles"], inputs["keys"], inputs["values"], inputs.get("q_norm"), inputs.get("k_norm"),
         batch.positions, batch.slot_mapping, rope.norm_module, rope.eps,
         *args.kernel_args(batch, out, chunks, max(16, triton.next_power_of_2(rope.head_dim // 2))),
-        HEADS=rope.heads, KV_HEADS=rope.kv_heads, D=rope.head_dim, BLOCK_SIZE=BLOCK_SIZE, **launch_options(batch),
+        HEADS=rope.heads, KV_HEADS=rope.kv_heads, D=rope.head_dim, BLOCK_SIZE=BLOCK_SIZE,
+        BLOCK_STRIDE=inputs["keys"].stride(0), **launch_options(batch),
     )  # fmt: skip

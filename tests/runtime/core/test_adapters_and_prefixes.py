@@ -1,5 +1,7 @@
 """Which adapters and prefixes the scheduler keeps on the ranks."""
 
+from unittest.mock import ANY
+
 import pytest
 
 from tests.support.scheduling import Bench, adapter
@@ -56,7 +58,7 @@ def test_the_least_recently_used_leave_each_tier_and_pinned_ones_stay():
     assert list(map(bench.tier, (pinned, a, b, c, d, e))) == ["gpu", "host", "disk", "host", "gpu", "gpu"]
     assert Forget(b.number) in bench.sent
     bench.run(a)
-    assert bench.sent[-2] == Stage(a.number, "", b"") and isinstance(bench.sent[-1], Commit)
+    assert bench.sent[-2] == Stage(a.number, "", b"", ANY) and isinstance(bench.sent[-1], Commit)
 
 
 def test_a_failure_of_host_memory_falls_back_on_the_file():
@@ -68,7 +70,7 @@ def test_a_failure_of_host_memory_falls_back_on_the_file():
     bench.step()
     bench.step()
     assert [output.finish_reason for output in bench.outputs[request]] == ["length"]
-    assert Stage(first.number, "path", b"") in bench.sent[3:]
+    assert Stage(first.number, "path", b"", ANY) in bench.sent[3:]
 
 
 def test_a_prefix_is_shared_only_by_one_version():

@@ -10,7 +10,8 @@ from tests.support.scheduling import Bench, adapter
 from tp_plugins.batch import BLOCK_SIZE
 from tp_runtime import TpRuntimeError
 from tp_runtime.core.request import RequestStatus
-from tp_workers.protocol.adapter_messages import Commit
+from tp_workers.protocol.adapter_messages import Commit, Stage
+from tp_workers.protocol.messages import CopyBlocks
 
 
 def test_the_second_step_names_the_first_ones_tokens_and_a_third_waits():
@@ -63,32 +64,51 @@ def next_token(adapter_number, history):
 
 
 class Ranks:
-    """Keeps token ids where a KV cache would be, and samples a hash of all that a row attends to."""
+    """Keeps token ids and adapters' numbers in the pool's blocks, and samples a hash of all that a row reads."""
 
-    def __init__(self, bench):
-        self._bench, self._kv_cache, self._previous, self.replies = bench, {}, [], deque()
+    def __init__(self, bench, adapters):
+        self._bench, self._lengths = bench, {one.number: one.description.size // 10 for one in adapters if one}
+        self._pool, self._runs, self._slots, self._previous, self._done = {}, {}, {}, [], 0
+        self.replies = deque()
 
     def execute(self, step):
-        sequences, results = step.forward.sequences, []
-        commits = {one.adapter_slot: one.version for one in self._bench.sent if isinstance(one, Commit)}
+        for command in self._bench.sent[self._done :]:
+            self._run(command)
+        self._done, sequences, rows = len(self._bench.sent), step.forward.sequences, []
         for span in sequences.spans():
-            places = [(block, offset) for block in span.block_table for offset in range(BLOCK_SIZE)]
             for position, token in enumerate(sequences.tokens[span.rows], span.start):
-                self._kv_cache[places[position]] = token if token >= 0 else self._previous[-1 - token]
-                results.append((commits.get(span.adapter_slot), places[: position + 1]))
-        rows = [results[row] for row in step.forward.logits_indices]
-        self._previous = [next_token(number, [self._kv_cache[at] for at in seen]) for number, seen in rows]
+                block = self._pool.setdefault(span.block_table[position // BLOCK_SIZE], {})
+                block[position % BLOCK_SIZE] = token if token >= 0 else self._previous[-1 - token]
+                rows.append((span, position))
+        self._previous = [self._sample(*rows[row]) for row in step.forward.logits_indices]
         self.replies.append(self._previous)
 
+    def _run(self, command):
+        if isinstance(command, CopyBlocks):
+            self._pool |= {new: dict(self._pool.get(old, {})) for old, new in command.moves.items()}
+        elif isinstance(command, Stage):
+            first = command.first_block
+            self._runs[command.version] = range(first, first + self._lengths[command.version])
+            self._pool |= {block: {"adapter": command.version} for block in self._runs[command.version]}
+        elif isinstance(command, Commit):
+            self._slots[command.adapter_slot] = command.version
 
-@pytest.mark.parametrize("seed", range(30))
+    def _sample(self, span, position):
+        number = self._slots.get(span.adapter_slot)
+        assert all(self._pool[block] == {"adapter": number} for block in self._runs.get(number, ()))
+        history = [self._pool[span.block_table[at // BLOCK_SIZE]][at % BLOCK_SIZE] for at in range(position + 1)]
+        return next_token(number, history)
+
+
+@pytest.mark.parametrize("seed", range(60))
 def test_answers_are_those_of_each_request_alone_whenever_replies_come(seed):
     generator = random.Random(seed)
-    bench, adapters = Bench(blocks=7, max_tokens=50, max_seqs=5, max_loras=2), [None, adapter(), adapter(), adapter()]
-    ranks, cases, prefix = Ranks(bench), {}, generator.choices(range(20), k=2 * BLOCK_SIZE)
-    while len(cases) < 12 or not all(request.is_finished for request in cases):
+    bench = Bench(blocks=9, shared_blocks=5, max_tokens=generator.choice([50, 300]), max_seqs=5, max_loras=3)
+    adapters = [None, adapter(10), adapter(10), adapter(20), adapter(40)]
+    ranks, cases, prefix = Ranks(bench, adapters), {}, generator.choices(range(20), k=2 * BLOCK_SIZE)
+    for _ in range(5000):
         if len(cases) < 12 and generator.random() < 0.3:
-            version, prompt = generator.choice(adapters), [*prefix[: generator.randrange(len(prefix))], 1]
+            version, prompt = generator.choice(adapters), prefix[: generator.choice([1, 30, 64, 100, 128])]
             scores = generator.choice([None, None, 0])
             request = bench.add(version, prompt, generator.randint(1, 70), [len(cases) % 3 - 1], prompt_logprobs=scores)
             cases[request] = version and version.number, prompt
@@ -104,4 +124,4 @@ def test_answers_are_those_of_each_request_alone_whenever_replies_come(seed):
             alone.append(next_token(number, prompt + alone))
         assert bench.sampled(request) == alone
         assert len(bench.outputs[request]) == len(alone) + request.num_prompt_logprobs
-    assert bench.scheduler.kv_cache_manager.num_free_blocks == 7
+    assert bench.scheduler.kv_cache_manager.usage == 0

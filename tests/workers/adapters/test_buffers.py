@@ -22,6 +22,12 @@ from tp_workers.weights.sources import Files
 CPU = torch.device("cpu")
 
 
+def read(schedule, path):
+    """Into the middle of a pool that has been used."""
+    pool = torch.full((256 + schedule.layout.size,), 255, dtype=torch.uint8)
+    return reading.Reader(CPU).read(schedule, Files(), path, pool[256:])
+
+
 @pytest.mark.parametrize("name", ["patterns-dora", "lora-bias-and-all", "ends-added-dora", "tokens-added"])
 def test_kernels_are_pointed_at_what_references_see_however_the_file_is_cut(zoo, tmp_path, monkeypatch, name):
     checkpoint = Checkpoint.open(zoo.model("llama"))
@@ -30,7 +36,7 @@ def test_kernels_are_pointed_at_what_references_see_however_the_file_is_cut(zoo,
     version = Reader(checkpoint, executor_config, Disk(tmp_path, None, bool, print)).from_folder(name, folder)
     for build in executor_config.ranks:
         layout = Layout(Contents.decode(version.description.contents), build.shard.targets, torch.bfloat16)
-        packed = reading.Reader(CPU).read(reading.Schedule(layout, CPU), Files(), version.file.path)
+        packed = read(reading.Schedule(layout, CPU), version.file.path)
         entries = layout.entries(packed.buffer.data_ptr())
         assert {number: weights.entry() for number, weights in packed.items()} == {n: list(entries[n]) for n in packed}
         assert not np.delete(entries, list(packed), axis=0).any()
@@ -39,7 +45,7 @@ def test_kernels_are_pointed_at_what_references_see_however_the_file_is_cut(zoo,
             for constant, value in (("ROUND_BYTES", 8192), ("_GAP_BYTES", 64), ("_READ_BYTES", 1000)):
                 patch.setattr(reading, constant, value)
             schedule = reading.Schedule(layout, CPU)
-            assert torch.equal(reading.Reader(CPU).read(schedule, Files(), version.file.path).buffer, packed.buffer)
+            assert torch.equal(read(schedule, version.file.path).buffer, packed.buffer)
         assert len(schedule.rounds) > 1
 
 
@@ -63,5 +69,7 @@ def test_host_memory_loses_nothing_to_fragmentation(monkeypatch):
             del kept[gone]
         kept[version] = torch.randint(256, (size,), dtype=torch.uint8)
         tier.put(version, kept[version])
-        assert all(torch.equal(tier.get(number, len(buffer)), buffer) for number, buffer in kept.items())
+        for version, buffer in kept.items():
+            tier.get(version, restored := torch.empty_like(buffer))
+            assert torch.equal(restored, buffer)
     assert len(tier._slabs) == 10

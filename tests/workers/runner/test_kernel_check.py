@@ -62,7 +62,7 @@ def test_right_kernels_pass_and_nothing_is_left_behind(kernel_device, zoo):
     assert max(comparisons).error < TOLERANCE / 5
     assert all(runner._stored[name] is tensor for name, tensor in stored.items())
     table = runner.adapters.table
-    assert not (table.entries.any() or table.general or table.heads)
+    assert not (table.entries.any() or max(table.rank_limits) > 16 or table.heads)
 
 
 def test_a_kernel_that_drops_the_lora_is_refused_by_name(kernel_device, zoo, monkeypatch):

@@ -39,11 +39,9 @@ class HostTier:
         for host, part in self._pairs(version, buffer):
             host.copy_(part, non_blocking=True)
 
-    def get(self, version: int, size: int) -> Tensor:
-        buffer = torch.empty(size, dtype=torch.uint8, device=self._device)
+    def get(self, version: int, buffer: Tensor) -> None:
         for host, part in self._pairs(version, buffer):
             part.copy_(host, non_blocking=True)
-        return buffer
 
     def forget(self, version: int) -> None:
         merged: list[tuple[int, int, int]] = []

@@ -48,7 +48,9 @@ class Stack:
         """[count, *shape]"""
         size = self.dtype.itemsize
         strides = (self.stride // size, *self.shape[1:], 1)
-        return buffer.view(self.dtype).as_strided((self.count, *self.shape), strides, self.offset // size)
+        return buffer.view(self.dtype).as_strided(
+            (self.count, *self.shape), strides, (buffer.storage_offset() + self.offset) // size
+        )
 
 
 @dataclass

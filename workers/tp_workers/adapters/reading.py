@@ -104,9 +104,9 @@ class Reader:
         self._threads = ThreadPoolExecutor(_THREADS, "adapter reader")
         self._transit = torch.empty(ROUND_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda")
 
-    def read(self, schedule: Schedule, files: Files, path: str) -> Packed:
+    def read(self, schedule: Schedule, files: Files, path: str, buffer: Tensor) -> Packed:
         layout = schedule.layout
-        buffer = torch.zeros(layout.size, dtype=torch.uint8, device=self._device)
+        buffer.zero_()
         for one, gathers in zip(schedule.rounds, schedule.gathers, strict=True):
             raw = self._fetch(one, files, path)
             for block, members, offsets in gathers:

@@ -49,6 +49,7 @@ class Stage(Message, frozen=True):
     version: int
     path: str
     contents: bytes
+    first_block: int  # of the pool
 
 
 class Commit(Message, frozen=True):

@@ -52,15 +52,21 @@ class LoadModel(Message, frozen=True):
     vocabulary: tuple[Range, ...]  # each rank's ids
     max_loras: int
     max_lora_rank: int
-    adapter_bytes: int  # to keep free for adapters
     memory_share: float  # of the device, for everything that this rank holds
     prebuilt: Prebuilt | None = None
 
 
 class InitializeCache(Message, frozen=True):
-    """Make the KV cache and capture the graphs. The reply is `CacheInitialized`."""
+    """Allocate the pool of blocks, and capture the graphs. The reply is `CacheInitialized`."""
 
     num_blocks: int
+    num_kv_blocks: int  # the first, which the KV cache may use
+
+
+class CopyBlocks(Message, frozen=True):
+    """Move blocks of the KV cache out of an adapter's way."""
+
+    moves: dict[int, int]
 
 
 class Penalties(msgspec.Struct, frozen=True):
@@ -123,6 +129,7 @@ class LogMessage(Message, frozen=True):
 
 class ModelLoaded(Message, frozen=True):
     num_blocks: int  # that fit
+    block_bytes: int
 
 
 class Memory(msgspec.Struct, frozen=True):
@@ -152,7 +159,9 @@ class Failed(Message, frozen=True):
     text: str
 
 
-Command = StoreEntry | LoadModel | InitializeCache | Forward | Sample | Stop | AdapterCommand | ToolkitCommand
+Command = (
+    StoreEntry | LoadModel | InitializeCache | CopyBlocks | Forward | Sample | Stop | AdapterCommand | ToolkitCommand
+)
 Reply = (
     StoreEntry
     | Handshake

@@ -1,4 +1,4 @@
-"""Replays a program from CUDA graphs: for each size of batch, one for usual adapters and one for any."""
+"""Replays a program from CUDA graphs: one for each size of batch and each rank limit of the adapter kernels."""
 
 from __future__ import annotations
 
@@ -38,18 +38,19 @@ class CudaGraphRunner:
         self._mixed = [metadata_builder.capacity(size, prefill=True) for size in mixed]
         self.capacities = sorted({*self._decode, *self._mixed}, key=dataclasses.astuple, reverse=True)
         self.largest_step = metadata_builder.capacity(limits.tokens, prefill=True)  # which may be past every graph
-        self._graphs: dict[tuple[Capacity, bool], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self._graphs: dict[tuple[Capacity, int], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
 
     def capture(self) -> None:
         """Record the graphs, the largest first so that the others fit in its memory. The stream must be our own."""
         pool = torch.cuda.graph_pool_handle()
-        for capacity, general in itertools.product(self.capacities, (True, False)):
-            batch = dataclasses.replace(dummy_batch(self._metadata_builder, capacity), general=general)
+        rank_limits = self._metadata_builder.adapters.possible_rank_limits[::-1]
+        for capacity, rank_limit in itertools.product(self.capacities, rank_limits):
+            batch = dataclasses.replace(dummy_batch(self._metadata_builder, capacity), rank_limit=rank_limit)
             graph = torch.cuda.CUDAGraph()
             graph.capture_begin(pool, capture_error_mode="thread_local")
             (output,) = self._program(batch, batch.tokens)
             graph.capture_end()
-            self._graphs[capacity, general] = graph, output
+            self._graphs[capacity, rank_limit] = graph, output
 
     def replay(self, sequences: Sequences) -> Tensor | None:
         """The program's output, or None for a batch that is larger than any graph."""
@@ -59,6 +60,6 @@ class CudaGraphRunner:
         if index == len(capacities):
             return None
         batch = self._metadata_builder.build(sequences, capacities[index])
-        graph, output = self._graphs[capacities[index], batch.general]
+        graph, output = self._graphs[capacities[index], batch.rank_limit]
         graph.replay()
         return output

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tp_plugins.adapter_table import GENERAL_BLOCK, RANK_ALIGNMENT, USUAL_RANK, ModuleWeights
+from tp_plugins.adapter_table import GENERAL, GENERAL_BLOCK, RANK_ALIGNMENT, ModuleWeights
 from tp_plugins.batch import BLOCK_SIZE, ForwardBatch, Sequences
 from tp_plugins.contract import Plugin, Tensors
 from tp_plugins.errors import ConfigError
@@ -71,12 +71,12 @@ class KernelCheck:
         start, spec = time.perf_counter(), self._config.shard.cache
         assert spec is not None
         kv_cache = {name: self._stored[name] for name in spec.names}
-        shape = _SEQUENCES * _BLOCKS_EACH, spec.kv_heads, BLOCK_SIZE, spec.head_dim
-        self._stored.update({name: self._randn(*shape, dtype=dtype_of(spec.dtype)) for name in spec.names})
+        shape = _SEQUENCES * _BLOCKS_EACH, len(spec.names), spec.kv_heads, BLOCK_SIZE, spec.head_dim
+        self._stored.update(zip(spec.names, self._randn(*shape, dtype=dtype_of(spec.dtype)).unbind(1), strict=True))
         hidden, chosen = self._randn(_LOGITS_ROWS, self._config.shard.hidden_size), _choose(capacities)
         try:
-            for general in (False, True):
-                self._table.assign(1, self._adapter(general))
+            for rank_limit in self._table.possible_rank_limits:
+                self._table.assign(1, self._adapter(rank_limit))
                 for capacity in chosen:
                     batch = self._batch(capacity, adapter_slot=1)
                     body(batch, batch.tokens, observer=self._observe)
@@ -96,7 +96,7 @@ class KernelCheck:
     def _observe(self, apply: Apply, plugin: Plugin, batch: ForwardBatch, inputs: Tensors) -> tuple[Tensor, ...]:
         """Run a plugin, and compare it with its reference unless an earlier layer had the same kernels."""
         name, tokens = _name(plugin), len(batch.sequences.tokens)
-        key = name, batch.general, len(batch.prefills), *((x.shape, x.dtype) for x in inputs.values())
+        key = name, batch.rank_limit, len(batch.prefills), *((x.shape, x.dtype) for x in inputs.values())
         if key in self._seen or not tokens:
             return apply(plugin, batch, inputs)
         caches = {role: inputs[role].clone() for role in _CACHES if role in inputs}
@@ -160,10 +160,10 @@ class KernelCheck:
                 "or other versions of torch and Triton"
             )
 
-    def _adapter(self, general: bool) -> dict[int, ModuleWeights]:
+    def _adapter(self, rank_limit: int) -> dict[int, ModuleWeights]:
         """A DoRA about as strong as the base weights. Layers share its tensors."""
-        shard = self._config.shard
-        rank = min(self._table.max_rank, GENERAL_BLOCK + RANK_ALIGNMENT) if general else USUAL_RANK
+        shard, general = self._config.shard, rank_limit == GENERAL
+        rank = min(self._table.max_rank, GENERAL_BLOCK + RANK_ALIGNMENT) if general else rank_limit
 
         @functools.cache
         def weights(projection: str, outputs: int, inputs: int, shifted: bool) -> ModuleWeights:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from tp_plugins.adapter_table import GENERAL
 from tp_plugins.batch import BLOCK_SIZE
 from tp_plugins.errors import ConfigError
 from tp_plugins.fp8_gemm import has_fp8
@@ -18,7 +19,15 @@ from tp_plugins.tensors import dtype_of
 from tp_workers import backends
 from tp_workers.adapters import AdapterStore
 from tp_workers.ir.graph import Shard
-from tp_workers.protocol.messages import MAX_LOGITS_ROWS, Forward, LoadModel, Memory, Sample
+from tp_workers.protocol.messages import (
+    MAX_LOGITS_ROWS,
+    Forward,
+    InitializeCache,
+    LoadModel,
+    Memory,
+    ModelLoaded,
+    Sample,
+)
 from tp_workers.runner import memory
 from tp_workers.runner.cuda_graphs import CudaGraphRunner, decode_capacities, dummy_batch
 from tp_workers.runner.kernel_check import Comparison, KernelCheck
@@ -49,7 +58,7 @@ class ModelRunner:
             raise ConfigError(f"kv_cache_dtype=fp8 needs FP8, which {torch.cuda.get_device_name(device)} lacks")
         memory.require(device, config.memory_share, shard.weight_bytes)
         self._stored = load_weights(shard, context, progress)
-        self._allocate_kv_cache(1)
+        self._allocate_pool(1)
         self.adapters = AdapterStore(config, self._stored, context)
         builder = self._metadata_builder = MetadataBuilder(limits, self.adapters.table)
 
@@ -66,18 +75,25 @@ class ModelRunner:
         self._sampler = Sampler(self._lm_head.base_batch, previous, everyone, config.vocabulary, rank)
         self._unsampled: tuple[Forward, Tensor] | None = None
 
-    def profile_num_blocks(self) -> int:
-        """The KV blocks that fit. On a GPU this first runs the largest step, whose memory then stays reserved."""
+    def profile_num_blocks(self) -> ModelLoaded:
+        """The blocks that fit. On a GPU this first runs the largest step, whose memory then stays reserved."""
         if self._cuda_graphs:
             self._warm_up(self._cuda_graphs)
-        room = memory.room(self._device, self._config.memory_share) - self._config.adapter_bytes
-        return max(0, room if self._cuda_graphs else room // 2) // self._block_bytes
+        room, block_bytes = memory.room(self._device, self._config.memory_share), self._pool[0].nbytes
+        return ModelLoaded(max(0, room if self._cuda_graphs else room // 2) // block_bytes, block_bytes)
 
-    def initialize_cache(self, num_blocks: int) -> Memory:
-        self._allocate_kv_cache(num_blocks)
+    def initialize_cache(self, command: InitializeCache) -> Memory:
+        self._allocate_pool(command.num_blocks)
+        self.adapters.pool = self._pool.view(torch.uint8).flatten(1)
         if self._cuda_graphs:
             self._cuda_graphs.capture()
-        return Memory(self._config.shard.weight_bytes, num_blocks * self._block_bytes, memory.held(self._device))
+        kv_bytes = self._pool[: command.num_kv_blocks].nbytes
+        return Memory(self._config.shard.weight_bytes, kv_bytes, memory.held(self._device))
+
+    def copy_blocks(self, moves: Mapping[int, int]) -> None:
+        self.adapters.wait_until_vacated(moves.values())
+        for source, target in moves.items():
+            self._pool[target] = self._pool[source]
 
     def check_kernels(self, capacities: Sequence[Capacity]) -> list[Comparison]:
         """Raises `ConfigError` if a kernel differs from its reference."""
@@ -87,6 +103,7 @@ class ModelRunner:
         return check.comparisons
 
     def execute_model(self, forward: Forward) -> None:
+        self.adapters.wait_until_vacated(itertools.chain.from_iterable(forward.sequences.block_tables))
         self._unsampled = forward, self._hidden_states(forward)
 
     def sample_tokens(self, sample: Sample) -> SamplerOutput:
@@ -117,7 +134,7 @@ class ModelRunner:
         compile_kernels(builder.launcher, runs)
         self.check_kernels(cuda_graphs.capacities)
         torch.cuda.empty_cache()
-        largest = dataclasses.replace(dummy_batch(builder, cuda_graphs.largest_step), general=True)
+        largest = dataclasses.replace(dummy_batch(builder, cuda_graphs.largest_step), rank_limit=GENERAL)
         output = self._body(largest, largest.tokens)  # held, as it is while a step samples
         warm_up_sampling(self._lm_head, self._sampler, hidden)
         del output
@@ -131,13 +148,9 @@ class ModelRunner:
             batch = dummy_batch(self._metadata_builder, capacity)
             yield DummyRun(program, batch, batch.tokens)
 
-    @property
-    def _block_bytes(self) -> int:
+    def _allocate_pool(self, num_blocks: int) -> None:
+        """A block holds keys and values for every layer, so a run of blocks is contiguous and can hold an adapter."""
         spec = self._kv_cache_spec
-        return len(spec.names) * spec.kv_heads * BLOCK_SIZE * spec.head_dim * dtype_of(spec.dtype).itemsize
-
-    def _allocate_kv_cache(self, num_blocks: int) -> None:
-        spec = self._kv_cache_spec
-        shape = (len(spec.names), num_blocks, spec.kv_heads, BLOCK_SIZE, spec.head_dim)
-        whole = torch.empty(shape, dtype=dtype_of(spec.dtype), device=self._device)
-        self._stored.update(zip(spec.names, whole, strict=True))
+        shape = (num_blocks, len(spec.names), spec.kv_heads, BLOCK_SIZE, spec.head_dim)
+        self._pool = torch.empty(shape, dtype=dtype_of(spec.dtype), device=self._device)
+        self._stored.update(zip(spec.names, self._pool.unbind(1), strict=True))

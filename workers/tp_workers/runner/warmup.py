@@ -25,11 +25,11 @@ class DummyRun(NamedTuple):
 
 
 def compile_kernels(launcher: Launcher, runs: Iterable[DummyRun]) -> None:
-    """Compile what each run would launch, with the usual adapter kernels and with the general ones."""
+    """Compile what each run would launch, for every rank limit of the adapter kernels."""
     with compiling(launcher) as compiler:
         for run in runs:
-            for general in (False, True):
-                run.program(dataclasses.replace(run.batch, general=general, launcher=compiler), run.input)
+            for rank_limit in run.batch.adapters.possible_rank_limits:
+                run.program(dataclasses.replace(run.batch, rank_limit=rank_limit, launcher=compiler), run.input)
 
 
 def sampling_runs(lm_head: LMHead, hidden: Tensor) -> Iterator[DummyRun]:

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tp_plugins.adapter_table import AdapterTable
+from tp_plugins.adapter_table import GENERAL, AdapterTable
 from tp_plugins.batch import ForwardBatch, Sequences
 from tp_plugins.contract import Plugin, Tensors, TensorSpec
 from tp_plugins.errors import ConfigError
@@ -235,4 +235,4 @@ def _usual_batch(tokens: int) -> ForwardBatch:
     batch = metadata_builder.build(
         Sequences([0], [1], [0], [0], [[0]]), metadata_builder.capacity(tokens, prefill=True)
     )
-    return dataclasses.replace(batch, general=True)
+    return dataclasses.replace(batch, rank_limit=GENERAL)

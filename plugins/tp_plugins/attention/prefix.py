@@ -1,0 +1,136 @@
+"""Long prefills attend to their earlier keys through cuDNN, which on Hopper is a third faster than our kernel.
+
+cuDNN compiles for each shape, so it gets only a few: PREFIX_TILE queries against a multiple of PREFIX_TILE keys, all of
+which they see. The prefill kernel then takes its softmax on through the causal rest.
+"""
+
+import functools
+import itertools
+import threading
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tp_plugins.attention.kernels import AttentionConfig, head_cache
+from tp_plugins.batch import BLOCK_SIZE, PREFIX_TILE, ForwardBatch, PrefixTile
+from tp_plugins.contract import Tensors
+from tp_plugins.errors import ConfigError
+from tp_plugins.primitives import release, wait
+
+MAX_KEYS = 16 * PREFIX_TILE  # in one call, which bounds the shapes and the gathered copy
+_MIN_WIDTH = 2048  # of a token's queries; below it a call takes longer to launch than to run
+_warm = threading.local()  # torch keeps cuDNN's plans for each thread
+
+
+class Partial(NamedTuple):
+    """Attention over some of the keys."""
+
+    out: Tensor  # [PREFIX_TILE, heads, head_dim]
+    log_sums: Tensor  # float32 [heads, PREFIX_TILE]: of exp(score)
+
+
+def uses_cudnn(q: Tensor, config: AttentionConfig) -> bool:
+    suits = not config.window and config.head_dim in (64, 128) and q.element_size() == 2 and q.shape[1] >= _MIN_WIDTH
+    return suits and len(q) >= PREFIX_TILE and _is_hopper(q.device)
+
+
+def attend_to_prefixes(
+    batch: ForwardBatch, inputs: Tensors, config: AttentionConfig
+) -> Iterator[tuple[PrefixTile, Partial]]:
+    q = inputs["q"].unflatten(1, (-1, config.head_dim))
+    for offset, group in itertools.groupby(batch.prefix_tiles, attrgetter("block_table_offset")):
+        tiles = list(group)
+        partials: list[Partial | None] = [None] * len(tiles)
+        for first in range(0, tiles[-1].num_keys, MAX_KEYS):
+            count = min(tiles[-1].num_keys - first, MAX_KEYS)
+            k, v = _gather(batch, inputs, config, offset + first // BLOCK_SIZE, count)
+            for index, tile in enumerate(tiles):
+                if (keys := tile.num_keys - first) > 0:
+                    rows = q[tile.first_row : tile.first_row + PREFIX_TILE]
+                    partials[index] = _merge(partials[index], attend_dense(rows, k[:keys], v[:keys]))
+        yield from zip(tiles, filter(None, partials), strict=True)
+
+
+def warm_up(batch: ForwardBatch, inputs: Tensors, config: AttentionConfig) -> Partial:
+    """Compile for every shape that the context allows. Gives a stand-in with which to compile the prefill kernel."""
+    q, heads = inputs["q"], config.kv_heads * config.group
+    _gather(batch, inputs, config, 0, BLOCK_SIZE)
+    longest = min(MAX_KEYS, (batch.max_context - 1) // PREFIX_TILE * PREFIX_TILE)
+    if q.is_cuda and longest and (key := (config, q.dtype, longest)) not in vars(_warm).setdefault("done", set()):
+        _warm.done.add(key)
+        rows = q.new_empty(PREFIX_TILE, heads, config.head_dim).normal_()
+        k, v = q.new_empty(2, longest, config.kv_heads, config.head_dim).normal_()
+        for count in range(longest, 0, -PREFIX_TILE):
+            partial = attend_dense(rows, k[:count], v[:count])
+        _check(partial, rows, k[:PREFIX_TILE], v[:PREFIX_TILE])
+    return Partial(q, q.new_empty(heads, PREFIX_TILE, dtype=torch.float32))
+
+
+def attend_dense(q: Tensor, k: Tensor, v: Tensor) -> Partial:
+    """Each is [tokens, heads, head_dim], and every query sees every key."""
+    out, log_sums, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
+        *(x[None].transpose(1, 2) for x in (q, k, v)), None, True
+    )
+    return Partial(out[0].transpose(0, 1).contiguous(), log_sums.reshape(q.shape[1], len(q)))
+
+
+def attend_dense_reference(q: Tensor, k: Tensor, v: Tensor) -> Partial:
+    k, v = (x.float().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q.float(), k) * q.shape[2] ** -0.5
+    return Partial(torch.einsum("hqk,khd->qhd", scores.softmax(2), v).to(q.dtype).contiguous(), scores.logsumexp(2))
+
+
+def _check(partial: Partial, q: Tensor, k: Tensor, v: Tensor) -> None:
+    expected = attend_dense_reference(q[-8:], k, v)
+    error = (partial.out[-8:] - expected.out).float().norm() / expected.out.float().norm()
+    if not max(error, (partial.log_sums[:, -8:] - expected.log_sums).abs().max()) < 0.05:
+        raise ConfigError(
+            f"cuDNN {torch.backends.cudnn.version()} gives wrong attention on {torch.cuda.get_device_name(q.device)}; "
+            f"try another version of torch, or a max_num_batched_tokens below {PREFIX_TILE}, which does without it"
+        )
+
+
+def _merge(first: Partial | None, second: Partial) -> Partial:
+    if first is None:
+        return second
+    share = torch.sigmoid(second.log_sums - first.log_sums).T[..., None]
+    out = torch.lerp(first.out.float(), second.out.float(), share).to(first.out.dtype)
+    return Partial(out.contiguous(), torch.logaddexp(first.log_sums, second.log_sums))
+
+
+@functools.cache
+def _is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+
+
+@triton.jit(do_not_specialize=["first_block"])
+def _gather_blocks(
+    key_cache_ptr: tl.tensor, value_cache_ptr: tl.tensor, k_ptr: tl.tensor, v_ptr: tl.tensor,
+    block_table_ptr: tl.tensor, first_block: tl.int32, CONFIG: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """One head of one KV block -> its rows of k and v [tokens, kv_heads, head_dim]."""
+    D: tl.constexpr = CONFIG.head_dim
+    release(PDL)
+    wait(PDL)
+    block, kv_head = tl.program_id(0), tl.program_id(1)
+    cache = head_cache(key_cache_ptr, value_cache_ptr, block_table_ptr + first_block, kv_head, CONFIG)
+    p, d = tl.arange(0, tl.constexpr(CONFIG.block_size))[:, None], tl.arange(0, D)[None, :]
+    source = tl.load(cache.block_table + block).to(tl.int64) * CONFIG.block_stride + p * D + d
+    target = ((block * CONFIG.block_size + p) * CONFIG.kv_heads + kv_head) * D + d
+    tl.store(k_ptr + target, tl.load(cache.k + source).to(k_ptr.dtype.element_ty))
+    tl.store(v_ptr + target, tl.load(cache.v + source).to(v_ptr.dtype.element_ty))
+
+
+def _gather(batch: ForwardBatch, inputs: Tensors, config: AttentionConfig, first_block: int, count: int) -> Tensor:
+    """[2, count, kv_heads, head_dim]: keys and values in the queries' dtype."""
+    dense = inputs["q"].new_empty(2, count, config.kv_heads, config.head_dim)
+    batch.launcher(
+        _gather_blocks, (count // BLOCK_SIZE, config.kv_heads), inputs["keys"], inputs["values"], *dense,
+        batch.block_table, first_block, CONFIG=config,
+    )  # fmt: skip
+    return dense
