@@ -9,7 +9,9 @@ import sys
 from pathlib import Path
 
 from tp_runtime import LLM
-from tp_runtime.benchmarking.workloads import WORKLOADS, load_random_adapters, measure
+from tp_runtime.benchmarking.adapters import load_random_adapters
+from tp_runtime.benchmarking.offline import measure
+from tp_runtime.benchmarking.workloads import WORKLOADS
 
 COUNTS, RANKS, ADAPTERS_AT_EACH_RANK = (0, 1, 4, 8, 16, 32), (8, 16, 32, 64), 8
 REPEATS = 2

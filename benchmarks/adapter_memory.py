@@ -16,7 +16,7 @@ import psutil
 import typer
 
 from tp_runtime import LLM
-from tp_runtime.benchmarking.workloads import write_random_adapter
+from tp_runtime.benchmarking.adapters import write_random_adapter
 
 NARROW = dict(hidden_size=16, intermediate_size=16, head_dim=8, num_attention_heads=2, num_key_value_heads=2)
 

@@ -26,8 +26,10 @@ import psutil
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tp_runtime import LLM, AsyncLLM
+from tp_runtime.benchmarking.adapters import load_random_adapters
+from tp_runtime.benchmarking.offline import measure
 from tp_runtime.benchmarking.traffic import Client
-from tp_runtime.benchmarking.workloads import WORKLOADS, load_random_adapters, measure
+from tp_runtime.benchmarking.workloads import WORKLOADS
 from tp_runtime.openai.server import listening
 from tp_runtime.openai.server.settings import Settings
 

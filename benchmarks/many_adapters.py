@@ -20,7 +20,8 @@ import numpy as np
 import typer
 
 from tp_runtime import LLM, SamplingParams
-from tp_runtime.benchmarking.workloads import PROJECTIONS, WORKLOADS, write_random_adapter
+from tp_runtime.benchmarking.adapters import PROJECTIONS, write_random_adapter
+from tp_runtime.benchmarking.workloads import WORKLOADS
 from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.loader.executor_config import describe_shards
 from tp_runtime.options import Options

@@ -13,7 +13,8 @@ import sys
 import torch
 from step_profile import microseconds
 
-from tp_runtime.benchmarking.workloads import PROJECTIONS, WORKLOADS
+from tp_runtime.benchmarking.adapters import PROJECTIONS
+from tp_runtime.benchmarking.workloads import WORKLOADS
 from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.loader.executor_config import describe_shards
 from tp_runtime.options import Options

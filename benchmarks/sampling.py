@@ -15,7 +15,9 @@ from tp_plugins.batch import Sequences
 from tp_plugins.metadata import Limits, MetadataBuilder
 from tp_plugins.sampling import TopKTopPSample
 from tp_runtime import LLM
-from tp_runtime.benchmarking.workloads import WORKLOADS, load_random_adapters, measure
+from tp_runtime.benchmarking.adapters import load_random_adapters
+from tp_runtime.benchmarking.offline import measure
+from tp_runtime.benchmarking.workloads import WORKLOADS
 
 TEMPERATURE, TOP_P, TOP_K = 0.8, 0.95, 50
 ROWS, VOCAB_SIZE = 64, 128_256

@@ -15,7 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tp_runtime.benchmarking.workloads import WORKLOADS, Workload, write_random_adapter
+from tp_runtime.benchmarking.adapters import write_random_adapter
+from tp_runtime.benchmarking.workloads import WORKLOADS, Workload
 from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.loader.executor_config import describe_shards
 from tp_runtime.options import Options

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from tp_workers.protocol.messages import Memory
@@ -23,6 +23,12 @@ class Completion:
     prompt_token_ids: list[int]
     prompt_logprobs: list[float] | None = None  # of each prompt token after the first, when asked for
     prompt_top_logprobs: list[dict[int, float]] | None = None
+    _other_samples: tuple[Completion, ...] = field(default=(), repr=False)
+
+    @property
+    def outputs(self) -> list[Completion]:
+        """Each of the prompt's `n` samples, in order. The fields above are the first one's."""
+        return [replace(self, _other_samples=()), *self._other_samples]
 
 
 @dataclass(frozen=True, kw_only=True)

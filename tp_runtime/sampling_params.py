@@ -10,6 +10,7 @@ from typing import Any
 
 from tp_plugins.errors import RequestError
 
+MAX_SAMPLES = 1024
 MAX_LOGPROBS = 100
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
@@ -33,6 +34,7 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
+    n: int = 1
 
     def __post_init__(self) -> None:
         for name, (expected, holds) in _RULES.items():
@@ -71,6 +73,7 @@ def _bias(value: Any) -> bool:
 _ALTERNATIVES = f"None or an integer from 0 to {MAX_LOGPROBS}", lambda v: v is None or _integer(v, 0, MAX_LOGPROBS)
 _PENALTY = "a number from -2 to 2", lambda v: _number(v, -2, 2)
 _RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "n": (f"an integer from 1 to {MAX_SAMPLES}", lambda v: _integer(v, 1, MAX_SAMPLES)),
     "max_tokens": ("None or a positive integer", lambda v: v is None or _integer(v)),
     "temperature": ("a number from 0 to 1000", lambda v: _number(v, 0, 1000)),
     "top_k": ("a positive integer, or 0 or -1 for no limit", lambda v: _integer(v, -1)),

@@ -79,7 +79,7 @@ class ForwardBatch:
     slot_mapping: Tensor  # [tokens] block * BLOCK_SIZE + offset
     tiles: Tensor  # [n, 4] first row, rows, slot, unused
     shrinks: Tensor  # [n, 4] first row, rows, slot, first rank; the first item holds only the number of items
-    decodes: Tensor  # [n, 8] row, context length, offset in `blocks`, split, splits, unused
+    decodes: Tensor  # see decode_items.py
     prefills: Tensor  # [n, 4] first row, rows, first position, offset in `blocks`
     block_table: Tensor  # every sequence's block numbers
 

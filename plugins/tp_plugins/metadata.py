@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from tp_plugins.adapter_table import GENERAL_BLOCK, AdapterTable
 from tp_plugins.batch import BLOCK_SIZE, FLAGS, PREFIX_TILE, QUERY_BLOCK, ForwardBatch, PrefixTile, Sequences
+from tp_plugins.decode_items import ITEM_FIELDS, MAX_MEMBERS, decode_items, max_items, max_members
 from tp_plugins.launcher import Launcher
 
-_MAX_SPLITS = 32
 _MIN_TILE_ITEMS = 3 * PREFIX_TILE // (4 * QUERY_BLOCK)  # a dense call costs the same however few of its rows count
 _PER_TOKEN = ("tokens", "positions", "adapter_slots", "slot_mapping")
 _Lists = dict[str, NDArray[np.int32]]
@@ -38,7 +38,7 @@ class Capacity:
         return {name: (self.tokens,) for name in _PER_TOKEN} | {
             "tiles": (self.tiles, 4),
             "shrinks": (self.shrinks, 4),
-            "decodes": (self.decodes, 8),
+            "decodes": (self.decodes, ITEM_FIELDS),
             "prefills": (self.prefills, 4),
         }
 
@@ -51,6 +51,7 @@ class Limits:
     sequences: int
     blocks_each: int = 0
     kv_heads: int = 1
+    queries_per_kv_head: int = 16
 
 
 class MetadataBuilder:
@@ -63,13 +64,14 @@ class MetadataBuilder:
         self._limits = limits
         # Long contexts are split until attention has about two blocks for each multiprocessor.
         self._split_target = -(-2 * self.launcher.multiprocessors // limits.kv_heads)
+        self._members = max_members(limits.queries_per_kv_head)
         largest = self.capacity(limits.tokens, prefill=True)
         tiles = limits.tokens // tile_size(1) + limits.sequences
         words = 4 * limits.tokens + 4 * tiles * (1 + adapters.max_rank // GENERAL_BLOCK) + 64
-        words += 8 * largest.decodes + 4 * largest.prefills + limits.sequences * limits.blocks_each
+        words += ITEM_FIELDS * largest.decodes + 4 * largest.prefills + limits.sequences * limits.blocks_each
         self._buffer = self._zeros(words)
         self.prev_sampled_token_ids = self._zeros(limits.sequences)
-        counters = self._zeros(largest.decodes * limits.kv_heads)
+        counters = self._zeros(MAX_MEMBERS * largest.decodes * limits.kv_heads)
         self._state = {
             "prev_sampled_token_ids": self.prev_sampled_token_ids,
             "counters": counters,
@@ -83,7 +85,7 @@ class MetadataBuilder:
         runs = min(sequences, len(self.adapters.ranks))
         tiles = runs + (tokens - runs) // tile_size(tokens)
         shrinks = 1 + tiles * self.adapters.max_rank // GENERAL_BLOCK
-        decodes = min(sequences + self._split_target, sequences * _MAX_SPLITS)
+        decodes = max_items(sequences, self._split_target, self._members)
         prefills = min(tokens // 2, sequences + tokens // QUERY_BLOCK) if prefill else 0
         return Capacity(tokens, tiles, shrinks, decodes, prefills)
 
@@ -140,7 +142,10 @@ class MetadataBuilder:
             blocks[np.repeat(offsets, counts) + positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
         )
         one = counts == 1
-        lists["decodes"] = self._decodes(firsts[one], starts[one] + 1, offsets[one])
+        tables = list(itertools.compress(sequences.block_tables, one))
+        lists["decodes"] = decode_items(
+            firsts[one], starts[one] + 1, offsets[one], tables, self._split_target, self._members
+        )
         prefills = [
             (first + done, min(QUERY_BLOCK, count - done), start + done, offset)
             for first, count, start, offset in np.stack([firsts, counts, starts, offsets], 1)[~one].tolist()
@@ -162,15 +167,6 @@ class MetadataBuilder:
                     for rank in range(0, self.adapters.ranks[adapter_slot], GENERAL_BLOCK)
                 ]
         return {"tiles": np.array(tiles, np.int32), "shrinks": np.array([(len(shrinks), 0, 0, 0), *shrinks], np.int32)}
-
-    def _decodes(self, rows: NDArray, lengths: NDArray, offsets: NDArray) -> NDArray[np.int32]:
-        span = max(BLOCK_SIZE, -(-int(lengths.sum()) // self._split_target))
-        splits = np.minimum(-(-lengths // span), _MAX_SPLITS)
-        items = np.zeros((len(rows), 8), np.int32)
-        items[:, 0], items[:, 1], items[:, 2], items[:, 4] = rows, lengths, offsets, splits
-        items = np.repeat(items, splits, axis=0)
-        items[:, 3] = np.arange(len(items)) - np.repeat(np.cumsum(splits) - splits, splits)
-        return items
 
 
 def _tile_prefixes(items: NDArray[np.int32], tokens: int) -> tuple[NDArray[np.int32], tuple[PrefixTile, ...]]:

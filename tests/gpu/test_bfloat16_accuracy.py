@@ -9,7 +9,7 @@ import transformers
 
 from tests.support.models import ADAPTERS, ALL, SMOL, random_prompts, reference, token_logprobs, write_adapter
 from tp_runtime import LLM, SamplingParams
-from tp_runtime.benchmarking.workloads import write_random_adapter
+from tp_runtime.benchmarking.adapters import write_random_adapter
 
 pytestmark = pytest.mark.gpu
 ENGINES = ["cuda", "tensorrt"]

@@ -20,7 +20,7 @@ import msgspec
 import numpy as np
 
 from tp_plugins.errors import ConfigError, TpRuntimeError
-from tp_runtime.benchmarking.workloads import Workload
+from tp_runtime.benchmarking.workloads import Workload, percentiles
 from tp_runtime.logger import log
 
 _IDS = 256  # prompts use the ids below this, since a server does not tell the size of its vocabulary
@@ -57,29 +57,33 @@ class Client:
 
     async def measure(self, workload: Workload, models: Sequence[str], rate: float, repeats: int) -> dict[str, Any]:
         """The median throughput of `repeats` runs on fresh prompts after a warm-up, and the latencies of them all."""
-        await self._run(Workload(min(len(models), workload.requests), workload.tokens_in, 2), models, math.inf)
-        runs = [await self._run(workload, models, rate) for _ in range(repeats)]
+        await self._run(workload.warm_up(models), models, math.inf, 0)
+        runs = [await self._run(workload, models, rate, run) for run in range(1, 1 + repeats)]
         answered = [trace for traces, _ in runs for trace in traces]
         return {
             "tokens_per_second": round(statistics.median(sum(t.tokens for t in run) / took for run, took in runs), 1),
             "requests_per_second": round(statistics.median(len(run) / took for run, took in runs), 2),
             "failed": repeats * workload.requests - len(answered),
-            "first_token_ms": _percentiles([trace.events[0] - trace.due for trace in answered]),
-            "between_events_ms": _percentiles(np.concatenate([np.diff(trace.events) for trace in answered])),
-            "request_ms": _percentiles([trace.events[-1] - trace.due for trace in answered]),
+            "first_token_ms": percentiles([trace.events[0] - trace.due for trace in answered]),
+            "between_events_ms": percentiles(np.concatenate([np.diff(trace.events) for trace in answered])),
+            "request_ms": percentiles([trace.events[-1] - trace.due for trace in answered]),
         }
 
-    async def _run(self, workload: Workload, models: Sequence[str], rate: float) -> tuple[list[_Trace], float]:
-        """The requests that were answered, and the seconds that it all took. Arrivals are a Poisson process."""
-        random = np.random.default_rng()
-        fields = {"max_tokens": workload.tokens_out, "temperature": 0, "ignore_eos": True, "stream": True}
-        fields["stream_options"] = {"include_usage": True}  # type: ignore[assignment]
+    async def _run(
+        self, workload: Workload, models: Sequence[str], rate: float, run: int
+    ) -> tuple[list[_Trace], float]:
+        """The requests that were answered, and the seconds that it all took. A finite `rate` sets Poisson arrivals."""
+        requests = workload.draw(_IDS, models, run)
+        fields: dict[str, Any] = {"n": workload.samples, "temperature": workload.temperature, "ignore_eos": True}
+        fields |= {"stream": True, "stream_options": {"include_usage": True}}
         bodies = [
-            msgspec.json.encode({"model": models[index % len(models)], "prompt": prompt, **fields})
-            for index, prompt in enumerate(random.integers(_IDS, size=(workload.requests, workload.tokens_in)).tolist())
+            msgspec.json.encode({"model": adapter, "prompt": prompt, "max_tokens": max_tokens, **fields})
+            for prompt, max_tokens, adapter, _ in requests
         ]
+        delays = [request.due for request in requests]
+        if math.isfinite(rate):
+            delays = np.cumsum([0, *np.random.default_rng().exponential(1 / rate, len(requests) - 1)]).tolist()
         start = time.perf_counter()
-        delays = np.cumsum([0, *random.exponential(1 / rate, workload.requests - 1)]).tolist()
         traces = [_Trace(start + delay) for delay in delays]
         await asyncio.gather(*map(self._stream, bodies, traces))
         took = time.perf_counter() - start
@@ -131,10 +135,3 @@ class Client:
                     yield (await reader.readexactly(size + 2))[:-2]
         except (OSError, EOFError, ValueError, asyncio.LimitOverrunError) as error:
             raise TpRuntimeError(f"the connection to {self._url.geturl()} failed: {error}") from error
-
-
-def _percentiles(seconds: Any) -> dict[str, float] | None:
-    if not len(seconds):
-        return None
-    median, p99 = np.percentile(seconds, [50, 99]).tolist()
-    return {"median": round(1000 * median, 2), "p99": round(1000 * p99, 2)}

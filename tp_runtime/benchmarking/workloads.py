@@ -1,90 +1,78 @@
-"""Benchmark workloads, run through the public interface."""
+"""The benchmarks' workloads."""
 
 from __future__ import annotations
 
-import json
-import statistics
-import tempfile
-import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from safetensors.torch import save_file
+from numpy.typing import NDArray
 
-from tp_runtime.frontend.llm import LLM
-from tp_runtime.sampling_params import SamplingParams
-from tp_workers.ir.graph import AdapterTarget
+_MAX_LIVE_IN, _MAX_LIVE_OUT = 8000, 600
 
-PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+
+class BenchRequest(NamedTuple):
+    prompt: list[int]
+    max_tokens: int
+    adapter: str | None
+    due: float  # seconds from the start
 
 
 @dataclass(frozen=True)
 class Workload:
+    """With a `rate`, arrivals are Poisson, lengths log-normal around those given, and adapters chosen by Zipf's law."""
+
     requests: int
     tokens_in: int
     tokens_out: int
+    samples: int = 1  # of each prompt; with several, all prompts have one adapter
+    temperature: float = 0.0
+    rate: float | None = None  # requests a second
+
+    def adapters_used(self, adapters: Sequence[str]) -> Sequence[str]:
+        return adapters[: 1 if self.samples > 1 else self.requests]
+
+    def draw(self, vocabulary: int, adapters: Sequence[str], run: int) -> list[BenchRequest]:
+        """Prompts are always fresh. Lengths, arrivals and adapters depend on `run` alone."""
+        random, count, names = np.random.default_rng(run), self.requests, self.adapters_used(adapters) or [None]
+        tokens_in, tokens_out = np.full(count, self.tokens_in), np.full(count, self.tokens_out)
+        choices, dues = np.arange(count) % len(names), np.zeros(count)
+        if self.rate:
+            tokens_in = _log_normal(random, tokens_in, 0.9).clip(1, _MAX_LIVE_IN)
+            tokens_out = _log_normal(random, tokens_out, 0.7).clip(2, _MAX_LIVE_OUT)
+            weights = 1 / np.arange(1, len(names) + 1)
+            choices = random.choice(len(names), count, p=weights / weights.sum())
+            dues = np.cumsum(random.exponential(1 / self.rate, count))
+        fresh = np.random.default_rng()
+        return [
+            BenchRequest(fresh.integers(vocabulary, size=length).tolist(), int(most), names[choice], float(due))
+            for length, most, choice, due in zip(tokens_in, tokens_out, choices, dues, strict=True)
+        ]
+
+    def warm_up(self, adapters: Sequence[str]) -> Workload:
+        """A short run that brings the adapters to the ranks."""
+        return Workload(len(self.adapters_used(adapters)) or 1, min(self.tokens_in, 128), 2)
 
 
-WORKLOADS = {"single": Workload(1, 128, 256), "chat": Workload(64, 128, 256), "bulk": Workload(256, 1024, 128)}
+WORKLOADS = {
+    "single": Workload(1, 128, 256),
+    "chat": Workload(64, 128, 256),
+    "bulk": Workload(256, 1024, 128),
+    "long": Workload(16, 8192, 128),
+    "deep": Workload(1, 30720, 256),
+    "rollout": Workload(32, 256, 512, samples=8, temperature=1.0),
+    "live": Workload(180, 1000, 210, temperature=0.8, rate=12),
+    "rush": Workload(300, 1000, 210, temperature=0.8, rate=20),
+}
 
 
-def write_random_adapter(
-    folder: Path,
-    targets: Sequence[AdapterTarget],
-    seed: int,
-    rank: int,
-    dora: bool,
-    modules: Sequence[str] = PROJECTIONS,
-) -> None:
-    """An adapter in PEFT's format, of realistic size for weights with a deviation of 0.02."""
-    random = np.random.default_rng(seed)
-    targets = [target for target in targets if target.name.endswith(tuple(modules))]
-    longest = rank * max(max(target.shape) for target in targets)
-    noise = torch.from_numpy(random.standard_normal(2 * longest, np.float32) * 0.01).bfloat16()
-
-    def draw(*shape: int) -> torch.Tensor:
-        return noise[random.integers(longest) :][: np.prod(shape)].view(shape).clone()
-
-    tensors = {}
-    for target in targets:
-        (outputs, inputs), prefix = target.shape, f"base_model.model.{target.name}"
-        tensors[f"{prefix}.lora_A.weight"], tensors[f"{prefix}.lora_B.weight"] = draw(rank, inputs), draw(outputs, rank)
-        if dora:
-            tensors[f"{prefix}.lora_magnitude_vector"] = (1 + draw(outputs)) * 0.02 * inputs**0.5
-    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "use_dora": dora, "target_modules": list(modules)}
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-    save_file(tensors, folder / "adapter_model.safetensors")
+def _log_normal(random: np.random.Generator, means: NDArray, sigma: float) -> NDArray:
+    return random.lognormal(np.log(means) - sigma**2 / 2, sigma).astype(int)
 
 
-def load_random_adapters(llm: LLM, count: int, rank: int, dora: bool) -> list[str]:
-    names = [f"{'dora' if dora else 'lora'}-{rank}-{index}" for index in range(count)]
-
-    def load(seed: int, name: str) -> None:
-        with tempfile.TemporaryDirectory(prefix="tp-runtime-") as folder:
-            write_random_adapter(Path(folder), llm._engine.executor_config.ranks[0].shard.targets, seed, rank, dora)
-            llm.load_adapter(name, folder)
-
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(load, range(count), names))
-    return names
-
-
-def measure(llm: LLM, workload: Workload, adapters: Sequence[str], repeats: int, **sampling: Any) -> float:
-    """Output tokens a second, prefill included: the median of `repeats` runs on fresh prompts, after a warm-up."""
-    random, rates = np.random.default_rng(), []
-    names = [adapters[index % len(adapters)] if adapters else None for index in range(workload.requests)]
-    for run in range(1 + repeats):
-        requests, tokens_out = (workload.requests, workload.tokens_out) if run else (max(len(adapters), 1), 2)
-        shape = len(names[:requests]), workload.tokens_in
-        prompts = random.integers(llm._engine.checkpoint.config.vocab_size, size=shape).tolist()
-        params = SamplingParams(max_tokens=tokens_out, ignore_eos=True, **{"temperature": 0} | sampling)
-        start = time.perf_counter()
-        answers = llm.generate(prompts, params, names[:requests])
-        rates.append(sum(len(answer.token_ids) for answer in answers) / (time.perf_counter() - start))
-    return statistics.median(rates[1:])
+def percentiles(seconds: Any) -> dict[str, float] | None:
+    if not len(seconds):
+        return None
+    median, p99 = np.percentile(seconds, [50, 99]).tolist()
+    return {"median": round(1000 * median, 2), "p99": round(1000 * p99, 2)}

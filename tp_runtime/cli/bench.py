@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from tp_runtime.benchmarking.traffic import Client
     from tp_runtime.benchmarking.workloads import Workload
 
+_DEFAULT_WORKLOADS = ("single", "chat", "bulk")
 _KINDS = ("lora", "dora", "none")
 
 
@@ -36,7 +37,10 @@ def _model_is_optional(command: Callable[..., None]) -> Callable[..., None]:
 @with_model_arguments
 def bench(
     arguments: ModelArguments,
-    workload: Annotated[list[str] | None, typer.Option(help="single, chat or bulk; by default all three.")] = None,
+    workload: Annotated[
+        list[str] | None,
+        typer.Option(help="single, chat, bulk, long, deep, rollout, live or rush; by default the first three."),
+    ] = None,
     kind: Annotated[
         list[str] | None, typer.Option(help="lora, dora or none; by default dora. May be repeated.")
     ] = None,
@@ -50,20 +54,22 @@ def bench(
         str | None, typer.Option(help="Drive the server there, with its adapters or with the one that MODEL names.")
     ] = None,
     rate: Annotated[
-        float | None, typer.Option(min=0.001, help="With --url, arrivals a second; by default all come at once.")
+        float | None, typer.Option(min=0.001, help="With --url, arrivals a second; by default the workload's.")
     ] = None,
     api_key: ApiKey = None,
 ) -> None:
     """Measure output tokens a second, and print a JSON line for each workload and kind of adapter."""
+    from tp_runtime.benchmarking.adapters import load_random_adapters
+    from tp_runtime.benchmarking.offline import measure, measure_streams
     from tp_runtime.benchmarking.traffic import Client
-    from tp_runtime.benchmarking.workloads import WORKLOADS, load_random_adapters, measure
+    from tp_runtime.benchmarking.workloads import WORKLOADS
 
     for flag, given, known in (("--workload", workload, WORKLOADS), ("--kind", kind, _KINDS)):
         for name in set(given or ()) - set(known):
             raise ConfigError(f"{flag} is one of {', '.join(known)}, not {name!r}")
     workloads = {
         name: dataclasses.replace(WORKLOADS[name], requests=requests or WORKLOADS[name].requests)
-        for name in workload or WORKLOADS
+        for name in workload or _DEFAULT_WORKLOADS
     }
     if rate is not None and not math.isfinite(rate):
         rate = None
@@ -78,16 +84,18 @@ def bench(
         raise ConfigError("--rate needs --url" if rate else "give a MODEL to start, or the --url of a running server")
     arguments.check()
     start = time.perf_counter()
-    with arguments.open(enable_prefix_caching=False) as llm:
+    with arguments.open() as llm:
         log.info("Started in %.1f s", time.perf_counter() - start)
-        for one in ["given"] if arguments.adapter else kind or ["dora"]:
+        for label in ["given"] if arguments.adapter else kind or ["dora"]:
             adapters = list(arguments.adapters())
-            if one in ("lora", "dora"):
-                adapters = load_random_adapters(llm, num_adapters, rank, dora=one == "dora")
+            if label in ("lora", "dora"):
+                adapters = load_random_adapters(llm, num_adapters, rank, dora=label == "dora")
             for name, sizes in workloads.items():
-                speed = measure(llm, sizes, adapters, repeats)
-                used = min(len(adapters), sizes.requests)
-                row = {"workload": name, "kind": one, "adapters": used, "tokens_per_second": round(speed, 1)}
+                row = {"workload": name, "kind": label, "adapters": len(sizes.adapters_used(adapters))}
+                if sizes.rate or name == "deep":
+                    row |= measure_streams(llm, sizes, adapters, repeats)
+                else:
+                    row["tokens_per_second"] = round(measure(llm, sizes, adapters, repeats), 1)
                 print(json.dumps(row), flush=True)
             for name in adapters:
                 llm.unload_adapter(name)
@@ -99,6 +107,6 @@ def _drive(
 ) -> None:  # fmt: skip
     for name, sizes in workloads.items():
         figures = asyncio.run(client.measure(sizes, models, rate or math.inf, repeats))
-        used = len(adapters.intersection(models[: sizes.requests]))
-        row = {"workload": name, "adapters": used, "requests": sizes.requests, "rate": rate}
+        used = len(adapters.intersection(sizes.adapters_used(models)))
+        row = {"workload": name, "adapters": used, "requests": sizes.requests, "rate": rate or sizes.rate}
         print(json.dumps(row | figures), flush=True)

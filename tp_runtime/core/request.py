@@ -87,6 +87,14 @@ class Request:
     def has_placeholders(self) -> bool:
         return self.num_tokens < len(self.token_ids)
 
+    def fork(self) -> list[Request]:
+        """This new request, and one for each further sample of `params.n`. They share KV through the prefix cache."""
+        samples = [self]
+        for index in range(1, self.params.n):
+            samples.append(Request(self.token_ids, self.params, self.adapter, self.max_num_tokens, self.stop_token_ids))
+            samples[-1].seed = self.seed + index
+        return samples
+
     def sampling_metadata(self) -> SamplingMetadata:
         """For the next token. The noise depends on the seed and the position alone, so a replay samples the same."""
         params = self.params

@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import copy
+import dataclasses
+import itertools
 import queue
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Self
@@ -24,15 +26,25 @@ class OutputCollector:
         self, engine: LLMEngine, requests: Sequence[Request], streaming: bool = False,
         loop: asyncio.AbstractEventLoop | None = None,
     ) -> None:  # fmt: skip
-        self._engine, self._requests, self._streaming, self._loop = engine, requests, streaming, loop
+        self._engine, self._streaming, self._loop = engine, streaming, loop
+        self._samples_each = [int(request.params.n) for request in requests]
+        self._requests: Sequence[Request] = [sample for request in requests for sample in request.fork()]
+        for request in self._requests:
+            request.streaming = streaming
         self._outputs: queue.SimpleQueue[tuple[int, Completion | Exception]] = queue.SimpleQueue()
         self._available = asyncio.Semaphore(0)  # counts the outputs for a coroutine, which may not block
         self._finished: dict[int, Completion] = {}
 
     @property
     def completions(self) -> list[Completion]:
-        """Each request's last output, once the iteration has ended."""
-        return [self._finished[index] for index in range(len(self._finished))]
+        """For each request, the last output of its samples, once the iteration has ended."""
+        finished = (self._finished[index] for index in itertools.count())
+        grouped = (list(itertools.islice(finished, count)) for count in self._samples_each)
+        return [dataclasses.replace(first, _other_samples=tuple(others)) for first, *others in grouped]
+
+    def __len__(self) -> int:
+        """The samples of all its requests."""
+        return sum(self._samples_each)
 
     def __enter__(self) -> Self:
         try:

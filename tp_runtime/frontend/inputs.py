@@ -23,7 +23,11 @@ SCORING = SamplingParams(max_tokens=0, prompt_logprobs=0)
 
 
 def make_request(engine: LLMEngine, prompt: Prompt, params: SamplingParams | None, adapter: str | None) -> Request:
-    return engine.make_request(prompt, params or SamplingParams(), engine.resolve_adapter(adapter))
+    """For a stream."""
+    request = engine.make_request(prompt, params or SamplingParams(), engine.resolve_adapter(adapter))
+    if request.params.n > 1:
+        raise RequestError(f"a stream is one answer, but n is {request.params.n}; use generate, or a stream for each")
+    return request
 
 
 def make_requests(engine: LLMEngine, prompts: Prompts, params: Params, adapters: Adapters) -> list[Request]:

@@ -89,7 +89,7 @@ class LLM:
     def _run(self, requests: list[Request]) -> list[Completion]:
         with (
             OutputCollector(self._engine, requests) as collector,
-            progress_bar("Generating", len(requests), self._engine.options.progress) as advance,
+            progress_bar("Generating", len(collector), self._engine.options.progress) as advance,
         ):
             for _ in collector:
                 advance(1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from tp_plugins.adapter_table import RANK_ALIGNMENT, USUAL_RANK
 from tp_plugins.batch import BLOCK_SIZE
 from tp_plugins.errors import ConfigError
 from tp_plugins.metadata import Limits
+from tp_plugins.rope import Rope
 from tp_plugins.tensors import dtype_of
 from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.checkpoints.quantization import Quantization
@@ -69,9 +71,7 @@ def make_executor_config(checkpoint: Checkpoint, options: Options, device: str) 
         LoadModel(
             shard=shard,
             engine=device if options.engine == "auto" else options.engine,
-            limits=Limits(
-                limits.tokens, limits.sequences, limits.blocks_each, shard.cache.kv_heads if shard.cache else 1
-            ),
+            limits=_with_heads(limits, shard),
             vocabulary=split(checkpoint.config.vocab_size, ranks),
             max_loras=options.max_loras,
             max_lora_rank=options.max_lora_rank,
@@ -80,6 +80,11 @@ def make_executor_config(checkpoint: Checkpoint, options: Options, device: str) 
         for shard in shards
     )
     return ExecutorConfig(commands, length, limits, options.adapter_gpu_bytes or most, usual)
+
+
+def _with_heads(limits: Limits, shard: Shard) -> Limits:
+    rope = next(node.op for node in shard.graphs["body"].nodes if isinstance(node.op, Rope))
+    return dataclasses.replace(limits, kv_heads=rope.kv_heads, queries_per_kv_head=rope.heads // rope.kv_heads)
 
 
 def _adapter_sizes(shard: Shard, options: Options) -> tuple[int, int]:

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Plugin, Specs, Tensors, TensorSpec
+from tp_plugins.decode_items import MAX_MEMBERS
 
 
 class PagedAttention(Plugin, frozen=True):
@@ -25,9 +26,9 @@ class PagedAttention(Plugin, frozen=True):
         return (inputs["q"],)
 
     def workspace(self, batch: ForwardBatch, inputs: Specs) -> int:
-        """For each split of a context: its float32 result, and one log-sum for each head."""
+        """For each partial result of decoding: its float32 values, and one log-sum for each head."""
         width = inputs["q"].shape[1]
-        return 4 * len(batch.decodes) * (width + width // inputs["keys"].shape[3])
+        return 4 * MAX_MEMBERS * len(batch.decodes) * (width + width // inputs["keys"].shape[3])
 
     def reference(self, batch: ForwardBatch, inputs: Tensors) -> tuple[Tensor, ...]:
         q = inputs["q"].unflatten(1, (-1, inputs["keys"].shape[3]))

@@ -1,10 +1,11 @@
-"""Attention for one query token a sequence, with long contexts split over the SMs (flash-decoding)."""
+"""Attention for one query token a sequence, with split contexts (flash-decoding) and shared prefixes (cascades)."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from tp_plugins import decode_items
 from tp_plugins.attention.kernels import NO_SCORE, AttentionConfig, attend, empty_softmax, has_small_tiles, head_cache
 from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Tensors
@@ -12,6 +13,11 @@ from tp_plugins.primitives import only_if, prefetch_bytes, release, wait
 
 _PREFETCH_BYTES = 1 << 25  # of the KV cache, prefetched before the queries exist; L2 holds that much
 _PREFETCH_BLOCKS = 8
+_LENGTH, _TABLE, _BEGIN, _END, _SPLIT, _SPLITS, _NUM_MEMBERS, _MEMBERS = map(
+    tl.constexpr, range(decode_items.MEMBERS + 1)
+)
+_ROW, _POSITION, _PARTIAL, _FIRST_PARTIAL, _NUM_PARTIALS = map(tl.constexpr, range(decode_items.MEMBER_FIELDS))
+_ITEM_FIELDS, _MEMBER_FIELDS = tl.constexpr(decode_items.ITEM_FIELDS), tl.constexpr(decode_items.MEMBER_FIELDS)
 _MERGE, _STAGES, _WARPS = 8, 3, 4
 
 
@@ -47,56 +53,57 @@ def _decode(
     log_sums_ptr: tl.tensor, items_ptr: tl.tensor, block_table_ptr: tl.tensor, counters_ptr: tl.tensor,
     prefetch_blocks: tl.int32, CONFIG: tl.constexpr, BG: tl.constexpr, MERGE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A thread block takes one KV head with all its queries, and one split of one context.
+    """A thread block takes one KV head over one item's KV blocks, with that head's queries of each member as its rows.
 
-    The split that ends last merges the others, which saves a second kernel.
+    The item that gives a sequence's last partial merges them, which saves a second kernel.
     """
     D: tl.constexpr = CONFIG.head_dim
     HEADS: tl.constexpr = CONFIG.kv_heads * CONFIG.group
-    ROWS: tl.constexpr = max(BG, 16)
     release(PDL)
-    kv_head, item = tl.program_id(0), tl.program_id(1)
-    row, length, table = (
-        tl.load(items_ptr + item * 8),
-        tl.load(items_ptr + item * 8 + 1),
-        tl.load(items_ptr + item * 8 + 2),
-    )
-    split, splits = tl.load(items_ptr + item * 8 + 3), tl.load(items_ptr + item * 8 + 4)
+    kv_head, item = tl.program_id(0), items_ptr + tl.program_id(1) * _ITEM_FIELDS
+    length, table, num_members = tl.load(item + _LENGTH), tl.load(item + _TABLE), tl.load(item + _NUM_MEMBERS)
+    begin, end = tl.load(item + _BEGIN), tl.load(item + _END)
+    split, splits = tl.load(item + _SPLIT), tl.load(item + _SPLITS)
     if length > 0:
         cache = head_cache(key_cache_ptr, value_cache_ptr, block_table_ptr + table, kv_head, CONFIG)
-        oldest = tl.maximum(length - CONFIG.window, 0) // CONFIG.block_size if CONFIG.window > 0 else 0
-        count = tl.cdiv(length, CONFIG.block_size) - oldest
-        first_block, end_block = oldest + count * split // splits, oldest + count * (split + 1) // splits
+        if CONFIG.window > 0:
+            begin = tl.minimum(tl.maximum(begin, tl.maximum(length - CONFIG.window, 0) // CONFIG.block_size), end)
+        first_block, end_block = begin + (end - begin) * split // splits, begin + (end - begin) * (split + 1) // splits
         for block in range(first_block, tl.minimum(end_block, first_block + prefetch_blocks)):
             offset = tl.load(cache.block_table + block).to(tl.int64) * CONFIG.block_stride
             size = tl.minimum(length - block * CONFIG.block_size, CONFIG.block_size) * D
             size *= key_cache_ptr.dtype.element_ty.primitive_bitwidth // 8
             prefetch_bytes(cache.k + offset, size, PDL)
             prefetch_bytes(cache.v + offset, size, PDL)
+        r, d = tl.arange(0, max(BG, 16)), tl.arange(0, tl.constexpr(CONFIG.padded_dim))
+        members = item + _MEMBERS
+        member, head = members + r // BG * _MEMBER_FIELDS, kv_head * CONFIG.group + r % BG
+        used = (r // BG < num_members) & (r % BG < CONFIG.group)
+        mask = used[:, None] & (d[None, :] < D)
+        at = (tl.load(member + _ROW, used, 0) * HEADS + head)[:, None] * D + d[None, :]
+        positions, partial = tl.load(member + _POSITION, used, 0), tl.load(member + _PARTIAL, used, 0)
+        whole = tl.load(members + _NUM_PARTIALS) == 1
         wait(PDL)
-        g, d = tl.arange(0, ROWS), tl.arange(0, tl.constexpr(CONFIG.padded_dim))
-        mask = (g[:, None] < CONFIG.group) & (d[None, :] < D)
-        first_query = (row.to(tl.int64) * HEADS + kv_head * CONFIG.group) * D
-        q = tl.load(q_ptr + first_query + g[:, None] * D + d[None, :], mask, 0.0)
-        positions = tl.zeros((ROWS,), tl.int32) + length - 1
+        q = tl.load(q_ptr + at, mask, 0.0)
         total, top, weight = attend(q, empty_softmax(q), cache, first_block, end_block, positions, length, CONFIG, True)
         weight = tl.maximum(weight, 1e-30)
-        result = total / weight[:, None]
-        if splits == 1:
-            tl.store(out_ptr + first_query + g[:, None] * D + d[None, :], result, mask)
+        if whole:
+            tl.store(out_ptr + at, total / weight[:, None], mask)
         else:
-            index = item * HEADS + kv_head * CONFIG.group + g
-            tl.store(partials_ptr + index[:, None] * D + d[None, :], result, mask)
-            tl.store(log_sums_ptr + index, top + tl.log2(weight), g < CONFIG.group)
+            tl.store(partials_ptr + (partial * HEADS + head)[:, None] * D + d[None, :], total / weight[:, None], mask)
+            tl.store(log_sums_ptr + partial * HEADS + head, top + tl.log2(weight), used)
             tl.debug_barrier()
-            counter = counters_ptr + (item - split) * CONFIG.kv_heads + kv_head
-            if tl.atomic_add(counter, 1, sem="acq_rel") == splits - 1:
-                tl.store(counter, 0)
-                first = (item - split) * HEADS + kv_head * CONFIG.group
-                _merge_splits(
-                    partials_ptr + first * D, log_sums_ptr + first, out_ptr + first_query, splits, CONFIG, BG, MERGE
-                )
-    elif item == 0:
+            for index in range(num_members):
+                its = members + index * _MEMBER_FIELDS
+                row, first = tl.load(its + _ROW), tl.load(its + _FIRST_PARTIAL)
+                count, counter = tl.load(its + _NUM_PARTIALS), counters_ptr + first * CONFIG.kv_heads + kv_head
+                if tl.atomic_add(counter, 1, sem="acq_rel") == count - 1:
+                    tl.store(counter, 0)
+                    source, target = first * HEADS + kv_head * CONFIG.group, row * HEADS + kv_head * CONFIG.group
+                    _merge_splits(
+                        partials_ptr + source * D, log_sums_ptr + source, out_ptr + target * D, count, CONFIG, BG, MERGE
+                    )
+    elif tl.program_id(1) == 0:
         wait(PDL)
 
 
@@ -106,8 +113,9 @@ def decode(batch: ForwardBatch, inputs: Tensors, out: Tensor, workspace: Tensor,
         return
     prefetch_blocks = min(_PREFETCH_BLOCKS, _PREFETCH_BYTES // (2 * keys[0].nbytes * items))
     scratch, config = workspace.view(torch.float32), AttentionConfig.of(inputs, window)
+    log_sums = scratch[decode_items.MAX_MEMBERS * items * q.shape[1] :]
     batch.launcher(
-        _decode, (config.kv_heads, items), q, keys, inputs["values"], out, scratch, scratch[items * q.shape[1] :],
+        _decode, (config.kv_heads, items), q, keys, inputs["values"], out, scratch, log_sums,
         batch.decodes, batch.block_table, batch.counters, prefetch_blocks,
         CONFIG=config, BG=triton.next_power_of_2(config.group), MERGE=_MERGE,
         num_warps=_WARPS, num_stages=_STAGES if has_small_tiles(inputs) else 1,

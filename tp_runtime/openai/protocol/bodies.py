@@ -74,8 +74,7 @@ class GenerationBody(Body, kw_only=True):
     def token_limit(self) -> int | None:
         raise NotImplementedError
 
-    def sampling_params(self, choice: int) -> SamplingParams:
-        """Each of the `n` choices has a seed of its own."""
+    def sampling_params(self) -> SamplingParams:
         prompt_logprobs = self.num_top_logprobs if self.echo else None
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         try:
@@ -84,7 +83,8 @@ class GenerationBody(Body, kw_only=True):
                 temperature=self.temperature if self.top_p else 0,
                 top_k=self.top_k,
                 top_p=self.top_p or 1,
-                seed=None if self.seed is None else self.seed + choice,
+                n=self.n,
+                seed=self.seed,
                 stop=[stop for stop in stops if stop],
                 stop_token_ids=self.stop_token_ids,
                 ignore_eos=self.ignore_eos,

@@ -36,7 +36,7 @@ class Models:
     def requests(self, body: CompletionBody | ChatBody) -> list[Request]:
         """One for each choice, checked but not submitted. This may take long: it tokenises, and may read an adapter."""
         engine, chat = self.engine, isinstance(body, ChatBody)
-        choices = [body.sampling_params(choice) for choice in range(body.n)]
+        params = body.sampling_params()
         requests: list[Request] = []
         try:
             version = engine.resolve_adapter(self.adapter(body.model))
@@ -48,9 +48,7 @@ class Models:
             else:
                 prompts = body.prompts
             for prompt in prompts:
-                for params in choices:
-                    requests.append(engine.make_request(prompt, params, version))
-                    prompt = requests[-1].token_ids  # so that it is tokenised once
+                requests += engine.make_request(prompt, params, version).fork()
         except UnknownAdapterError:
             raise self.not_found(body.model) from None
         except RequestError as error:

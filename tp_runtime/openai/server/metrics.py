@@ -27,6 +27,7 @@ _COUNTERS = {
     "adapter_hits": ("Sequences whose adapter was on the ranks.", "num_adapter_hits"),
     "adapter_loads": ("Adapters sent to the ranks.", "num_adapter_loads"),
     "adapter_evictions": ("Adapters that made room for another.", "num_adapter_evictions"),
+    "adapter_waits": ("Sequences that could have run, but for room for their adapter.", "num_adapter_waits"),
 }
 
 

@@ -74,6 +74,8 @@ class ServingRequest:
         requests = await asyncio.wrap_future(serving.threads.submit(models.requests, self._body))
         self._engine_requests = requests
         reply = Reply(models, self._body, requests)
+        for request in requests:
+            request.streaming = self._body.stream
         models.engine.add_requests(requests, deliver, streaming=True)
         return reply
 

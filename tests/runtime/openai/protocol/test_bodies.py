@@ -17,7 +17,7 @@ MINIMAL = {CompletionBody: {"prompt": "Hi"}, ChatBody: {"messages": [USER]}}
 
 def parse(kind, **fields):
     body = kind.parse(parse_object(json.dumps(MINIMAL[kind] | fields).encode()))
-    body.sampling_params(0)
+    body.sampling_params()
     return body
 
 
@@ -74,7 +74,7 @@ def test_defaults_that_clients_spell_out_change_nothing():
         best_of=2, min_p=0.0, skip_special_tokens=True, stop=[""], logit_bias={}, max_tokens=5.0,
     )  # fmt: skip
     for kind in MINIMAL:
-        assert parse(kind, n=2, **spelt).sampling_params(0) == parse(kind, max_tokens=5).sampling_params(0)
+        assert parse(kind, n=2, **spelt).sampling_params() == parse(kind, n=2, max_tokens=5).sampling_params()
 
 
 def test_limits_on_the_answer():
@@ -83,7 +83,7 @@ def test_limits_on_the_answer():
         None,
         4,
     )
-    assert parse(ChatBody, top_p=0).sampling_params(0).temperature == 0
+    assert parse(ChatBody, top_p=0).sampling_params().temperature == 0
 
 
 def test_the_limit_on_nesting_is_exact_and_ignores_brackets_in_strings():

@@ -1,0 +1,60 @@
+"""Random adapters for benchmarks."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+from tp_runtime.frontend.llm import LLM
+from tp_workers.ir.graph import AdapterTarget
+
+PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+
+
+def write_random_adapter(
+    folder: Path,
+    targets: Sequence[AdapterTarget],
+    seed: int,
+    rank: int,
+    dora: bool,
+    modules: Sequence[str] = PROJECTIONS,
+) -> None:
+    """An adapter in PEFT's format, of realistic size for weights with a deviation of 0.02."""
+    random = np.random.default_rng(seed)
+    targets = [target for target in targets if target.name.endswith(tuple(modules))]
+    longest = rank * max(max(target.shape) for target in targets)
+    noise = torch.from_numpy(random.standard_normal(2 * longest, np.float32) * 0.01).bfloat16()
+
+    def draw(*shape: int) -> torch.Tensor:
+        return noise[random.integers(longest) :][: np.prod(shape)].view(shape).clone()
+
+    tensors = {}
+    for target in targets:
+        (outputs, inputs), prefix = target.shape, f"base_model.model.{target.name}"
+        tensors[f"{prefix}.lora_A.weight"], tensors[f"{prefix}.lora_B.weight"] = draw(rank, inputs), draw(outputs, rank)
+        if dora:
+            tensors[f"{prefix}.lora_magnitude_vector"] = (1 + draw(outputs)) * 0.02 * inputs**0.5
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "use_dora": dora, "target_modules": list(modules)}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / "adapter_model.safetensors")
+
+
+def load_random_adapters(llm: LLM, count: int, rank: int, dora: bool) -> list[str]:
+    names = [f"{'dora' if dora else 'lora'}-{rank}-{index}" for index in range(count)]
+
+    def load(seed: int, name: str) -> None:
+        with tempfile.TemporaryDirectory(prefix="tp-runtime-") as folder:
+            write_random_adapter(Path(folder), llm._engine.executor_config.ranks[0].shard.targets, seed, rank, dora)
+            llm.load_adapter(name, folder)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(load, range(count), names))
+    return names
