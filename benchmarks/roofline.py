@@ -43,7 +43,8 @@ def limits(checkpoint: Checkpoint, quantization: str | None, bandwidth: float, f
     adapter_bytes = sum(2 * LORA_RANK * (outputs + inputs) + 4 * outputs for outputs, inputs in shapes)
     token_bytes = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
     rates = {}
-    for name, workload in WORKLOADS.items():
+    for name in ("single", "chat", "bulk"):  # in these, attention is a small part of prefill
+        workload = WORKLOADS[name]
         kv_bytes = workload.requests * (workload.tokens_in + workload.tokens_out / 2) * token_bytes
         step_bytes = shard.weight_bytes - embedding_bytes + min(workload.requests, ADAPTERS) * adapter_bytes + kv_bytes
         prefill = 2 * sum(map(math.prod, shapes)) * workload.requests * workload.tokens_in / flops

@@ -23,13 +23,15 @@ from tp_runtime.options import Options
 
 LORA_RANK = 16
 
+OFFLINE = ["single", "chat", "bulk", "long", "deep"]
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("--adapters", type=int, default=32)
     parser.add_argument("--quantization", choices=["fp8"])
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=OFFLINE, default=OFFLINE[:3])
     parser.add_argument("--repeats", type=int, default=3)
     given = parser.parse_args()
     os.environ["VLLM_NO_USAGE_STATS"] = "1"

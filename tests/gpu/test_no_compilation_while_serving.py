@@ -18,7 +18,7 @@ ADAPTERS = {
 
 @pytest.mark.parametrize("quantization", [None, "fp8", "w4a8"])
 def test_no_batch_needs_a_new_kernel(ray_session, zoo, tmp_path, caplog, quantization):
-    model, mixes = zoo.model("llama"), [[None], ["usual"], [None, "head"], ["head"], [None, *ADAPTERS]]
+    model, mixes = zoo.model("llama"), [[None], ["usual"], [None, "head"], ["head"], ["large-head"], [None, *ADAPTERS]]
     options = dict(quantization=quantization, num_gpu_blocks_override=2048, enable_prefix_caching=False)
     with LLM(model, engine="cuda", dtype="bfloat16", **options) as llm, caplog.at_level(logging.WARNING):
         for name, config in ADAPTERS.items():

@@ -4,6 +4,7 @@ import torch
 
 from tp_plugins.adapter_table import AdapterTable
 from tp_plugins.batch import BLOCK_SIZE, Sequences
+from tp_plugins.decode_items import FIRST_PARTIAL, MEMBER_FIELDS, MEMBERS, NUM_MEMBERS, PARTIAL, ROW
 from tp_plugins.metadata import Limits, MetadataBuilder
 from tp_workers.runner.cuda_graphs import decode_capacities
 
@@ -20,7 +21,10 @@ def rows_of(items):
 
 
 def test_any_sorted_batch_fits_its_graph_and_every_row_is_worked_on_once():
-    generator, limits = random.Random(0), Limits(tokens=2048, sequences=40, blocks_each=64, kv_heads=2)
+    generator, limits = (
+        random.Random(0),
+        Limits(tokens=2048, sequences=40, blocks_each=64, kv_heads=2, queries_per_kv_head=4),
+    )
     table = AdapterTable(12, 1, 200, torch.device("cpu"))
     table.ranks[1:] = [200] * 12
     metadata_builder = MetadataBuilder(limits, table)
@@ -36,5 +40,11 @@ def test_any_sorted_batch_fits_its_graph_and_every_row_is_worked_on_once():
         assert rows_of(batch.tiles) == list(range(tokens))
         for first, count, adapter_slot, _ in batch.tiles.tolist():
             assert set(batch.adapter_slots[first : first + count].tolist()) <= {adapter_slot}
-        decoded = [row for row, length, _, split, *_ in batch.decodes.tolist() if length and not split]
+        members = [
+            item[MEMBERS + index * MEMBER_FIELDS :][:MEMBER_FIELDS]
+            for item in batch.decodes.tolist()
+            for index in range(item[NUM_MEMBERS])
+        ]
+        assert sorted(member[PARTIAL] for member in members) == list(range(len(members)))
+        decoded = [member[ROW] for member in members if member[PARTIAL] == member[FIRST_PARTIAL]]
         assert sorted(decoded + rows_of(batch.prefills)) == list(range(tokens))

@@ -9,7 +9,7 @@ from tp_plugins.batch import BLOCK_SIZE, Sequences
 from tp_plugins.metadata import Limits, MetadataBuilder
 
 # The rank of each slot's adapter, and whether it has DoRA's gain. The third skips a layer's first module.
-SLOTS = {1: (4, False), 2: (72, True), 3: (16, True), 4: (24, False)}
+SLOTS = {1: (4, False), 2: (72, True), 3: (16, True), 4: (24, False), 5: (56, True)}
 # Each sequence's (tokens, first position, slot).
 SHAPES = {
     "one": [(1, 300, 2)],
@@ -17,11 +17,13 @@ SHAPES = {
     "mixed": [(3, 0, 0), (1, 200, 0), (19, 60, 1), (1, 5, 2), (45, 130, 3)],
     "prefill": [(140, 70, 0), (1, 90, 1), (257, 0, 2), (133, 3, 4)],
 }
-# Without slots 2 and 4, a batch takes the kernels for usual adapters.
+# Without slot 2, a batch takes the kernels for its highest rank.
 USUAL_SHAPES = {
     "usual-few": [(1, 9, 0), (1, 70, 1), (1, 5, 3)],
     "usual-mixed": [(3, 0, 0), (9, 60, 1), (1, 5, 3), (11, 130, 3)],
     "usual-prefill": [(140, 70, 0), (258, 0, 1), (133, 3, 3)],
+    "rank-32": [(1, 9, 0), (1, 70, 3), (1, 5, 4)],
+    "rank-64": [(2, 9, 1), (9, 5, 5)],
 }
 
 

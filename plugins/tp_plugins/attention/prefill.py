@@ -8,11 +8,11 @@ from torch import Tensor
 
 from tp_plugins.attention import prefix
 from tp_plugins.attention.kernels import AttentionConfig, attend, empty_softmax, has_small_tiles, head_cache
-from tp_plugins.batch import PREFIX_TILE, QUERY_BLOCK, ForwardBatch
+from tp_plugins.batch import QUERY_BLOCK, ForwardBatch
 from tp_plugins.contract import Tensors
 from tp_plugins.primitives import release, wait
 
-_LOG2_E, _PREFIX_TILE = tl.constexpr(math.log2(math.e)), tl.constexpr(PREFIX_TILE)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 # Triton spends two on the block table, which leaves three KV blocks in flight and room for two thread blocks an SM.
 _STAGES = 5
 
@@ -21,11 +21,11 @@ _STAGES = 5
 def _prefill(
     q_ptr: tl.tensor, key_cache_ptr: tl.tensor, value_cache_ptr: tl.tensor, out_ptr: tl.tensor, items_ptr: tl.tensor,
     block_table_ptr: tl.tensor, prefix_out_ptr: tl.tensor, prefix_log_sums_ptr: tl.tensor, prefix_row: tl.int32,
-    prefix_keys: tl.int32, CONFIG: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr,
+    prefix_keys: tl.int32, CONFIG: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A thread block takes ROWS queries of one head. KV blocks that all of them see whole go through without masks.
 
-    With a prefix, the rows from `prefix_row` on have attended to their first `prefix_keys` keys already.
+    With a prefix, the TILE rows from `prefix_row` on have attended to their first `prefix_keys` keys already.
     """
     release(PDL)
     head, item = tl.program_id(0), items_ptr + tl.program_id(1) * 4
@@ -43,7 +43,7 @@ def _prefill(
             softmax, first_block = empty_softmax(q), 0
         else:
             done = tl.load(prefix_out_ptr - prefix_row.to(tl.int64) * WIDTH + offset, mask, 0.0).to(tl.float32)
-            log_sum = tl.load(prefix_log_sums_ptr + head * _PREFIX_TILE + first - prefix_row + t, t < count, 0.0)
+            log_sum = tl.load(prefix_log_sums_ptr + head * TILE + first - prefix_row + t, t < count, 0.0)
             softmax = done, log_sum * _LOG2_E, tl.full((ROWS,), 1.0, tl.float32)
             first_block = prefix_keys // CONFIG.block_size
         length = start + count
@@ -64,7 +64,8 @@ def prefill(batch: ForwardBatch, inputs: Tensors, out: Tensor, window: int) -> N
         batch.launcher(
             _prefill, (config.kv_heads * config.group, len(items)), inputs["q"], inputs["keys"], inputs["values"], out,
             items, batch.block_table, *(partial or (None, None)), first_row, num_keys,
-            CONFIG=config, ROWS=QUERY_BLOCK, num_warps=4, num_stages=_STAGES if has_small_tiles(inputs) else 1,
+            CONFIG=config, ROWS=QUERY_BLOCK, TILE=prefix.PREFIX_TILE,
+            num_warps=4, num_stages=_STAGES if has_small_tiles(inputs) else 1,
         )  # fmt: skip
 
     items = batch.prefills
