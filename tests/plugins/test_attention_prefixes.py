@@ -1,6 +1,5 @@
 """Attention where keys are not read in the plain way: shared by decoding sequences, or handed to cuDNN."""
 
-
 import pytest
 import torch
 

@@ -7,12 +7,15 @@ import dataclasses
 import json
 import sys
 import types
+from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 from tests.support.local import LocalRank
+from tp_plugins.adapter_table import GENERAL
+from tp_plugins.attention import prefix
 from tp_plugins.batch import FLAGS, Sequences
 from tp_plugins.fp8_gemm import Fp8Gemm
 from tp_plugins.gemm import Gemm
@@ -54,10 +57,11 @@ def compiler_for(capability, group):
 def compile_model(launcher, model, options):
     rank = LocalRank(model, torch.device("cpu"), **{"dtype": "bfloat16", "max_num_batched_tokens": 1024} | options)
     body, builder = rank.program("cuda"), rank.metadata_builder
-    for tokens, general in ((1, False), (64, False), (64, True), (1024, False), (1024, True)):
+    for tokens, rank_limit in ((1, 16), (64, 16), (64, 32), (64, GENERAL), (1024, 16), (1024, GENERAL)):
         batch = builder.build(Sequences([0], [1], [0], [0], [[0]]), builder.capacity(tokens, tokens > 64))
-        batch = dataclasses.replace(batch, general=general, launcher=launcher)
-        (hidden,) = body(batch, batch.tokens)
+        batch = dataclasses.replace(batch, rank_limit=rank_limit, launcher=launcher)
+        with mock.patch.object(prefix, "uses_cudnn", lambda q, config: config.head_dim == 128):
+            (hidden,) = body(batch, batch.tokens)
     (logits,) = rank.program("cuda", "adapted_head")(batch, hidden)
     ArgmaxReduce().run(batch, {"summaries": PartialArgmax(0, 32).run(batch, {"logits": logits})[0][None]})
     settings = torch.empty(len(logits), 4, dtype=torch.float64)

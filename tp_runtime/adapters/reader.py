@@ -184,7 +184,10 @@ class Reader:
         contents, targets = Contents.decode(encoded), self._model.targets
         size = max(Layout(contents, shard.targets, self._dtype).size for shard in self._shards)
         if size > self._budget:
-            raise AdapterError(f"it takes {size} bytes on a rank, more than adapter_gpu_bytes={self._budget}")
+            raise AdapterError(
+                f"it takes {size} bytes on a rank, more than adapter_gpu_bytes={self._budget}, which unless you set "
+                "it is the memory that the weights and one request of max_model_len leave"
+            )
         tensors = {number: module.tensors for number, module in contents.modules.items() if module.tensors}
         return Description(
             contents=encoded,

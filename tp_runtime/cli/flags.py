@@ -30,7 +30,7 @@ _HELP = {
     "max_loras": "The most adapters on the ranks at once.",
     "max_lora_rank": "The highest adapter rank.",
     "adapter_dir": "Serve each subfolder as an adapter, loaded on first use.",
-    "adapter_gpu_bytes": "Each rank's budget for adapters on its device. [default: sized from the model]",
+    "adapter_gpu_bytes": "A cap on each rank's memory for adapters. [default: shared with the KV cache]",
     "adapter_host_bytes": "Each rank's budget for adapters in host memory. [default: 4 GiB]",
     "adapter_disk_bytes": "The budget for copies of adapters on disk. [default: half of what is free]",
     "enable_prefix_caching": "Reuse the KV cache of repeated prefixes. bench does so only if asked.",
