@@ -47,15 +47,18 @@ def test_answers_survive_blocks_that_pass_between_adapters_and_requests(ray_sess
     monkeypatch.setattr(
         AdapterManager, "__init__", lambda *given: start(*given[:-1], lambda one: sent.append(one) or given[-1](one))
     )
-    names = [None, None, None, *ADAPTERS, None, None, *ADAPTERS] * 2
+    names = [None, *ADAPTERS, None, *ADAPTERS]
     shared, *own = random_prompts([130, *[40, 3, 62, 100] * len(names)][: 1 + len(names)], seed=3)
     prompts = [shared + prompt if index % 3 else prompt for index, prompt in enumerate(own)]
     params = [dataclasses.replace(SAMPLED, max_tokens=4 + index % 4 * 6, n=2) for index in range(len(names))]
     with LLM(zoo.model("llama"), ranks, engine=engine, dtype="float32", max_num_seqs=16, max_loras=1) as llm:
         for name, folder in zoo.adapters("llama").items():
             llm.load_adapter(name, folder)
+        core = llm._engine.core_client.cores[0]
+        # Cached prefixes fill all blocks but the last, so the next requests get those where adapters go first.
+        llm.score(random_prompts([65] * (core.executor.pool.num_blocks - 3), seed=1))
         answers = llm.generate(prompts, params, names)
-        assert llm._engine.core_client.cores[0].stats().num_adapter_evictions > 0
+        assert core.stats().num_adapter_evictions > 0
     assert any(isinstance(command, CopyBlocks) for command in sent)
     for name, answer in zip(names, answers, strict=True):
         for sample in answer.outputs:
