@@ -34,23 +34,22 @@ def max_members(queries_per_kv_head: int) -> int:
     return max(1, min(MAX_MEMBERS, 16 >> (queries_per_kv_head - 1).bit_length()))
 
 
-def max_items(sequences: int, split_target: int, members: int) -> int:
+def max_items(sequences: int, wave: int, members: int) -> int:
     cascades = -(-sequences // members) if min(sequences, members) > 1 else 0
-    return min(sequences + cascades + split_target, (sequences + cascades) * MAX_SPLITS)
+    return min(sequences + cascades + wave, (sequences + cascades) * MAX_SPLITS)
 
 
 def decode_items(
-    rows: NDArray, lengths: NDArray, offsets: NDArray, block_tables: Sequence[list[int]], split_target: int,
+    rows: NDArray, lengths: NDArray, offsets: NDArray, block_tables: Sequence[list[int]], wave: int,
     members: int,
 ) -> NDArray[np.int32]:  # fmt: skip
-    """Contexts are split until there are about `split_target` items. The cascades' come first, since they end first."""
+    """`wave` items run at once. Those of cascades come first, so that a sequence's own item usually merges."""
     cascades = _cascades(block_tables, lengths, members)
     begins = np.zeros(len(rows), np.int64)
     for cascade in cascades:
         begins[cascade.members] = cascade.num_blocks
     own = lengths - begins * BLOCK_SIZE
-    total = int(own.sum()) + BLOCK_SIZE * sum(cascade.num_blocks for cascade in cascades)
-    span = max(BLOCK_SIZE, -(-total // split_target))
+    span = _span(np.array([*own, *(BLOCK_SIZE * cascade.num_blocks for cascade in cascades)]), wave)
     splits = np.minimum(-(-own // span), MAX_SPLITS)
     shared_splits = np.minimum(-(-begins * BLOCK_SIZE // span), MAX_SPLITS)
     num_partials = splits + shared_splits
@@ -73,6 +72,13 @@ def decode_items(
     items[:, SPLIT] = np.arange(len(items)) - np.repeat(np.cumsum(counts) - counts, counts)
     items[:, MEMBERS + PARTIAL :: MEMBER_FIELDS] += items[:, SPLIT, None]
     return items
+
+
+def _span(sizes: NDArray, wave: int) -> int:
+    """The most tokens for an item: so few that one wave is nearly full, or else at least half of one."""
+    spans = np.maximum(BLOCK_SIZE, -(-int(sizes.sum()) * np.arange(8, 17) // (8 * wave)))[:, None]
+    counts = np.where(4 * sizes > spans, -(-sizes // spans), 0).sum(1)  # short items soon make room for others
+    return int(spans[min(np.count_nonzero(counts > wave), len(spans) - 1), 0])
 
 
 def _cascades(block_tables: Sequence[list[int]], lengths: NDArray, members: int) -> list[_Cascade]:

@@ -62,8 +62,7 @@ class MetadataBuilder:
         self._device = adapters.entries.device
         self.launcher = Launcher.for_device(self._device)
         self._limits = limits
-        # Long contexts are split until attention has about two blocks for each multiprocessor.
-        self._split_target = -(-2 * self.launcher.multiprocessors // limits.kv_heads)
+        self._decode_wave = max(1, 4 * self.launcher.multiprocessors // limits.kv_heads)  # 4 thread blocks fit an SM
         self._members = max_members(limits.queries_per_kv_head)
         largest = self.capacity(limits.tokens, prefill=True)
         tiles = limits.tokens // tile_size(1) + limits.sequences
@@ -85,7 +84,7 @@ class MetadataBuilder:
         runs = min(sequences, len(self.adapters.ranks))
         tiles = runs + (tokens - runs) // tile_size(tokens)
         shrinks = 1 + tiles * self.adapters.max_rank // GENERAL_BLOCK
-        decodes = max_items(sequences, self._split_target, self._members)
+        decodes = max_items(sequences, self._decode_wave, self._members)
         prefills = min(tokens // 2, sequences + tokens // QUERY_BLOCK) if prefill else 0
         return Capacity(tokens, tiles, shrinks, decodes, prefills)
 
@@ -144,7 +143,7 @@ class MetadataBuilder:
         one = counts == 1
         tables = list(itertools.compress(sequences.block_tables, one))
         lists["decodes"] = decode_items(
-            firsts[one], starts[one] + 1, offsets[one], tables, self._split_target, self._members
+            firsts[one], starts[one] + 1, offsets[one], tables, self._decode_wave, self._members
         )
         prefills = [
             (first + done, min(QUERY_BLOCK, count - done), start + done, offset)

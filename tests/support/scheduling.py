@@ -30,7 +30,7 @@ class Bench:
     ):  # fmt: skip
         """Adapters take a block for each 10 bytes: of the KV cache's last `shared_blocks`, or else of their own."""
         self.sent, self._answered, self.tokens_run, self.outputs = [], 0, 0, defaultdict(list)
-        kv_cache_manager = KVCacheManager(blocks, enable_prefix_caching)
+        kv_cache_manager = KVCacheManager(blocks, enable_prefix_caching, self.sent.append)
         adapter_blocks = range(blocks - shared_blocks, blocks if shared_blocks else blocks + 1000)
         self.scheduler = Scheduler(
             Limits(max_tokens, max_seqs),

@@ -19,7 +19,7 @@ from tp_runtime.logger import log
 from tp_runtime.options import Options
 from tp_runtime.outputs import Tier
 from tp_workers.protocol.adapter_messages import Commit, Drop, Forget, Stage, Staged
-from tp_workers.protocol.messages import Command, CopyBlocks
+from tp_workers.protocol.messages import Command
 
 _HOST_BYTES = 4 << 30
 _WARNING_INTERVAL = 60.0  # seconds
@@ -113,8 +113,7 @@ class AdapterManager:
         """
         if isinstance(blocks := self._make_room(version, spared, watermark), Shortage):
             return blocks
-        if moves := self._kv_cache_manager.lend(blocks, running):
-            self._send(CopyBlocks(moves))
+        self._kv_cache_manager.lend(blocks, running)
         file = None if version in self._host else version.file
         self._entries[version] = _Entry(self.free_slots.pop(), blocks, self._ranks, file)
         self._staging[version.number] = version

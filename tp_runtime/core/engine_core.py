@@ -256,7 +256,7 @@ class EngineCore:
         except BaseException:
             executor.close()
             raise
-        kv_cache_manager = KVCacheManager(executor.pool.num_kv_blocks, options.enable_prefix_caching)
+        kv_cache_manager = KVCacheManager(executor.pool.num_kv_blocks, options.enable_prefix_caching, executor.send)
         budget = Budget.of(config, options, executor.pool)
         adapter_manager = AdapterManager(budget, kv_cache_manager, len(config.ranks), executor.send)
         self.executor, self.scheduler = (

@@ -5,10 +5,13 @@ from __future__ import annotations
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from tp_plugins.batch import BLOCK_SIZE
 from tp_runtime.core.request import Request
+from tp_workers.protocol.messages import CopyBlocks
+
+_MIN_COPIED_TOKENS = 16  # of a prompt's last block; fewer are computed again
 
 
 class KVCacheManager:
@@ -18,14 +21,15 @@ class KVCacheManager:
     no number is used twice, so neither another tenant nor a replaced adapter can hit it.
     """
 
-    def __init__(self, num_blocks: int, enable_caching: bool) -> None:
-        self.num_blocks, self._enable_caching = num_blocks, enable_caching
+    def __init__(self, num_blocks: int, enable_caching: bool, send: Callable[[CopyBlocks], None]) -> None:
+        self.num_blocks, self._enable_caching, self._send = num_blocks, enable_caching, send
         self.num_hit_tokens = self._num_lent_blocks = 0
         self._empty = list(range(num_blocks - 1, -1, -1))
         self._evictable: OrderedDict[int, None] = OrderedDict()  # cached and unused; the least recently used first
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
         self._ref_counts = [0] * num_blocks
+        self._by_prompt: dict[bytes, Request] = {}  # a running request for each prompt
 
     @property
     def num_free_blocks(self) -> int:
@@ -46,8 +50,18 @@ class KVCacheManager:
             self._ref(block)
         request.block_table = hits + [self._take_block() for _ in range(needed)]
         request.num_computed_tokens, request.num_cached_blocks = len(hits) * BLOCK_SIZE, len(hits)
+        if prompt_hash := self._prompt_hash(request):
+            twin = self._by_prompt.setdefault(prompt_hash, request)
+            if needed == 1 and twin.num_computed_tokens >= twin.num_prompt_tokens:
+                self._send(CopyBlocks({twin.block_table[len(hits)]: request.block_table[-1]}))
+                request.num_computed_tokens = request.num_tokens - 1
         self.num_hit_tokens += request.num_computed_tokens
         return True
+
+    def awaits_twin(self, request: Request) -> bool:
+        """Whether its prompt is being prefilled for another request, whose last block it could copy a step later."""
+        twin = self._by_prompt.get(self._prompt_hash(request))
+        return twin is not None and twin.num_computed_tokens < twin.num_prompt_tokens
 
     def append_block(self, request: Request) -> bool:
         """Give a request whose blocks are full another."""
@@ -74,10 +88,10 @@ class KVCacheManager:
         """Those of the pool's blocks that the KV cache may use."""
         return range(blocks.start, min(blocks.stop, self.num_blocks))
 
-    def lend(self, blocks: range, running: Iterable[Request]) -> dict[int, int]:
-        """Give up a run of blocks, no more than are free. Those in use move, and the ranks must copy them."""
+    def lend(self, blocks: range, running: Iterable[Request]) -> None:
+        """Give up a run of blocks, no more than are free. Those in use are copied elsewhere."""
         if not (blocks := self.overlap(blocks)):
-            return {}
+            return
         self._num_lent_blocks += len(blocks)
         self._empty = [block for block in self._empty if block not in blocks]
         for block in self._evictable.keys() & blocks:
@@ -87,9 +101,10 @@ class KVCacheManager:
             self._ref_counts[new], self._ref_counts[old] = self._ref_counts[old], 0
             if block_hash := self._hash_of.pop(old, None):
                 self._hash_of[new], self._block_of[block_hash] = block_hash, new
-        for request in running if moves else ():
-            request.block_table = [moves.get(block, block) for block in request.block_table]
-        return moves
+        if moves:
+            self._send(CopyBlocks(moves))
+            for request in running:
+                request.block_table = [moves.get(block, block) for block in request.block_table]
 
     def take_back(self, blocks: range) -> None:
         """They will be used last, since another adapter may soon want them."""
@@ -98,9 +113,21 @@ class KVCacheManager:
 
     def free(self, request: Request) -> None:
         self.cache_blocks(request)
+        if self._by_prompt.get(request.prompt_hash) is request:
+            del self._by_prompt[request.prompt_hash]
         for block in reversed(request.block_table):  # a prefix outlives what follows it
             self._unref(block)
         request.block_table = []
+
+    def _prompt_hash(self, request: Request) -> bytes:
+        """Empty unless the request could take all of its prompt but the last token from a twin."""
+        full, tail = divmod(request.num_prompt_tokens - 1, BLOCK_SIZE)
+        begun = request.num_tokens > request.num_prompt_tokens
+        if not self._enable_caching or tail < _MIN_COPIED_TOKENS or begun or request.num_prompt_logprobs:
+            return b""
+        if not request.prompt_hash:
+            request.prompt_hash = _hash(request, full, request.token_ids[full * BLOCK_SIZE : request.num_prompt_tokens])
+        return request.prompt_hash
 
     def _deduplicate(self, request: Request) -> None:
         """A prompt's last token always runs, so equal prompts each fill a last block of their own. One is enough."""
@@ -147,7 +174,14 @@ class KVCacheManager:
 def _block_hash(request: Request, index: int) -> bytes:
     hashes = request.block_hashes
     while len(hashes) <= index:
-        parent = hashes[-1] if hashes else (request.adapter.number if request.adapter else 0).to_bytes(32)
-        tokens = array("i", request.token_ids[len(hashes) * BLOCK_SIZE : (len(hashes) + 1) * BLOCK_SIZE])
-        hashes.append(hashlib.blake2b(parent + tokens.tobytes(), digest_size=32).digest())
+        start = len(hashes) * BLOCK_SIZE
+        hashes.append(_hash(request, len(hashes), request.token_ids[start : start + BLOCK_SIZE]))
     return hashes[index]
+
+
+def _hash(request: Request, index: int, token_ids: list[int]) -> bytes:
+    """Of these tokens, after the request's first `index` blocks."""
+    parent = (
+        _block_hash(request, index - 1) if index else (request.adapter.number if request.adapter else 0).to_bytes(32)
+    )
+    return hashlib.blake2b(parent + array("i", token_ids).tobytes(), digest_size=32).digest()

@@ -59,6 +59,7 @@ class Request:
 
         self.block_table: list[int] = []
         self.block_hashes: list[bytes] = []
+        self.prompt_hash = b""
         self.num_cached_blocks = 0  # of `block_table`, that the prefix cache has been offered
         self.adapter_slot = 0
         self.blocked_since: int | None = None  # the step at which it came first in the wait for an adapter slot

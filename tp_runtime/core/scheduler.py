@@ -178,6 +178,9 @@ class Scheduler:
                         return
                 if not self.adapter_manager.ready(adapter) or (draining and not adapter.pinned):
                     continue
+            if self.kv_cache_manager.awaits_twin(request):
+                self._may_admit = True
+                continue
             if not self._admit(request, fetches):
                 return
             scheduled[request] = min(request.num_new_tokens, token_budget)

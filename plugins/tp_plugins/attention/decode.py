@@ -18,7 +18,7 @@ _LENGTH, _TABLE, _BEGIN, _END, _SPLIT, _SPLITS, _NUM_MEMBERS, _MEMBERS = map(
 )
 _ROW, _POSITION, _PARTIAL, _FIRST_PARTIAL, _NUM_PARTIALS = map(tl.constexpr, range(decode_items.MEMBER_FIELDS))
 _ITEM_FIELDS, _MEMBER_FIELDS = tl.constexpr(decode_items.ITEM_FIELDS), tl.constexpr(decode_items.MEMBER_FIELDS)
-_MERGE, _STAGES, _WARPS = 8, 3, 4
+_MERGE, _STAGES, _WARPS, _LONG = 8, 3, 4, 8
 
 
 @triton.jit
@@ -26,24 +26,26 @@ def _merge_splits(
     partials_ptr: tl.tensor, log_sums_ptr: tl.tensor, out_ptr: tl.tensor, splits: tl.tensor,
     CONFIG: tl.constexpr, BG: tl.constexpr, MERGE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Merge the splits of one KV head's queries, MERGE at a time. Each thread keeps to its own elements."""
-    at = tl.arange(0, BG * CONFIG.padded_dim)
-    g, d = at // CONFIG.padded_dim, at % CONFIG.padded_dim
+    """Merge the partials of one KV head's queries, with MERGE of them in flight at a time."""
+    g, d = tl.arange(0, BG)[:, None], tl.arange(0, tl.constexpr(CONFIG.padded_dim))[None, :]
     inside = (g < CONFIG.group) & (d < CONFIG.head_dim)
-    total, weight = tl.zeros(at.shape, tl.float32), tl.zeros(at.shape, tl.float32)
-    top = tl.full(at.shape, NO_SCORE, tl.float32)
+    total, weight = tl.zeros(inside.shape, tl.float32), tl.zeros(g.shape, tl.float32)
+    top = tl.full(g.shape, NO_SCORE, tl.float32)
     for first in range(0, splits, MERGE):
-        loaded = ()
+        log_sums, partials, new_top = (), (), top
         for s in tl.static_range(MERGE):
-            index, there = (first + s) * (CONFIG.kv_heads * CONFIG.group) + g, only_if(inside, first + s < splits)
-            log_sum = tl.load(log_sums_ptr + index, there, -float("inf"), cache_modifier=".cg")
-            partial = tl.load(partials_ptr + index * CONFIG.head_dim + d, there, 0.0, cache_modifier=".cg")
-            loaded += ((log_sum, partial),)  # type: ignore[assignment]
+            index, there = (first + s) * (CONFIG.kv_heads * CONFIG.group) + g, first + s < splits
+            log_sum = tl.load(log_sums_ptr + index, only_if(g < CONFIG.group, there), NO_SCORE, cache_modifier=".cg")
+            at = partials_ptr + index * CONFIG.head_dim + d
+            log_sums += (log_sum,)  # type: ignore[assignment]
+            partials += (tl.load(at, only_if(inside, there), 0.0, cache_modifier=".cg"),)  # type: ignore[assignment]
         for s in tl.static_range(MERGE):
-            log_sum, partial = loaded[s]
-            new_top = tl.maximum(top, log_sum)
-            share, fade = tl.exp2(log_sum - new_top), tl.exp2(top - new_top)
-            total, weight, top = total * fade + partial * share, weight * fade + share, new_top
+            new_top = tl.maximum(new_top, log_sums[s])
+        fade = tl.exp2(top - new_top)
+        total, weight, top = total * fade, weight * fade, new_top
+        for s in tl.static_range(MERGE):
+            share = tl.exp2(log_sums[s] - top)
+            total, weight = total + partials[s] * share, weight + share
     tl.store(out_ptr + g * CONFIG.head_dim + d, total / tl.maximum(weight, 1e-30), inside)
 
 
@@ -51,7 +53,8 @@ def _merge_splits(
 def _decode(
     q_ptr: tl.tensor, key_cache_ptr: tl.tensor, value_cache_ptr: tl.tensor, out_ptr: tl.tensor, partials_ptr: tl.tensor,
     log_sums_ptr: tl.tensor, items_ptr: tl.tensor, block_table_ptr: tl.tensor, counters_ptr: tl.tensor,
-    prefetch_blocks: tl.int32, CONFIG: tl.constexpr, BG: tl.constexpr, MERGE: tl.constexpr, PDL: tl.constexpr,
+    prefetch_blocks: tl.int32, CONFIG: tl.constexpr, BG: tl.constexpr, MERGE: tl.constexpr, LONG: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A thread block takes one KV head over one item's KV blocks, with that head's queries of each member as its rows.
 
@@ -59,7 +62,6 @@ def _decode(
     """
     D: tl.constexpr = CONFIG.head_dim
     HEADS: tl.constexpr = CONFIG.kv_heads * CONFIG.group
-    release(PDL)
     kv_head, item = tl.program_id(0), items_ptr + tl.program_id(1) * _ITEM_FIELDS
     length, table, num_members = tl.load(item + _LENGTH), tl.load(item + _TABLE), tl.load(item + _NUM_MEMBERS)
     begin, end = tl.load(item + _BEGIN), tl.load(item + _END)
@@ -69,6 +71,10 @@ def _decode(
         if CONFIG.window > 0:
             begin = tl.minimum(tl.maximum(begin, tl.maximum(length - CONFIG.window, 0) // CONFIG.block_size), end)
         first_block, end_block = begin + (end - begin) * split // splits, begin + (end - begin) * (split + 1) // splits
+        # The next GEMM prefetches its weights once it is released, and a long read would push them out of L2 again.
+        long = end_block - first_block > LONG
+        if not long:
+            release(PDL)
         for block in range(first_block, tl.minimum(end_block, first_block + prefetch_blocks)):
             offset = tl.load(cache.block_table + block).to(tl.int64) * CONFIG.block_stride
             size = tl.minimum(length - block * CONFIG.block_size, CONFIG.block_size) * D
@@ -86,6 +92,8 @@ def _decode(
         wait(PDL)
         q = tl.load(q_ptr + at, mask, 0.0)
         total, top, weight = attend(q, empty_softmax(q), cache, first_block, end_block, positions, length, CONFIG, True)
+        if long:
+            release(PDL)
         weight = tl.maximum(weight, 1e-30)
         if whole:
             tl.store(out_ptr + at, total / weight[:, None], mask)
@@ -104,6 +112,7 @@ def _decode(
                         partials_ptr + source * D, log_sums_ptr + source, out_ptr + target * D, count, CONFIG, BG, MERGE
                     )
     elif tl.program_id(1) == 0:
+        release(PDL)
         wait(PDL)
 
 
@@ -111,12 +120,13 @@ def decode(batch: ForwardBatch, inputs: Tensors, out: Tensor, workspace: Tensor,
     q, keys, items = inputs["q"], inputs["keys"], len(batch.decodes)
     if not items:
         return
-    prefetch_blocks = min(_PREFETCH_BLOCKS, _PREFETCH_BYTES // (2 * keys[0].nbytes * items))
+    usual_items = min(items, len(q) + decode_items.MAX_SPLITS)  # a graph has room for more
+    prefetch_blocks = min(_PREFETCH_BLOCKS, _PREFETCH_BYTES // (2 * keys[0].nbytes * usual_items))
     scratch, config = workspace.view(torch.float32), AttentionConfig.of(inputs, window)
     log_sums = scratch[decode_items.MAX_MEMBERS * items * q.shape[1] :]
     batch.launcher(
         _decode, (config.kv_heads, items), q, keys, inputs["values"], out, scratch, log_sums,
         batch.decodes, batch.block_table, batch.counters, prefetch_blocks,
-        CONFIG=config, BG=triton.next_power_of_2(config.group), MERGE=_MERGE,
+        CONFIG=config, BG=triton.next_power_of_2(config.group), MERGE=_MERGE, LONG=_LONG,
         num_warps=_WARPS, num_stages=_STAGES if has_small_tiles(inputs) else 1,
     )  # fmt: skip

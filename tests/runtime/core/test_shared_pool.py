@@ -69,15 +69,17 @@ def test_each_wait_for_adapter_room_is_counted_and_the_cap_is_named_once(caplog,
     assert bench.scheduler.adapter_manager.waits == 2 and caplog.text.count(f"raise {remedy}") == 1
 
 
-@pytest.mark.parametrize(("length", "computed", "held"), [(133, 133 + 7 * 5, 2 + 8), (128, 128 + 7 * 64, 2 + 8)])
-def test_equal_prompts_in_one_step_are_computed_and_held_once(length, computed, held):
+@pytest.mark.parametrize(("length", "each_twin"), [(133, 5), (128, 1), (170, 1)])
+def test_equal_prompts_in_one_step_are_computed_and_held_once(length, each_twin):
     bench = Bench(max_tokens=2048)
     for _ in range(8):
         bench.add(prompt=range(length), tokens=9)
-    bench.step()
-    assert bench.tokens_run == computed
-    bench.step()
-    assert 64 - bench.scheduler.kv_cache_manager.num_free_blocks == held
+    for _ in range(3):
+        bench.step()
+    assert 64 - bench.scheduler.kv_cache_manager.num_free_blocks == 2 + 8
+    for _ in range(9):
+        bench.step()
+    assert bench.tokens_run == length + 7 * each_twin + 8 * 8
 
 
 def pool_for(gigabytes, **given):

@@ -7,9 +7,8 @@ import torch
 
 from tests.support.models import ADAPTERS, random_prompts, token_logprobs
 from tp_runtime import LLM, RequestError, SamplingParams
-from tp_runtime.core.adapter_manager import AdapterManager
+from tp_runtime.core.kv_cache_manager import KVCacheManager
 from tp_runtime.loader.memory_pool import MemoryPool
-from tp_workers.protocol.messages import CopyBlocks
 
 SAMPLED = SamplingParams(max_tokens=5, seed=7, ignore_eos=True)
 
@@ -42,16 +41,19 @@ def test_answers_survive_blocks_that_pass_between_adapters_and_requests(ray_sess
         total = 4 + -(-500_000 // ranks // block_bytes)
         return MemoryPool(total, range(4, total), block_bytes, 256)
 
-    sent, start = [], AdapterManager.__init__
+    def lend(manager, blocks, running):
+        moved.extend(block for request in running for block in request.block_table if block in blocks)
+        original(manager, blocks, running)
+
+    moved, original = [], KVCacheManager.lend
     monkeypatch.setattr(MemoryPool, "fit", cramped)
-    monkeypatch.setattr(
-        AdapterManager, "__init__", lambda *given: start(*given[:-1], lambda one: sent.append(one) or given[-1](one))
-    )
+    monkeypatch.setattr(KVCacheManager, "lend", lend)
     names = [None, *ADAPTERS, None, *ADAPTERS]
     shared, *own = random_prompts([130, *[40, 3, 62, 100] * len(names)][: 1 + len(names)], seed=3)
     prompts = [shared + prompt if index % 3 else prompt for index, prompt in enumerate(own)]
     params = [dataclasses.replace(SAMPLED, max_tokens=4 + index % 4 * 6, n=2) for index in range(len(names))]
-    with LLM(zoo.model("llama"), ranks, engine=engine, dtype="float32", max_num_seqs=16, max_loras=1) as llm:
+    options = dict(max_num_seqs=16, max_num_batched_tokens=128, max_loras=1, max_lora_rank=32)
+    with LLM(zoo.model("llama"), ranks, engine=engine, dtype="float32", **options) as llm:
         for name, folder in zoo.adapters("llama").items():
             llm.load_adapter(name, folder)
         core = llm._engine.core_client.cores[0]
@@ -59,7 +61,7 @@ def test_answers_survive_blocks_that_pass_between_adapters_and_requests(ray_sess
         llm.score(random_prompts([65] * (core.executor.pool.num_blocks - 3), seed=1))
         answers = llm.generate(prompts, params, names)
         assert core.stats().num_adapter_evictions > 0
-    assert any(isinstance(command, CopyBlocks) for command in sent)
+    assert moved
     for name, answer in zip(names, answers, strict=True):
         for sample in answer.outputs:
             assert_pefts(zoo, name, sample)

@@ -64,7 +64,7 @@ class InitializeCache(Message, frozen=True):
 
 
 class CopyBlocks(Message, frozen=True):
-    """Move blocks of the KV cache out of an adapter's way."""
+    """Copy blocks of the KV cache: out of an adapter's way, or for a request with the same prompt."""
 
     moves: dict[int, int]
 

@@ -20,8 +20,8 @@ from tp_workers.protocol.messages import MAX_LOGITS_ROWS
 from tp_workers.weights.sources import Range
 
 
-class OwnLogits(NamedTuple):
-    """Those of the rows whose adapter replaces rows of the LM head, or has another number of them."""
+class RowLogits(NamedTuple):
+    """This rank's part of the logits of some rows."""
 
     rows: list[int]
     values: Tensor
@@ -29,12 +29,15 @@ class OwnLogits(NamedTuple):
 
 
 class Logits(NamedTuple):
-    """This rank's part of the logits of some consecutive rows. Where a row is in `own`, that counts instead."""
+    """This rank's part of the logits of some consecutive rows. Where a row is in `own`, that counts instead.
+
+    Those are the rows whose adapter replaces rows of the LM head, or has another number of them.
+    """
 
     first_row: int
     values: Tensor
     widths: Sequence[int]
-    own: list[OwnLogits]
+    own: list[RowLogits]
 
 
 class LMHead:
@@ -84,7 +87,7 @@ class LMHead:
         own = [self._own_logits(self._adapters.heads[one], rows, hidden, values) for one, rows in own_rows.items()]
         return Logits(first_row, values, self._widths, own)
 
-    def _own_logits(self, weights: ModuleWeights, rows: list[int], hidden: Tensor, base: Tensor) -> OwnLogits:
+    def _own_logits(self, weights: ModuleWeights, rows: list[int], hidden: Tensor, base: Tensor) -> RowLogits:
         """Such an adapter shares its GEMM with no other. The last rank has the ids that it adds."""
         widths = [*self._widths[:-1], self._widths[-1] + weights.added_ids]
         index = to_device(rows, torch.int64, hidden.device)
@@ -101,7 +104,7 @@ class LMHead:
             logits += (hidden @ weights.a.T * weights.scale) @ weights.b.T
         if weights.gain is not None:
             logits *= weights.gain
-        return OwnLogits(rows, logits if weights.shift is None else logits + weights.shift, widths)
+        return RowLogits(rows, logits if weights.shift is None else logits + weights.shift, widths)
 
 
 def _has_own_head(weights: ModuleWeights | None) -> bool:

@@ -15,7 +15,7 @@ from tp_plugins.sampling import TopKTopPSample
 from tp_plugins.tensors import to_device
 from tp_workers.distributed import Communicator
 from tp_workers.protocol.messages import ModelRunnerOutput, SamplingMetadata
-from tp_workers.runner.lm_head import Logits
+from tp_workers.runner.lm_head import Logits, RowLogits
 from tp_workers.runner.logits_processors import apply_logit_bias, apply_penalties
 from tp_workers.weights.sources import Range
 
@@ -76,10 +76,12 @@ class Sampler:
             wanted = {row - first: one for row, one in metadata.items() if first <= row < first + count}
             for own in logits.own:
                 theirs = {row: wanted.pop(row, SamplingMetadata()) for row in own.rows}
-                top_logprobs += self._sample(own.values, own.widths, first, theirs, self._index(own.rows), result)
+                top_logprobs += self._sample(own, first, list(theirs.values()), result, own_head=True)
             if wanted:
-                index = self._index(list(wanted))
-                top_logprobs += self._sample(logits.values[index], logits.widths, first, wanted, index, result)
+                rows = list(wanted)
+                values = logits.values if rows == list(range(count)) else logits.values[self._index(rows)]
+                chosen = RowLogits(rows, values, logits.widths)
+                top_logprobs += self._sample(chosen, first, list(wanted.values()), result, own_head=False)
             token_ids.append(result[0])
             logprobs.append(result[1])
         all_ids, all_logprobs = self._joined(token_ids), self._joined(logprobs)
@@ -94,15 +96,20 @@ class Sampler:
         return self._run(ArgmaxReduce(), summaries=self._communicator.all_gather(partials))
 
     def _sample(
-        self, logits: Tensor, widths: Sequence[int], first_row: int, metadata: Mapping[int, SamplingMetadata],
-        index: Tensor, result: Sequence[Tensor],
+        self, logits: RowLogits, first_row: int, metadata: Sequence[SamplingMetadata], result: Sequence[Tensor],
+        own_head: bool,
     ) -> list[_TopLogprobs]:  # fmt: skip
-        """Overwrite the rows `index` of the greedy `result`. They have these logits and this metadata."""
-        whole = self._communicator.join_columns(logits, widths).float()
-        token_ids = self._choose(whole, list(metadata.values()))
-        logprobs = whole.log_softmax(1)
-        result[0][index], result[1][index] = token_ids.int(), logprobs.gather(1, token_ids[:, None])[:, 0]
-        counts = {first_row + row: one.num_top_logprobs for row, one in metadata.items()}
+        """Overwrite some rows of the greedy `result`, which came from these logits unless `own_head`."""
+        whole, index = self._communicator.join_columns(logits.values, logits.widths).float(), self._index(logits.rows)
+        token_ids = self._choose(whole, metadata)
+        counts = {first_row + row: one.num_top_logprobs for row, one in zip(logits.rows, metadata, strict=True)}
+        if own_head or any(counts.values()):
+            logprobs = whole.log_softmax(1)
+            result[1][index] = logprobs.gather(1, token_ids[:, None])[:, 0]
+        else:  # the likeliest token's log-probability gives any other's, with no further pass over the logits
+            pair = whole.gather(1, torch.stack([token_ids, result[0][index].long().clamp(0, whole.shape[1] - 1)], 1))
+            result[1][index] += pair[:, 0] - pair[:, 1]
+        result[0][index] = token_ids.int()
         if not any(counts.values()):
             return []
         top = logprobs.topk(min(max(counts.values()), whole.shape[1]), dim=1)

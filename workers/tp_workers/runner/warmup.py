@@ -51,5 +51,6 @@ def warm_up_sampling(lm_head: LMHead, sampler: Sampler, hidden: Tensor) -> None:
     everything = SamplingMetadata(
         temperature=1.0, top_p=0.5, num_top_logprobs=1, logit_bias={0: 1.0}, penalties=Penalties([0, 0], 1, 1, 1, 2)
     )
-    logits = lm_head.compute_logits(hidden, Sequences([0] * rows, [rows], [0], [0], [[]]), list(range(rows)))
-    sampler(logits, dict.fromkeys(range(rows), everything)).read()
+    for metadata, first in ((everything, 1), (everything, 0), (SamplingMetadata(temperature=1.0), 0)):
+        logits = lm_head.compute_logits(hidden, Sequences([0] * rows, [rows], [0], [0], [[]]), list(range(rows)))
+        sampler(logits, dict.fromkeys(range(first, rows), metadata)).read()
