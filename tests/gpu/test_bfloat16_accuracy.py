@@ -1,5 +1,7 @@
 """The GPU engines in bfloat16 may be at most twice as far from float32 PEFT as bfloat16 PEFT is."""
 
+import dataclasses
+import itertools
 import json
 from pathlib import Path
 
@@ -91,7 +93,7 @@ def two_layers(tmp_path_factory):
 def test_the_benchmarks_graphs_at_the_8b_shape_with_32_adapters(ray_session, two_layers, tmp_path, engine):
     names, params = [f"a{index}" for index in range(32)], SamplingParams(max_tokens=24, temperature=0, ignore_eos=True)
     runs = []
-    with start(two_layers, 1, engine, enable_prefix_caching=False) as llm:
+    with start(two_layers, 1, engine) as llm:
         for index, name in enumerate(names):
             targets = llm._engine.executor_config.ranks[0].shard.targets
             write_random_adapter(tmp_path / name, targets, index, 16, dora=index % 2 == 0, modules=ALL)
@@ -104,10 +106,14 @@ def test_the_benchmarks_graphs_at_the_8b_shape_with_32_adapters(ray_session, two
         for rank in (24, 40, 136):  # each takes other kernels, in a short step and then in a long one
             write_random_adapter(tmp_path / f"r{rank}", targets, rank, rank, dora=True, modules=ALL)
             llm.load_adapter(f"r{rank}", tmp_path / f"r{rank}")
-        used = ["r40", "r136", names[0]]
-        for length in (128, 700):
-            answers = llm.generate(random_prompts([length] * 3, length, 128000), params, used)
+        for used, length in itertools.product(
+            (["r24", names[0]], ["r24", "r40"], ["r40", "r136", names[0]]), (128, 800)
+        ):
+            answers = llm.generate(random_prompts([length] * len(used), len(runs) + 1000, 128000), params, used)
             runs.append(list(zip(used, answers, strict=True)))
+        # Chunks of this prompt take cuDNN, and its samples decode as a cascade.
+        (answer,) = llm.generate(random_prompts([4200], 2, 128000), dataclasses.replace(params, n=3), "r24")
+        runs.append([("r24", sample) for sample in answer.outputs])
     results = {}
     for dtype in (torch.float32, torch.bfloat16):
         model = reference(two_layers, tmp_path / names[0], dtype, "cuda")
