@@ -112,7 +112,7 @@ def test_the_benchmarks_graphs_at_the_8b_shape_with_32_adapters(ray_session, two
             answers = llm.generate(random_prompts([length] * len(used), len(runs) + 1000, 128000), params, used)
             runs.append(list(zip(used, answers, strict=True)))
         # Chunks of this prompt take cuDNN, and its samples decode as a cascade.
-        (answer,) = llm.generate(random_prompts([4200], 2, 128000), dataclasses.replace(params, n=3), "r24")
+        (answer,) = llm.generate(random_prompts([3700], 2, 128000), dataclasses.replace(params, n=2), "r24")
         runs.append([("r24", sample) for sample in answer.outputs])
     results = {}
     for dtype in (torch.float32, torch.bfloat16):

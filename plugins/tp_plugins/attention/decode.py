@@ -11,39 +11,40 @@ from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Tensors
 from tp_plugins.primitives import only_if, prefetch_bytes, release, wait
 
-_PREFETCH_BYTES = 1 << 25  # of the KV cache, prefetched before the queries exist; L2 holds that much
-_PREFETCH_BLOCKS = 8
+# Short contexts are prefetched into L2 before the queries exist. Long ones would only delay the GEMM that makes those.
+_PREFETCH_BYTES, _PREFETCH_BLOCKS, _SHORT_CONTEXT = 1 << 25, 8, tl.constexpr(1024)
+_LONG_ITEM = tl.constexpr(8)  # KV blocks
+_MERGE = tl.constexpr(8)  # partials in flight
 _LENGTH, _TABLE, _BEGIN, _END, _SPLIT, _SPLITS, _NUM_MEMBERS, _MEMBERS = map(
     tl.constexpr, range(decode_items.MEMBERS + 1)
 )
 _ROW, _POSITION, _PARTIAL, _FIRST_PARTIAL, _NUM_PARTIALS = map(tl.constexpr, range(decode_items.MEMBER_FIELDS))
 _ITEM_FIELDS, _MEMBER_FIELDS = tl.constexpr(decode_items.ITEM_FIELDS), tl.constexpr(decode_items.MEMBER_FIELDS)
-_MERGE, _STAGES, _WARPS, _LONG = 8, 3, 4, 8
 
 
 @triton.jit
 def _merge_splits(
     partials_ptr: tl.tensor, log_sums_ptr: tl.tensor, out_ptr: tl.tensor, splits: tl.tensor,
-    CONFIG: tl.constexpr, BG: tl.constexpr, MERGE: tl.constexpr,
+    CONFIG: tl.constexpr, BG: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Merge the partials of one KV head's queries, with MERGE of them in flight at a time."""
+    """Merge the partials of one KV head's queries."""
     g, d = tl.arange(0, BG)[:, None], tl.arange(0, tl.constexpr(CONFIG.padded_dim))[None, :]
     inside = (g < CONFIG.group) & (d < CONFIG.head_dim)
     total, weight = tl.zeros(inside.shape, tl.float32), tl.zeros(g.shape, tl.float32)
     top = tl.full(g.shape, NO_SCORE, tl.float32)
-    for first in range(0, splits, MERGE):
+    for first in range(0, splits, _MERGE):
         log_sums, partials, new_top = (), (), top
-        for s in tl.static_range(MERGE):
+        for s in tl.static_range(_MERGE):
             index, there = (first + s) * (CONFIG.kv_heads * CONFIG.group) + g, first + s < splits
             log_sum = tl.load(log_sums_ptr + index, only_if(g < CONFIG.group, there), NO_SCORE, cache_modifier=".cg")
             at = partials_ptr + index * CONFIG.head_dim + d
             log_sums += (log_sum,)  # type: ignore[assignment]
             partials += (tl.load(at, only_if(inside, there), 0.0, cache_modifier=".cg"),)  # type: ignore[assignment]
-        for s in tl.static_range(MERGE):
+        for s in tl.static_range(_MERGE):
             new_top = tl.maximum(new_top, log_sums[s])
         fade = tl.exp2(top - new_top)
         total, weight, top = total * fade, weight * fade, new_top
-        for s in tl.static_range(MERGE):
+        for s in tl.static_range(_MERGE):
             share = tl.exp2(log_sums[s] - top)
             total, weight = total + partials[s] * share, weight + share
     tl.store(out_ptr + g * CONFIG.head_dim + d, total / tl.maximum(weight, 1e-30), inside)
@@ -53,8 +54,7 @@ def _merge_splits(
 def _decode(
     q_ptr: tl.tensor, key_cache_ptr: tl.tensor, value_cache_ptr: tl.tensor, out_ptr: tl.tensor, partials_ptr: tl.tensor,
     log_sums_ptr: tl.tensor, items_ptr: tl.tensor, block_table_ptr: tl.tensor, counters_ptr: tl.tensor,
-    prefetch_blocks: tl.int32, CONFIG: tl.constexpr, BG: tl.constexpr, MERGE: tl.constexpr, LONG: tl.constexpr,
-    PDL: tl.constexpr,
+    prefetch_blocks: tl.int32, CONFIG: tl.constexpr, BG: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A thread block takes one KV head over one item's KV blocks, with that head's queries of each member as its rows.
 
@@ -72,10 +72,11 @@ def _decode(
             begin = tl.minimum(tl.maximum(begin, tl.maximum(length - CONFIG.window, 0) // CONFIG.block_size), end)
         first_block, end_block = begin + (end - begin) * split // splits, begin + (end - begin) * (split + 1) // splits
         # The next GEMM prefetches its weights once it is released, and a long read would push them out of L2 again.
-        long = end_block - first_block > LONG
+        long = end_block - first_block > _LONG_ITEM
         if not long:
             release(PDL)
-        for block in range(first_block, tl.minimum(end_block, first_block + prefetch_blocks)):
+        prefetched = tl.where(length <= _SHORT_CONTEXT, prefetch_blocks, 0)
+        for block in range(first_block, tl.minimum(end_block, first_block + prefetched)):
             offset = tl.load(cache.block_table + block).to(tl.int64) * CONFIG.block_stride
             size = tl.minimum(length - block * CONFIG.block_size, CONFIG.block_size) * D
             size *= key_cache_ptr.dtype.element_ty.primitive_bitwidth // 8
@@ -102,14 +103,14 @@ def _decode(
             tl.store(log_sums_ptr + partial * HEADS + head, top + tl.log2(weight), used)
             tl.debug_barrier()
             for index in range(num_members):
-                its = members + index * _MEMBER_FIELDS
-                row, first = tl.load(its + _ROW), tl.load(its + _FIRST_PARTIAL)
-                count, counter = tl.load(its + _NUM_PARTIALS), counters_ptr + first * CONFIG.kv_heads + kv_head
+                record = members + index * _MEMBER_FIELDS
+                row, first = tl.load(record + _ROW), tl.load(record + _FIRST_PARTIAL)
+                count, counter = tl.load(record + _NUM_PARTIALS), counters_ptr + first * CONFIG.kv_heads + kv_head
                 if tl.atomic_add(counter, 1, sem="acq_rel") == count - 1:
                     tl.store(counter, 0)
                     source, target = first * HEADS + kv_head * CONFIG.group, row * HEADS + kv_head * CONFIG.group
                     _merge_splits(
-                        partials_ptr + source * D, log_sums_ptr + source, out_ptr + target * D, count, CONFIG, BG, MERGE
+                        partials_ptr + source * D, log_sums_ptr + source, out_ptr + target * D, count, CONFIG, BG
                     )
     elif tl.program_id(1) == 0:
         release(PDL)
@@ -127,6 +128,6 @@ def decode(batch: ForwardBatch, inputs: Tensors, out: Tensor, workspace: Tensor,
     batch.launcher(
         _decode, (config.kv_heads, items), q, keys, inputs["values"], out, scratch, log_sums,
         batch.decodes, batch.block_table, batch.counters, prefetch_blocks,
-        CONFIG=config, BG=triton.next_power_of_2(config.group), MERGE=_MERGE, LONG=_LONG,
-        num_warps=_WARPS, num_stages=_STAGES if has_small_tiles(inputs) else 1,
+        CONFIG=config, BG=triton.next_power_of_2(config.group),
+        num_warps=4, num_stages=3 if has_small_tiles(inputs) else 1,
     )  # fmt: skip

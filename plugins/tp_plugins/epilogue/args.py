@@ -52,8 +52,8 @@ class EpilogueArgs:
         return self.y.shape[1] if self.y.dim() == 3 else 1
 
     def chunks_per_block(self, batch: ForwardBatch, chunks: int) -> int:
-        """Of a row's `chunks`, how many one thread block loops over. Partial sums and large ranks pipeline badly."""
-        if batch.decoding and (self.splits > 1 or batch.general):
+        """Of a row's `chunks`, how many one thread block loops over. Partial sums pipeline badly."""
+        if batch.decoding and self.splits > 1:
             return 1
         blocks = _WARPS_PER_SM * batch.launcher.multiprocessors // launch_options(batch)["num_warps"]
         return min(_MAX_CHUNKS, -(-chunks * len(batch.tiles) // blocks))
