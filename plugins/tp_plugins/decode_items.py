@@ -49,12 +49,12 @@ def decode_items(
     for cascade in cascades:
         begins[cascade.members] = cascade.num_blocks
     own = lengths - begins * BLOCK_SIZE
-    span = _span(np.array([*own, *(BLOCK_SIZE * cascade.num_blocks for cascade in cascades)]), wave)
+    span = _span(own.tolist() + [BLOCK_SIZE * cascade.num_blocks for cascade in cascades], wave)
     splits = np.minimum(-(-own // span), MAX_SPLITS)
     shared_splits = np.minimum(-(-begins * BLOCK_SIZE // span), MAX_SPLITS)
     num_partials = splits + shared_splits
-    first_partials = np.cumsum(num_partials) - num_partials
-    member = np.stack([rows, lengths - 1, first_partials, first_partials, num_partials], 1)
+    first_partials = num_partials.cumsum() - num_partials
+    member = np.array([rows, lengths - 1, first_partials, first_partials, num_partials]).T
 
     items = np.zeros((len(cascades) + len(rows), ITEM_FIELDS), np.int32)
     for item, (indices, num_blocks) in zip(items, cascades, strict=False):
@@ -68,17 +68,20 @@ def decode_items(
     alone[:, MEMBERS + PARTIAL] += shared_splits
 
     counts = items[:, SPLITS]
-    items = np.repeat(items, counts, axis=0)
-    items[:, SPLIT] = np.arange(len(items)) - np.repeat(np.cumsum(counts) - counts, counts)
+    items = items.repeat(counts, axis=0)
+    items[:, SPLIT] = np.arange(len(items)) - (counts.cumsum() - counts).repeat(counts)
     items[:, MEMBERS + PARTIAL :: MEMBER_FIELDS] += items[:, SPLIT, None]
     return items
 
 
-def _span(sizes: NDArray, wave: int) -> int:
+def _span(sizes: list[int], wave: int) -> int:
     """The most tokens for an item: so few that one wave is nearly full, or else at least half of one."""
-    spans = np.maximum(BLOCK_SIZE, -(-int(sizes.sum()) * np.arange(8, 17) // (8 * wave)))[:, None]
-    counts = np.where(4 * sizes > spans, -(-sizes // spans), 0).sum(1)  # short items soon make room for others
-    return int(spans[min(np.count_nonzero(counts > wave), len(spans) - 1), 0])
+    total = sum(sizes)
+    for eighths in range(8 if len(sizes) < 2 * wave else 16, 17):
+        span = max(BLOCK_SIZE, -(-total * eighths // (8 * wave)))
+        if sum(-(-size // span) for size in sizes if 4 * size > span) <= wave:  # short items soon make room
+            break
+    return span
 
 
 def _cascades(block_tables: Sequence[list[int]], lengths: NDArray, members: int) -> list[_Cascade]:

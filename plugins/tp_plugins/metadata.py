@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -127,18 +128,18 @@ class MetadataBuilder:
 
     def _lists(self, sequences: Sequences, tile: int) -> _Lists:
         counts, starts = np.array(sequences.query_lens, np.int32), np.array(sequences.num_computed_tokens, np.int32)
-        firsts = np.cumsum(counts) - counts
-        positions = np.arange(len(sequences.tokens)) + np.repeat(starts - firsts, counts)
-        adapter_slots = np.repeat(np.array(sequences.adapter_slots, np.int32), counts)
+        firsts = counts.cumsum() - counts
+        positions = np.arange(len(sequences.tokens)) + (starts - firsts).repeat(counts)
+        adapter_slots = np.array(sequences.adapter_slots, np.int32).repeat(counts)
         blocks = np.fromiter(itertools.chain.from_iterable(sequences.block_tables), np.int32)
         lists = {"tokens": np.array(sequences.tokens, np.int32), "positions": positions, "adapter_slots": adapter_slots}
-        lists |= {"block_table": blocks} | self._adapter_lists(adapter_slots, tile)
+        lists |= {"block_table": blocks} | self._adapter_lists(sequences, tile)
         if not len(blocks):
             return lists | dict.fromkeys(("slot_mapping", "decodes", "prefills"), blocks)
         sizes = np.fromiter(map(len, sequences.block_tables), np.int32)
-        offsets = np.cumsum(sizes) - sizes
+        offsets = sizes.cumsum() - sizes
         lists["slot_mapping"] = (
-            blocks[np.repeat(offsets, counts) + positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
+            blocks[offsets.repeat(counts) + positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
         )
         one = counts == 1
         tables = list(itertools.compress(sequences.block_tables, one))
@@ -147,17 +148,17 @@ class MetadataBuilder:
         )
         prefills = [
             (first + done, min(QUERY_BLOCK, count - done), start + done, offset)
-            for first, count, start, offset in np.stack([firsts, counts, starts, offsets], 1)[~one].tolist()
+            for first, count, start, offset in np.array([firsts, counts, starts, offsets]).T[~one].tolist()
             for done in range(0, count, QUERY_BLOCK)
         ]
         prefills.sort(key=lambda item: -item[2])  # the longest first, so that the last wave is short
         return lists | {"prefills": np.array(prefills, np.int32)}
 
-    def _adapter_lists(self, adapter_slots: NDArray[np.int32], tile: int) -> _Lists:
-        edges = [*np.flatnonzero(np.diff(adapter_slots, prepend=-1)).tolist(), len(adapter_slots)]
-        tiles, shrinks = [], []
-        for first, end in itertools.pairwise(edges):
-            adapter_slot = int(adapter_slots[first])
+    def _adapter_lists(self, sequences: Sequences, tile: int) -> _Lists:
+        tiles, shrinks, end = [], [], 0
+        runs = itertools.groupby(zip(sequences.adapter_slots, sequences.query_lens, strict=True), itemgetter(0))
+        for adapter_slot, run in runs:
+            first, end = end, end + sum(map(itemgetter(1), run))
             for row in range(first, end, tile):
                 rows = min(tile, end - row)
                 tiles.append((row, rows, adapter_slot, 0))

@@ -37,7 +37,7 @@ def measure_streams(llm: LLM, workload: Workload, adapters: Sequence[str], repea
         return [time.perf_counter() - start for _ in parts]
 
     measure(llm, workload.warm_up(adapters), adapters, 1)
-    rates, first_tokens, gaps = [], [], []
+    rates, first_tokens, gaps = [], [], list[Any]()
     for run in range(1, 1 + repeats):
         requests = workload.draw(llm._engine.checkpoint.config.vocab_size, adapters, run)
         with ThreadPoolExecutor(len(requests)) as pool:
@@ -53,5 +53,5 @@ def measure_streams(llm: LLM, workload: Workload, adapters: Sequence[str], repea
 
 
 def _params(workload: Workload, request: BenchRequest, **sampling: Any) -> SamplingParams:
-    settings = {"n": workload.samples, "temperature": workload.temperature} | sampling
+    settings: dict[str, Any] = {"n": workload.samples, "temperature": workload.temperature} | sampling
     return SamplingParams(max_tokens=request.max_tokens, ignore_eos=True, **settings)

@@ -35,7 +35,8 @@ class Workload:
 
     def draw(self, vocabulary: int, adapters: Sequence[str], run: int) -> list[BenchRequest]:
         """Prompts are always fresh. Lengths, arrivals and adapters depend on `run` alone."""
-        random, count, names = np.random.default_rng(run), self.requests, self.adapters_used(adapters) or [None]
+        random, count = np.random.default_rng(run), self.requests
+        names: list[str | None] = [*self.adapters_used(adapters)] or [None]
         tokens_in, tokens_out = np.full(count, self.tokens_in), np.full(count, self.tokens_out)
         choices, dues = np.arange(count) % len(names), np.zeros(count)
         if self.rate:
@@ -46,7 +47,7 @@ class Workload:
             dues = np.cumsum(random.exponential(1 / self.rate, count))
         fresh = np.random.default_rng()
         return [
-            BenchRequest(fresh.integers(vocabulary, size=length).tolist(), int(most), names[choice], float(due))
+            BenchRequest(fresh.integers(vocabulary, size=length).tolist(), int(most), names[int(choice)], float(due))
             for length, most, choice, due in zip(tokens_in, tokens_out, choices, dues, strict=True)
         ]
 

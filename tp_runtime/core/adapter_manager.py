@@ -123,7 +123,7 @@ class AdapterManager:
         self._send(Stage(version.number, path, contents, blocks.start))
         return None
 
-    def return_blocks(self, spared: Container[AdapterVersion] = ()) -> bool:
+    def return_blocks(self, spared: Container[object] = ()) -> bool:
         """Evict an idle adapter, if one holds blocks that the KV cache could use."""
         for version in self._idle(spared):
             if self._kv_cache_manager.overlap(self._entries[version].blocks):
@@ -187,7 +187,7 @@ class AdapterManager:
             if version in self._host:
                 self._forget(version)
 
-    def _idle(self, spared: Container[AdapterVersion]) -> list[AdapterVersion]:
+    def _idle(self, spared: Container[object]) -> list[AdapterVersion]:
         """In the order in which they go: the least recently used first, but those that a queued request wants last."""
         idle = [
             version

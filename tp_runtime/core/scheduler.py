@@ -217,7 +217,7 @@ class Scheduler:
 
     def _admit(self, request: Request, fetches: _Fetches) -> bool:
         while not self.kv_cache_manager.allocate_slots(request, self._watermark):
-            if not self.adapter_manager.return_blocks({*fetches.needed_earlier, request.adapter}):
+            if not self.adapter_manager.return_blocks([*fetches.needed_earlier, request.adapter]):
                 return False
         request.adapter_slot = self.adapter_manager.acquire(request.adapter) if request.adapter else 0
         request.status = RequestStatus.RUNNING
