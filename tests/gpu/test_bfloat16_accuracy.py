@@ -61,7 +61,7 @@ def smol(tmp_path_factory):
 def test_smollm2_with_mixed_adapters(ray_session, smol, engine, ranks):
     text = transformers.AutoTokenizer.from_pretrained(SMOL).encode(TEXT * 4)
     prompts, names = [text[index : index + 23 + 19 * index] for index in range(8)], list(smol) * 2
-    with start(SMOL, ranks, engine, max_num_seqs=8, max_num_batched_tokens=384) as llm:
+    with start(SMOL, ranks, engine, max_num_seqs=8, max_num_batched_tokens=384, max_lora_rank=32) as llm:
         assert [(rank.engine, rank.device[:4]) for rank in llm.ranks()] == [(engine, "cuda")] * ranks
         for name in filter(None, smol):
             llm.load_adapter(name, smol[name][0])

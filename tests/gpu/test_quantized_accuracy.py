@@ -41,7 +41,7 @@ def test_mixed_adapters_are_as_accurate_as_peft_with_the_same_rounding(
     ray_session, model, adapters, quantization, route, engine, ranks
 ):
     options = dict(engine=engine, dtype="bfloat16", quantization=quantization, fp8_route=route, max_num_seqs=8)
-    options |= dict(share_gpus=torch.cuda.device_count() < ranks, max_num_batched_tokens=512)
+    options |= dict(share_gpus=torch.cuda.device_count() < ranks, max_num_batched_tokens=512, max_lora_rank=32)
     params = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True, prompt_logprobs=0)
     with LLM(model, ranks, num_gpu_blocks_override=64, **options) as llm:
         for name, folder in adapters.items():

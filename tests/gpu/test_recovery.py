@@ -14,7 +14,7 @@ from tp_workers.protocol.messages import Forward
 def recover(**options):
     """Prints the seconds from the kill to the first token of the new ranks."""
     params, prompt = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True), "1, 2, 3, 4, 5, 6,"
-    with LLM(SMOL, 2, **options) as llm:
+    with LLM(SMOL, 2, max_lora_rank=16, **options) as llm:
         (expected,) = llm.generate(prompt, params)
         before, killed, resumed, tokens = llm.ranks(), [], [], []
         third = len(expected.prompt_token_ids) + 3

@@ -64,9 +64,9 @@ def bench(
     from tp_runtime.benchmarking.traffic import Client
     from tp_runtime.benchmarking.workloads import WORKLOADS
 
-    for flag, given, known in (("--workload", workload, WORKLOADS), ("--kind", kind, _KINDS)):
-        for name in set(given or ()) - set(known):
-            raise ConfigError(f"{flag} is one of {', '.join(known)}, not {name!r}")
+    for flag, given, choices in (("--workload", workload, WORKLOADS), ("--kind", kind, _KINDS)):
+        for name in set(given or ()) - set(choices):
+            raise ConfigError(f"{flag} is one of {', '.join(choices)}, not {name!r}")
     workloads = {
         name: dataclasses.replace(WORKLOADS[name], requests=requests or WORKLOADS[name].requests)
         for name in workload or _DEFAULT_WORKLOADS

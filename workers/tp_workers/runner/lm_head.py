@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -11,13 +12,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tp_plugins.adapter_table import AdapterTable, ModuleWeights
+from tp_plugins.adapter_table import GENERAL, USUAL_RANK, AdapterTable, ModuleWeights
 from tp_plugins.batch import ForwardBatch, Sequences
 from tp_plugins.metadata import Limits, MetadataBuilder
 from tp_plugins.tensors import to_device
 from tp_workers.backends import Program
 from tp_workers.protocol.messages import MAX_LOGITS_ROWS
 from tp_workers.weights.sources import Range
+
+RANK_LIMITS = (USUAL_RANK, GENERAL)  # few adapters change the head, so more would not repay their compilation
 
 
 class RowLogits(NamedTuple):
@@ -56,7 +59,8 @@ class LMHead:
         runs = [(adapter_slot, len(list(rows))) for adapter_slot, rows in itertools.groupby(adapter_slots)]
         query_lens, run_slots = [count for _, count in runs], [adapter_slot for adapter_slot, _ in runs]
         sequences = Sequences([0] * len(adapter_slots), query_lens, [0] * len(runs), run_slots, [[] for _ in runs])
-        return self._metadata_builder.build(sequences)
+        batch = self._metadata_builder.build(sequences)
+        return batch if batch.rank_limit in RANK_LIMITS else dataclasses.replace(batch, rank_limit=GENERAL)
 
     def compute_logits(self, hidden: Tensor, sequences: Sequences, logits_indices: list[int]) -> Iterator[Logits]:
         """For the rows `logits_indices` of the batch's hidden states, MAX_LOGITS_ROWS at a time."""

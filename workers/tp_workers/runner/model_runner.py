@@ -146,7 +146,7 @@ class ModelRunner:
         runs = [(self._body, capacity) for capacity in cuda_graphs.capacities]
         for program, capacity in runs + [(program, cuda_graphs.largest_step) for program in eager]:
             batch = dummy_batch(self._metadata_builder, capacity)
-            yield DummyRun(program, batch, batch.tokens)
+            yield DummyRun(program, batch, batch.tokens, self.adapters.table.possible_rank_limits)
 
     def _allocate_pool(self, num_blocks: int) -> None:
         """A block holds keys and values for every layer, so a run of blocks is contiguous and can hold an adapter."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -14,7 +14,7 @@ from tp_plugins.launcher import Launcher, compiling
 from tp_plugins.sampling import TopKTopPSample
 from tp_workers.backends import Program
 from tp_workers.protocol.messages import MAX_LOGITS_ROWS, Penalties, SamplingMetadata
-from tp_workers.runner.lm_head import LMHead
+from tp_workers.runner.lm_head import RANK_LIMITS, LMHead
 from tp_workers.runner.sampler import Sampler
 
 
@@ -22,13 +22,14 @@ class DummyRun(NamedTuple):
     program: Program
     batch: ForwardBatch
     input: Tensor
+    rank_limits: Sequence[int]
 
 
 def compile_kernels(launcher: Launcher, runs: Iterable[DummyRun]) -> None:
-    """Compile what each run would launch, for every rank limit of the adapter kernels."""
+    """Compile what each run would launch, with the adapter kernels of each of its rank limits."""
     with compiling(launcher) as compiler:
         for run in runs:
-            for rank_limit in run.batch.adapters.possible_rank_limits:
+            for rank_limit in run.rank_limits:
                 run.program(dataclasses.replace(run.batch, rank_limit=rank_limit, launcher=compiler), run.input)
 
 
@@ -38,10 +39,12 @@ def sampling_runs(lm_head: LMHead, hidden: Tensor) -> Iterator[DummyRun]:
     def sample(batch: ForwardBatch, logits: Tensor) -> tuple[Tensor, ...]:
         return TopKTopPSample().run(batch, {"logits": logits, "settings": logits.new_empty(1, 4).double()})
 
-    yield DummyRun(sample, lm_head.base_batch, hidden.new_empty(1, 1).float())
+    yield DummyRun(sample, lm_head.base_batch, hidden.new_empty(1, 1).float(), RANK_LIMITS)
     sizes = [MAX_LOGITS_ROWS >> halvings for halvings in range(MAX_LOGITS_ROWS.bit_length())]
     for rows, num_slots in itertools.product(sizes, (1, 2)):
-        yield DummyRun(lm_head.adapted, lm_head.batch([row % num_slots for row in range(rows)]), hidden[:rows])
+        yield DummyRun(
+            lm_head.adapted, lm_head.batch([row % num_slots for row in range(rows)]), hidden[:rows], RANK_LIMITS
+        )
 
 
 def warm_up_sampling(lm_head: LMHead, sampler: Sampler, hidden: Tensor) -> None:
