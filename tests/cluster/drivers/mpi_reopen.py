@@ -20,7 +20,7 @@ def held():
 
 runs = []
 for _ in range(2):
-    with LLM(model, launcher="mpi", engine=engine, max_model_len=128, gpu_memory_utilization=0.3) as llm:
+    with LLM(model, launcher="mpi", engine=engine, max_model_len=128, gpu_memory_utilization=0.3, max_loras=1) as llm:
         llm.load_adapter("tenant", adapter)
         (answer,) = llm.generate([1, 2, 3], SamplingParams(max_tokens=4, temperature=0, ignore_eos=True), "tenant")
         while_open = held()
