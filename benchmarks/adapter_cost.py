@@ -51,7 +51,7 @@ def draw(results: dict[str, dict[str, float]], path: str) -> None:
 if __name__ == "__main__":
     match sys.argv[1:]:
         case ["measure", model, results]:
-            with LLM(model, load_format="dummy", enable_prefix_caching=False) as llm:
+            with LLM(model, load_format="dummy") as llm:
                 Path(results).write_text(json.dumps(curves(llm), indent=1) + "\n")
         case ["draw", results, plot]:
             draw(json.loads(Path(results).read_text()), plot)

@@ -104,12 +104,11 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--options", type=json.loads, default={}, help="LLM's options, as JSON")
     arguments = parser.parse_args()
-    options = {"enable_prefix_caching": False} | arguments.options
     report("imported")
     with client_pool() as pool, tempfile.TemporaryDirectory() as folder:
         model = with_tokenizer(arguments.model, Path(folder))
         report("tokenizer written")
-        with LLM(model, load_format="dummy", **options) as llm:
+        with LLM(model, load_format="dummy", **arguments.options) as llm:
             report("started")
             adapters = load_random_adapters(llm, arguments.adapters, 16, dora=True)
             compare(llm, adapters, pool, arguments.repeats, WORKLOADS[arguments.workload])

@@ -1,11 +1,11 @@
-"""What it costs to serve more adapters than the GPU pool holds, from `adapter_dir`. It prints JSON lines.
+"""What it costs to serve more adapters than `max_loras`, from `adapter_dir`. It prints JSON lines.
 
     python benchmarks/many_adapters.py benchmarks/shapes/8b
 
 First use: one token after a 128-token prompt, on a rank-16 adapter that the runtime has never seen and whose file is in
 the page cache, against the same on a resident one.
-Zipf: requests from a fixed number of clients, on rank-8 adapters drawn with exponent 1, from a pool that earlier
-draws have filled; against the same draws with every adapter resident.
+Zipf: requests from a fixed number of clients, on rank-8 adapters drawn with exponent 1, with `max_loras` slots that
+earlier draws have filled; against the same draws with every adapter resident.
 """
 
 import json
@@ -92,23 +92,21 @@ def make_resident(llm, names):
 
 
 def main(
-    model: str, requests: int = 2000, adapters: int = 2000, pool: int = 200, clients: int = CHAT.requests,
+    model: str, requests: int = 2000, adapters: int = 2000, max_loras: int = 200, clients: int = CHAT.requests,
     tokens_out: int = CHAT.tokens_out,
 ):  # fmt: skip
     checkpoint = Checkpoint.open(model, dummy=True)
     targets, vocabulary = describe_shards(checkpoint, Options(), "cpu")[0].targets, checkpoint.config.vocab_size
     names, odds = [f"tenant-{index}" for index in range(adapters)], 1 / np.arange(1, adapters + 1)
-    drawn, earlier = (random.choice(names, count, p=odds / odds.sum()).tolist() for count in (requests, 50 * pool))
+    drawn, earlier = (random.choice(names, count, p=odds / odds.sum()).tolist() for count in (requests, 50 * max_loras))
     distinct = list(dict.fromkeys(drawn))
-    lora_values = 8 * sum(sum(target.shape) for target in targets if target.name.endswith(PROJECTIONS[:4]))
 
     with tempfile.TemporaryDirectory(prefix="tp-runtime-") as folder, ThreadPoolExecutor(1) as writer:
 
         def start(adapter_slots):
             return LLM(
                 model, load_format="dummy", adapter_dir=folder, max_loras=adapter_slots,
-                adapter_gpu_bytes=adapter_slots * lora_values * 4,
-                max_num_seqs=clients, max_model_len=512, enable_prefix_caching=False, progress=False,
+                max_num_seqs=clients, max_model_len=512, progress=False,
             )  # fmt: skip
 
         def all_resident(llm):
@@ -118,15 +116,15 @@ def main(
             return rate
 
         writing = writer.submit(write_adapters, Path(folder), targets, names)
-        with start(pool) as llm:
+        with start(max_loras) as llm:
             writing.result()
             for kind in ("lora", "dora"):
                 print(json.dumps(first_use(llm, Path(folder), kind, vocabulary)), flush=True)
-            make_resident(llm, list(dict.fromkeys(earlier))[:pool][::-1])  # the latest draw last
+            make_resident(llm, list(dict.fromkeys(earlier))[:max_loras][::-1])  # the latest draw last
             rate, misses = serve(llm, drawn, clients, tokens_out, vocabulary)
-            result = {"zipf_requests": requests, "distinct": len(distinct), "pool": pool, "miss_rate": round(misses, 3)}
-            print(json.dumps(result | {"rate": round(rate)}), flush=True)
-            best = all_resident(llm) if len(distinct) <= pool else None
+            result = {"zipf_requests": requests, "distinct": len(distinct), "max_loras": max_loras}
+            print(json.dumps(result | {"miss_rate": round(misses, 3), "rate": round(rate)}), flush=True)
+            best = all_resident(llm) if len(distinct) <= max_loras else None
         if best is None:
             with start(len(distinct)) as llm:
                 best = all_resident(llm)

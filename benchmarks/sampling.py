@@ -64,7 +64,7 @@ if __name__ == "__main__":
             time_kernel(torch.device("cuda"))
         case ["rates", model, *rest] if len(rest) <= 1:
             options = json.loads(rest[0]) if rest else {}
-            with LLM(model, load_format="dummy", enable_prefix_caching=False, **options) as llm:
+            with LLM(model, load_format="dummy", **options) as llm:
                 compare_rates(llm, load_random_adapters(llm, 32, 16, dora=True))
         case _:
             sys.exit(__doc__)

@@ -41,9 +41,10 @@ def main() -> None:
     checkpoint, random = Checkpoint.open(given.model, dummy=True), np.random.default_rng(0)
     (shard,) = describe_shards(checkpoint, Options(), "cuda")
     lora = dict(enable_lora=True, max_loras=given.adapters, max_lora_rank=LORA_RANK) if given.adapters else {}
+    longest = max(WORKLOADS[name].tokens_in + WORKLOADS[name].tokens_out for name in given.workloads)
     llm = LLM(
         given.model, load_format="dummy", skip_tokenizer_init=True, quantization=given.quantization,
-        enable_prefix_caching=False, max_model_len=2048, max_num_seqs=256, **lora,
+        enable_prefix_caching=False, max_model_len=max(2048, longest), max_num_seqs=256, **lora,
     )  # fmt: skip
 
     def rate(workload: Workload, adapters: list[LoRARequest]) -> float:

@@ -124,7 +124,7 @@ def test_the_api_page_names_every_option_and_field():
     names = [*Options.__struct_fields__]
     names += [field.name for kind in (SamplingParams, Completion) for field in dataclasses.fields(kind)]
     text = (ROOT / "docs/api.md").read_text()
-    assert [name for name in names if f"`{name}`" not in text] == []
+    assert [name for name in names if not name.startswith("_") and f"`{name}`" not in text] == []
 
 
 def test_the_tree_lists_the_folders_that_exist():
