@@ -25,8 +25,8 @@ def driver_channel(folder, host):
 def assert_a_rank_gets_through(driver, endpoint):
     with contextlib.closing(WorkerChannel(endpoint, 3, HELLO)) as worker:
         assert next(driver.receive(30)) == (3, msgspec.msgpack.encode(HELLO))
-        driver.send(3, msgspec.msgpack.encode(InitializeCache(7)))
-        assert worker.receive() == InitializeCache(7)
+        driver.send(3, msgspec.msgpack.encode(InitializeCache(7, 7)))
+        assert worker.receive() == InitializeCache(7, 7)
 
 
 def test_one_machine_opens_no_port(tmp_path_factory):
