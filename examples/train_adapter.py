@@ -26,7 +26,7 @@ def train(output: str, epochs: int = 2) -> None:
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     config = LoraConfig(r=8, lora_alpha=16, use_dora=True, target_modules=["q_proj", "v_proj", "o_proj"])
-    model = get_peft_model(AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), config)
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, use_kernels=False), config)
     turns = [[{"role": "user", "content": question}] for question in EXAMPLES]
     prompts = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
     texts = [prompt + answer + tokenizer.eos_token for prompt, answer in zip(prompts, EXAMPLES.values(), strict=True)]

@@ -54,7 +54,9 @@ def byte_tokenizer():
 
 
 def load(model, dtype=torch.float32, device=None):
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype, device_map=device).eval()
+    """In plain PyTorch. By default, transformers may fetch kernels from the hub."""
+    options = dict(dtype=dtype, device_map=device, use_kernels=False)
+    return transformers.AutoModelForCausalLM.from_pretrained(model, **options).eval()
 
 
 def write_adapter(model, folder, strength=0.05, **config):

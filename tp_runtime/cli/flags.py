@@ -33,7 +33,7 @@ _HELP = {
     "adapter_gpu_bytes": "A cap on each rank's memory for adapters. [default: shared with the KV cache]",
     "adapter_host_bytes": "Each rank's budget for adapters in host memory. [default: 4 GiB]",
     "adapter_disk_bytes": "The budget for copies of adapters on disk. [default: half of what is free]",
-    "enable_prefix_caching": "Reuse the KV cache of repeated prefixes. bench does so only if asked.",
+    "enable_prefix_caching": "Reuse the KV cache of repeated prefixes.",
     "gpu_memory_utilization": "The share of each GPU's memory to use.",
     "num_gpu_blocks_override": "The size of the KV cache in blocks of 64 tokens. [default: what fits]",
     "placement_timeout": "Seconds to wait for room in the cluster.",

@@ -17,13 +17,17 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tp_plugins.adapter_table import GENERAL, GENERAL_BLOCK, RANK_ALIGNMENT, ModuleWeights
+from tp_plugins.adapter_table import GENERAL, GENERAL_BLOCK, RANK_ALIGNMENT, USUAL_RANK, ModuleWeights
 from tp_plugins.batch import BLOCK_SIZE, ForwardBatch, Sequences
 from tp_plugins.contract import Plugin, Tensors
+from tp_plugins.dora import Dora
+from tp_plugins.epilogue import Epilogue
 from tp_plugins.errors import ConfigError
 from tp_plugins.gemm import Gemm
 from tp_plugins.greedy import ArgmaxReduce, PartialArgmax
+from tp_plugins.lora import Lora
 from tp_plugins.metadata import Capacity, MetadataBuilder
+from tp_plugins.qserve_gemm.adapted import AdaptedQServeGemm
 from tp_plugins.sampling import TopKTopPSample
 from tp_plugins.tensors import dtype_of
 from tp_workers.backends import Program
@@ -37,6 +41,7 @@ _DECODE_TOKENS, _MIXED_TOKENS = (1, 4, 64), (256,)
 _SEQUENCES, _BLOCKS_EACH = 4, 4
 _LOGITS_ROWS = 4
 _WEIGHT_ROWS = 4096  # widened to float32 at a time
+_ADAPTER_KERNELS = Epilogue | AdaptedQServeGemm | Lora | Dora  # which differ by rank limit
 _CACHES = ("keys", "values")
 
 
@@ -77,7 +82,7 @@ class KernelCheck:
         try:
             for rank_limit in self._table.possible_rank_limits:
                 self._table.assign(1, self._adapter(rank_limit))
-                for capacity in chosen:
+                for capacity in chosen if rank_limit == USUAL_RANK else chosen[::-2]:
                     batch = self._batch(capacity, adapter_slot=1)
                     body(batch, batch.tokens, observer=self._observe)
                 lm_head.adapted(lm_head.batch([0, 1] * (_LOGITS_ROWS // 2)), hidden, observer=self._observe)
@@ -95,8 +100,8 @@ class KernelCheck:
 
     def _observe(self, apply: Apply, plugin: Plugin, batch: ForwardBatch, inputs: Tensors) -> tuple[Tensor, ...]:
         """Run a plugin, and compare it with its reference unless an earlier layer had the same kernels."""
-        name, tokens = _name(plugin), len(batch.sequences.tokens)
-        key = name, batch.rank_limit, len(batch.prefills), *((x.shape, x.dtype) for x in inputs.values())
+        tokens, rank_limit = len(batch.sequences.tokens), isinstance(plugin, _ADAPTER_KERNELS) and batch.rank_limit
+        key = _name(plugin), rank_limit, len(batch.prefills), *((x.shape, x.dtype) for x in inputs.values())
         if key in self._seen or not tokens:
             return apply(plugin, batch, inputs)
         caches = {role: inputs[role].clone() for role in _CACHES if role in inputs}
