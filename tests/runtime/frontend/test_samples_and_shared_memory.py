@@ -50,14 +50,14 @@ def test_answers_survive_blocks_that_pass_between_adapters_and_requests(ray_sess
     monkeypatch.setattr(KVCacheManager, "lend", lend)
     names = [None, *ADAPTERS, None, *ADAPTERS]
     shared, *own = random_prompts([130, *[40, 3, 62, 100] * len(names)][: 1 + len(names)], seed=3)
-    prompts = [shared + prompt if index % 3 else prompt for index, prompt in enumerate(own)]
+    prompts = [shared + prompt if index % 3 != 1 else prompt for index, prompt in enumerate(own)]
     params = [dataclasses.replace(SAMPLED, max_tokens=4 + index % 4 * 6, n=2) for index in range(len(names))]
     options = dict(max_num_seqs=16, max_num_batched_tokens=128, max_loras=1, max_lora_rank=32)
     with LLM(zoo.model("llama"), ranks, engine=engine, dtype="float32", **options) as llm:
         for name, folder in zoo.adapters("llama").items():
             llm.load_adapter(name, folder)
         core = llm._engine.core_client.cores[0]
-        # Cached prefixes fill all blocks but the last, so the next requests get those where adapters go first.
+        # Cached prefixes fill all blocks but the last three, so the first request gets those where adapters go first.
         llm.score(random_prompts([65] * (core.executor.pool.num_blocks - 3), seed=1))
         answers = llm.generate(prompts, params, names)
         assert core.stats().num_adapter_evictions > 0
