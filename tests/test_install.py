@@ -9,8 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.models import SMOL, write_adapter
-from tp_runtime import SamplingParams
+from tests.support.models import EOS, SMOL, byte_tokenizer, write_adapter
 
 ROOT = Path(__file__).parents[1]
 SOURCES = ["tp_runtime", "workers", "plugins", "pyproject.toml", "README.md", "LICENSE"]
@@ -76,9 +75,13 @@ def test_the_readmes_program_runs_from_a_wheel(repository, tmp_path):
     assert adapted != base
 
 
-def test_the_command_runs_from_a_git_url(repository, zoo, tiny_llm, tmp_path):
+def test_the_command_from_a_git_url_prints_pefts_text_alone_on_stdout(repository, zoo, tmp_path):
     environment = install(f"git+file://{repository}", tmp_path / "site")
-    arguments = ["generate", zoo.model("llama"), "--engine", "cpu", "--prompt", "Hello", "--max-tokens", 5]
-    printed = run(tmp_path / "site/bin/tp-runtime", *arguments, env=environment, cwd=tmp_path)
-    (expected,) = tiny_llm.generate("Hello", SamplingParams(max_tokens=5, temperature=0))
-    assert printed.split() == expected.text.split()
+    command = [tmp_path / "site/bin/tp-runtime", "generate", zoo.model("llama"), "-tp", "2", "--engine", "cpu"]
+    command += ["--adapter", f"a={zoo.adapters('llama')['dora']}", "--prompt", "Hi", "--max-tokens", "6"]
+    done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
+    tokenizer = byte_tokenizer()
+    prompt = tokenizer("Hi", return_tensors="pt").input_ids
+    (ids,) = zoo.reference("llama", "dora").generate(prompt, max_new_tokens=6, pad_token_id=EOS)
+    assert (done.returncode, done.stdout) == (0, tokenizer.decode(ids[2:], skip_special_tokens=True) + "\n")
+    assert "2 ranks on the cpu engine" in done.stderr

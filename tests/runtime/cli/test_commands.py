@@ -4,37 +4,12 @@ import sys
 
 from typer.testing import CliRunner
 
-from tests.support.models import EOS, byte_tokenizer
 from tp_runtime.benchmarking import workloads
 from tp_runtime.cli import app
 
 
 def command(*arguments):
     return subprocess.run([sys.executable, "-m", "tp_runtime", *map(str, arguments)], capture_output=True, text=True)
-
-
-def test_generate_prints_pefts_text_alone_on_stdout(zoo):
-    adapter = f"a={zoo.adapters('llama')['dora']}"
-    done = command(
-        "generate",
-        zoo.model("llama"),
-        "-tp",
-        2,
-        "--engine",
-        "cpu",
-        "--adapter",
-        adapter,
-        "--prompt",
-        "Hi",
-        "--max-tokens",
-        6,
-    )
-    tokenizer = byte_tokenizer()
-    ids = zoo.reference("llama", "dora").generate(
-        tokenizer("Hi", return_tensors="pt").input_ids, max_new_tokens=6, pad_token_id=EOS
-    )
-    assert (done.returncode, done.stdout) == (0, tokenizer.decode(ids[0, 2:], skip_special_tokens=True) + "\n")
-    assert "2 ranks on the cpu engine" in done.stderr
 
 
 def test_an_error_is_one_line_with_no_traceback(tmp_path):
