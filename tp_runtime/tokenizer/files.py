@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tp_plugins.errors import ModelError
+from tp_runtime.checkpoints.files import read_json
 
 _CONFIG, _SPECIAL_TOKENS, _TEMPLATE = "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"
 _SETTINGS = (_CONFIG, _SPECIAL_TOKENS, "added_tokens.json")
@@ -40,7 +41,7 @@ class TokenizerFiles:
     @classmethod
     def read(cls, folder: Path) -> TokenizerFiles:
         paths = _find(folder, *_FAST) or ((slow := _find(folder, *_SLOW)) and slow + _find(folder, _MERGES))
-        settings = {path.name: _read_settings(path) for path in _find(folder, *_SETTINGS)}
+        settings = {path.name: read_json(path, ModelError) for path in _find(folder, *_SETTINGS)}
         config = settings.get(_CONFIG, {})
         template = _default_template(config.pop("chat_template", None))
         for path in _find(folder, _TEMPLATE):
@@ -78,7 +79,8 @@ class TokenizerFiles:
 
         files = {}
         for path in _find(self.folder, "config.json"):  # it may decide the class; an id such as 2.0 would be refused
-            config = {name: value for name, value in _read_settings(path).items() if not name.endswith("_token_id")}
+            saved = read_json(path, ModelError)
+            config = {name: value for name, value in saved.items() if not name.endswith("_token_id")}
             files[path.name] = json.dumps(config).encode()
         files |= self.vocabulary | {name: json.dumps(fields).encode() for name, fields in self.settings.items()}
         with tempfile.TemporaryDirectory(prefix="tp-runtime-tokenizer-") as copy:
@@ -116,16 +118,6 @@ def _decode(path: Path, data: bytes) -> str:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         raise ModelError(f"{path} is not UTF-8: {error}") from None
-
-
-def _read_settings(path: Path) -> dict[str, Any]:
-    try:
-        settings = json.loads(_read(path))
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(settings, dict):
-        raise ModelError(f"{path} must hold a JSON object")
-    return settings
 
 
 def _default_template(saved: Any) -> Any:
