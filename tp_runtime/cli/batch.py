@@ -33,7 +33,7 @@ def batch(
     base = base_names(arguments.model, served_model_name, arguments.adapters())
     source = Source(input_path)
     arguments.check()
-    identity = Identity(arguments.model, options_for(arguments.model, None, arguments.options()), arguments.adapters())
+    identity = Identity(arguments.model, options_for(arguments.model, None, arguments.given), arguments.adapters())
     with Output(output_path, source, identity) as output:
         if output.rows:
             log.info("Resuming: %d of %d lines are finished", output.rows, source.count)

@@ -74,7 +74,7 @@ def bench(
     if rate is not None and not math.isfinite(rate):
         rate = None
     if url is not None:
-        if arguments.options() or arguments.adapter or set(kind or ()) - {"none"}:
+        if arguments.given or arguments.adapter or set(kind or ()) - {"none"}:
             raise ConfigError("with --url, the server's own command line sets the runtime's options and the adapters")
         client = Client(url, api_key_from(api_key))
         base, adapters = asyncio.run(client.models())

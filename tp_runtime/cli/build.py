@@ -22,6 +22,6 @@ def build(
 
     if arguments.adapter:
         raise ConfigError("plans do not depend on adapters; give --adapter to the command that runs the folder")
-    manifest = write_folder(arguments.model, arguments.options(), output.expanduser())
+    manifest = write_folder(arguments.model, arguments.given, output.expanduser())
     plans, ranks = sum(map(len, manifest.ranks)), len(manifest.ranks)
     log.info("Wrote %d plans for %d ranks to %s with %s", plans, ranks, output, manifest.toolchain.library)

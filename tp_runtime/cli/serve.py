@@ -74,4 +74,4 @@ def serve(
 
     with listening.bind(host, port) as listener:
         arguments.check()
-        asyncio.run(run(AsyncLLM(arguments.model, **arguments.options())))
+        asyncio.run(run(AsyncLLM(arguments.model, **arguments.given)))

@@ -30,9 +30,6 @@ class ModelArguments:
         list[str] | None, typer.Option(metavar="NAME=PATH", help="An adapter to load. May be repeated.")
     ] = None
 
-    def options(self) -> dict[str, Any]:
-        return dict(self.given)
-
     def adapters(self) -> dict[str, str]:
         adapters: dict[str, str] = {}
         for given in self.adapter or ():
