@@ -1,4 +1,4 @@
-"""Decides what each rank commands, from the checkpoint, the options and the hardware."""
+"""Decides what each rank loads, from the checkpoint, the options and the hardware."""
 
 from __future__ import annotations
 

@@ -23,11 +23,11 @@ class TcpAddress(msgspec.Struct, frozen=True):
     secret_key: bytes
 
     def __repr__(self) -> str:
-        return f"Door({self.address!r})"
+        return f"TcpAddress({self.address!r})"
 
 
 class Endpoint(msgspec.Struct, frozen=True):
-    """Where the engine core listens: a socket in its private folder for its own machine, and a door for others."""
+    """Where the engine core listens: a socket in its private folder for its own machine, and TCP for others."""
 
     machine: str
     ipc: str | None
