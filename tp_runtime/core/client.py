@@ -8,7 +8,7 @@ import queue
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import as_completed
+from concurrent.futures import Future, as_completed
 from pathlib import Path
 
 from tp_plugins.errors import TpRuntimeError
@@ -34,6 +34,8 @@ class EngineCoreClient:
         self._closing = False
         self._outputs: queue.SimpleQueue[list[EngineCoreOutput] | None] = queue.SimpleQueue()
         self._output_thread = threading.Thread(target=self._process_outputs, name="tp-runtime outputs", daemon=True)
+        self.failed: Future[TpRuntimeError] = Future()  # its result is why no group will ever serve again
+        self.failed.set_running_or_notify_cancel()  # so that no waiter can cancel it
         self.cores: list[EngineCore] = []
         with contextlib.ExitStack() as stack:
             self._output_thread.start()
@@ -51,6 +53,16 @@ class EngineCoreClient:
             adapter_bytes = min(self.executor_config.adapter_bytes, *(pool.adapter_bytes for pool in pools))
             self.executor_config = dataclasses.replace(self.executor_config, adapter_bytes=adapter_bytes)
             self.close = stack.pop_all().close
+
+    @property
+    def healthy(self) -> bool:
+        """Whether every rank is up."""
+        return all(core.healthy for core in self.cores)
+
+    @property
+    def ready(self) -> bool:
+        """Whether some group can serve now."""
+        return any(core.healthy for core in self.cores)
 
     def add_requests(self, requests: Sequence[Request]) -> None:
         """Groups that are replacing their ranks get requests only if all are."""
@@ -90,6 +102,9 @@ class EngineCoreClient:
     def take_over(self, requests: Sequence[Request]) -> None:
         if self._closing:
             raise TpRuntimeError("the runtime is closed")
+        with self._lock:
+            if not self.failed.done() and all(errors := [core.fatal_error for core in self.cores]):
+                self.failed.set_result(errors[0])  # type: ignore[arg-type]
         self.add_requests(requests)
 
     def _process_outputs(self) -> None:

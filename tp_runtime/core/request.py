@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import enum
 import hashlib
+import json
 import secrets
 from collections.abc import Callable
 from typing import NamedTuple
 
 from tp_runtime.adapters.version import AdapterVersion
+from tp_runtime.core.tenant import Tenant
 from tp_runtime.outputs import FinishReason
 from tp_runtime.sampling_params import SamplingParams
 from tp_workers.protocol.messages import Penalties, SamplingMetadata
@@ -38,9 +40,11 @@ class EngineCoreOutput(NamedTuple):
 class Request:
     def __init__(
         self, prompt: list[int], params: SamplingParams, adapter: AdapterVersion | None, max_num_tokens: int,
-        stop_token_ids: frozenset[int] = frozenset(),
+        stop_token_ids: frozenset[int] = frozenset(), tenant: Tenant | None = None, cache_salt: str | None = None,
     ) -> None:  # fmt: skip
         self.params, self.adapter, self.stop_token_ids = params, adapter, stop_token_ids
+        self.tenant = tenant  # with none, its adapter's name is its tenant, and the base model is one
+        self.cache_salt = cache_salt
         self.seed = secrets.randbits(64) if params.seed is None else int(params.seed)
         self.status = RequestStatus.NEW
         self.streaming = False  # a client waits for each token, so steps should be short
@@ -58,6 +62,7 @@ class Request:
         self.num_reported_prompt_logprobs = 0
 
         self.block_table: list[int] = []
+        self.block_tables: list[list[int]] = []  # one for each group of layers
         self.block_hashes: list[bytes] = []
         self.prompt_hash = b""
         self.num_cached_blocks = 0  # of `block_table`, that the prefix cache has been offered
@@ -88,12 +93,19 @@ class Request:
     def has_placeholders(self) -> bool:
         return self.num_tokens < len(self.token_ids)
 
+    @property
+    def root_hash(self) -> bytes:
+        """The parent of its first block's hash. Only requests with one adapter version, tenant and salt share KV."""
+        scope = [self.adapter and self.adapter.number, self.tenant and self.tenant.name, self.cache_salt]
+        return hashlib.blake2b(json.dumps(scope).encode(), digest_size=32).digest()
+
     def fork(self) -> list[Request]:
         """This new request, and one for each further sample of `params.n`. They share KV through the prefix cache."""
         samples = [self]
         for index in range(1, self.params.n):
             samples.append(Request(self.token_ids, self.params, self.adapter, self.max_num_tokens, self.stop_token_ids))
             samples[-1].seed = self.seed + index
+            samples[-1].tenant, samples[-1].cache_salt = self.tenant, self.cache_salt
         return samples
 
     def sampling_metadata(self) -> SamplingMetadata:
@@ -122,5 +134,5 @@ class Request:
         """Go back to what the ranks have reported, because they are gone."""
         del self.token_ids[self.num_tokens :]
         self.num_computed_tokens, self.num_scheduled_prompt_logprobs = 0, self.num_reported_prompt_logprobs
-        self.block_table, self.blocked_since = [], None
+        self.block_table, self.block_tables, self.blocked_since = [], [], None
         self.status = RequestStatus.HELD
