@@ -7,7 +7,7 @@ import hashlib
 import json
 import secrets
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tp_runtime.adapters.version import AdapterVersion
 from tp_runtime.core.tenant import Tenant
@@ -50,6 +50,7 @@ class Request:
         self.streaming = False  # a client waits for each token, so steps should be short
         self.abort_requested = False  # any thread may set it
         self.on_output: Callable[[EngineCoreOutput], None] = lambda output: None  # called on the output thread
+        self.make_parser: Callable[[], Any] | None = None  # of a chat's reply, for the `OutputProcessor`
 
         # Past `num_tokens` are placeholders for the tokens that steps in flight are sampling.
         self.token_ids = list(prompt)
@@ -103,9 +104,10 @@ class Request:
         """This new request, and one for each further sample of `params.n`. They share KV through the prefix cache."""
         samples = [self]
         for index in range(1, self.params.n):
-            samples.append(Request(self.token_ids, self.params, self.adapter, self.max_num_tokens, self.stop_token_ids))
-            samples[-1].seed = self.seed + index
-            samples[-1].tenant, samples[-1].cache_salt = self.tenant, self.cache_salt
+            sample = Request(self.token_ids, self.params, self.adapter, self.max_num_tokens, self.stop_token_ids)
+            sample.seed, sample.make_parser = self.seed + index, self.make_parser
+            sample.tenant, sample.cache_salt = self.tenant, self.cache_salt
+            samples.append(sample)
         return samples
 
     def sampling_metadata(self) -> SamplingMetadata:
