@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 from tp_workers.protocol.messages import Memory
 
@@ -23,12 +25,36 @@ class Completion:
     prompt_token_ids: list[int]
     prompt_logprobs: list[float] | None = None  # of each prompt token after the first, when asked for
     prompt_top_logprobs: list[dict[int, float]] | None = None
+    stop_reason: str | int | None = None  # the one of `stop` or `stop_token_ids` that ended it
+    # What a chat's `text` parses into. Calls have random ids, so these do not count in comparisons.
+    content: str | None = field(default=None, compare=False)
+    reasoning: str | None = field(default=None, compare=False)
+    tool_calls: list[dict[str, Any]] = field(default_factory=list, compare=False)
     _other_samples: tuple[Completion, ...] = field(default=(), repr=False)
 
     @property
     def outputs(self) -> list[Completion]:
         """Each of the prompt's `n` samples, in order. The fields above are the first one's."""
         return [replace(self, _other_samples=()), *self._other_samples]
+
+
+def join_parts(parts: Sequence[Completion]) -> Completion:
+    """Consecutive parts of a stream as one."""
+    first, last, flat = parts[0], parts[-1], itertools.chain.from_iterable
+    if len(parts) == 1:
+        return first
+    return replace(
+        first,
+        text="".join(part.text for part in parts),
+        token_ids=list(flat(part.token_ids for part in parts)),
+        logprobs=list(flat(part.logprobs for part in parts)),
+        top_logprobs=list(flat(part.top_logprobs or () for part in parts)) or None,
+        finish_reason=last.finish_reason,
+        stop_reason=last.stop_reason,
+        content=None if first.content is None else "".join(part.content or "" for part in parts),
+        reasoning="".join(part.reasoning or "" for part in parts) or None,
+        tool_calls=list(flat(part.tool_calls for part in parts)),
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
