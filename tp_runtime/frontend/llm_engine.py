@@ -19,6 +19,7 @@ from tp_runtime.executor.launchers import with_mpi_size
 from tp_runtime.executor.lifetime import close_with
 from tp_runtime.frontend.adapter_registry import AdapterRegistry
 from tp_runtime.frontend.output_processor import OutputProcessor
+from tp_runtime.frontend.prompt_length import check_length
 from tp_runtime.loader.engine_folder import open_model, with_plans
 from tp_runtime.loader.executor_config import describe_shards, make_executor_config
 from tp_runtime.logger import log
@@ -26,11 +27,11 @@ from tp_runtime.options import Options
 from tp_runtime.outputs import Completion
 from tp_runtime.sampling_params import SamplingParams
 from tp_runtime.tokenizer import Conversation, Tokenizer
+from tp_runtime.tokenizer.sandbox import trusting
 from tp_workers.processes import Janitor
 
 Prompt = str | Sequence[int]
 Deliver = Callable[[int, Completion | Exception], None]
-_MAX_TOKEN_CHARACTERS = 256  # longer than any vocabulary's longest token, so that a huge text is refused unread
 
 
 class LLMEngine:
@@ -43,6 +44,7 @@ class LLMEngine:
         self.tokenizer = Tokenizer(self.checkpoint.folder)
         self._eos_ids = frozenset(self.checkpoint.config.eos_token_id) or frozenset(self.tokenizer.eos_ids)
         with contextlib.ExitStack() as stack:
+            stack.enter_context(trusting(self.tokenizer.chat_template))
             folder = stack.enter_context(contextlib.closing(Janitor())).folder
             self.core_client = EngineCoreClient(
                 options,
@@ -80,7 +82,7 @@ class LLMEngine:
         tokenizer.require("chat")
         if not (template := (version and version.chat_template) or self.tokenizer.chat_template):
             raise RequestError(f"{self.checkpoint.folder} has no chat template")
-        return self._encode(tokenizer, tokenizer.render(conversation, template, variables), special=False)
+        return self.encode(tokenizer, tokenizer.render(conversation, template, variables), special=False)
 
     def make_request(self, prompt: Prompt, params: SamplingParams, version: AdapterVersion | None) -> Request:
         """A checked request, for `add_requests`."""
@@ -88,7 +90,7 @@ class LLMEngine:
             raise RequestError(f"expected SamplingParams, not {type(params).__name__}")
         tokenizer = self.tokenizer_for(version)
         size = version.description.vocabulary if version else self.checkpoint.config.vocab_size
-        ids = self._encode(tokenizer, prompt) if isinstance(prompt, str) else _integers(prompt)
+        ids = self.encode(tokenizer, prompt) if isinstance(prompt, str) else _integers(prompt)
         if not ids:
             raise RequestError("the prompt is empty")
         if len(ids) + (params.max_tokens != 0) > self.max_model_len:
@@ -121,9 +123,8 @@ class LLMEngine:
     def _limit(self) -> str:
         return f"max_model_len={self.max_model_len}"
 
-    def _encode(self, tokenizer: Tokenizer, text: str, special: bool = True) -> list[int]:
-        if len(text) > _MAX_TOKEN_CHARACTERS * self.max_model_len:
-            raise RequestError(f"the prompt has {len(text)} characters, far more than fit in {self._limit}")
+    def encode(self, tokenizer: Tokenizer, text: str, special: bool = True) -> list[int]:
+        check_length(tokenizer, text, self.max_model_len)
         return tokenizer.encode(text, special) if text else []
 
 
