@@ -15,7 +15,7 @@ from tp_plugins.errors import (
     TpRuntimeError,
     UnknownAdapterError,
 )
-from tp_runtime.sampling_params import SamplingParams
+from tp_runtime.sampling_params import SamplingParams, StructuredOutputsParams
 
 __version__ = "0.1.0"
 __all__ = [
@@ -30,6 +30,7 @@ __all__ = [
     "RankInfo",
     "RequestError",
     "SamplingParams",
+    "StructuredOutputsParams",
     "TpRuntimeError",
     "UnknownAdapterError",
 ]

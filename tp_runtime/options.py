@@ -13,6 +13,7 @@ from tp_plugins.errors import ConfigError
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
 Fp8Route = Literal["auto", "overlapped", "low-latency", "general", "dequantize"]
+ToolCallParser = Literal["hermes", "qwen3_xml", "llama3_json", "mistral", "granite", "olmo3", "gemma4", "openai"]
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
@@ -28,6 +29,11 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     engine: Literal["auto", "cuda", "tensorrt", "cpu"] = "auto"
     load_format: Literal["auto", "dummy"] = "auto"
+    revision: str | None = None
+    tokenizer: str | None = None
+    hf_overrides: dict[str, Any] | None = None
+    generation_config: Literal["auto"] | None = None
+    tool_call_parser: ToolCallParser | None = None
     share_gpus: bool = False
     max_model_len: Count | None = None
     max_num_seqs: Annotated[int, msgspec.Meta(ge=1, le=4096)] = 256

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Callable, Mapping, MutableSequence, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,40 @@ MAX_SAMPLES = 1024
 MAX_LOGPROBS = 100
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
+MAX_GRAMMAR_LENGTH = 1 << 19  # characters
+
+
+@dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """What the answer must be. Give exactly one field; docs/structured-outputs.md describes each."""
+
+    json: Mapping[str, Any] | str | type | None = field(default=None, hash=False)
+    regex: str | None = None
+    choice: Sequence[str] | None = field(default=None, hash=False)
+    grammar: str | None = None
+    json_object: bool | None = None
+
+    def __post_init__(self) -> None:
+        given = {name: value for name, value in vars(self).items() if value is not None and value is not False}
+        if len(given) != 1:
+            names = ", ".join(vars(self))
+            raise RequestError(f"structured outputs take exactly one of {names}, not {' and '.join(given) or 'none'}")
+        ((name, value),) = given.items()
+        expected, as_text = _CONSTRAINTS[name]
+        try:
+            text = as_text(value)
+            text.encode()
+        except (TypeError, ValueError, AttributeError, RecursionError) as error:
+            cause = f" ({error})" if isinstance(error, ValueError | RecursionError) else ""
+            raise RequestError(f"{name} must be {expected}, not {value!r:.80}{cause}") from None
+        if len(text) > MAX_GRAMMAR_LENGTH:
+            raise RequestError(f"{name} has {len(text)} characters, and the limit is {MAX_GRAMMAR_LENGTH}")
+        object.__setattr__(self, "_kind_and_text", (name.removesuffix("_object"), text))
+
+    @property
+    def _constraint(self) -> tuple[str, str]:
+        """As it was when it was checked: `json`, `regex`, `choice` or `grammar`, and its text."""
+        return vars(self)["_kind_and_text"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +70,11 @@ class SamplingParams:
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
     n: int = 1
+    min_p: float = 0.0
+    min_tokens: int = 0
+    structured_outputs: StructuredOutputsParams | None = None
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
 
     def __post_init__(self) -> None:
         for name, (expected, holds) in _RULES.items():
@@ -42,6 +82,8 @@ class SamplingParams:
                 raise RequestError(f"{name} must be {expected}, not {value!r:.80}")
         if self.max_tokens == 0 and self.prompt_logprobs is None:
             raise RequestError("max_tokens must be at least 1, unless prompt_logprobs is set")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(f"min_tokens={self.min_tokens} is more than max_tokens={self.max_tokens}")
         for name in ("stop", "stop_token_ids", "logit_bias"):  # what was checked must not change under a request
             if isinstance(value := getattr(self, name), MutableSequence | Mapping):
                 object.__setattr__(self, name, dict(value) if isinstance(value, Mapping) else list(value))
@@ -70,6 +112,26 @@ def _bias(value: Any) -> bool:
     return isinstance(value, Mapping) and all(_integer(key) and _number(bias, -100, 100) for key, bias in value.items())
 
 
+def _schema_text(value: Any) -> str:
+    schema = value.model_json_schema() if isinstance(value, type) else value
+    schema = json.loads(schema.removeprefix("\ufeff")) if isinstance(schema, str) else schema
+    return json.dumps({**schema}, allow_nan=False, ensure_ascii=False)
+
+
+def _choice_text(value: Any) -> str:
+    if isinstance(value, str) or not value or not all(isinstance(choice, str) for choice in value):
+        raise TypeError
+    return json.dumps(list(value), ensure_ascii=False)
+
+
+_CONSTRAINTS: dict[str, tuple[str, Callable[[Any], Any]]] = {
+    "json": ("a JSON schema, as a dict, a string or a Pydantic class", _schema_text),
+    "regex": ("a string", lambda v: v),
+    "choice": ("a list of one or more strings", _choice_text),
+    "grammar": ("a string", lambda v: v),
+    "json_object": ("True", lambda v: '{"type": "object"}' if v is True else None),
+}
+_FLAG = "True or False", lambda v: isinstance(v, bool)
 _ALTERNATIVES = f"None or an integer from 0 to {MAX_LOGPROBS}", lambda v: v is None or _integer(v, 0, MAX_LOGPROBS)
 _PENALTY = "a number from -2 to 2", lambda v: _number(v, -2, 2)
 _RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
@@ -84,7 +146,15 @@ _RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
         "a list of token ids",
         lambda v: v is None or (isinstance(v, Sequence) and all(map(_integer, v))),
     ),
-    "ignore_eos": ("True or False", lambda v: isinstance(v, bool)),
+    "ignore_eos": _FLAG,
+    "skip_special_tokens": _FLAG,
+    "include_stop_str_in_output": _FLAG,
+    "min_p": ("a number from 0 to 1", lambda v: _number(v, 0, 1)),
+    "min_tokens": ("0 or a positive integer", _integer),
+    "structured_outputs": (
+        "None or a StructuredOutputsParams",
+        lambda v: v is None or isinstance(v, StructuredOutputsParams),
+    ),
     "logprobs": _ALTERNATIVES,
     "prompt_logprobs": _ALTERNATIVES,
     "presence_penalty": _PENALTY,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import json
 import re
 from typing import Annotated, Any
 
@@ -23,6 +24,11 @@ _HELP = {
     "dtype": "The type of weights and activations; auto is the model's, or float32 on a CPU.",
     "engine": "What runs the model; auto is cuda if there is a GPU.",
     "load_format": "dummy makes random weights from config.json.",
+    "revision": "The branch, tag or commit of a model on the hub. [default: main]",
+    "tokenizer": "A folder or hub id to take the tokenizer and chat template from. [default: the model's]",
+    "hf_overrides": "A JSON object of fields that replace those of config.json.",
+    "generation_config": "auto takes sampling defaults from the model's generation_config.json. [default: ours]",
+    "tool_call_parser": "How every model and adapter writes tool calls. [default: what each one's template shows]",
     "share_gpus": "Let ranks share a GPU. Slow; for tests.",
     "max_model_len": "The most tokens in a prompt and its answer. [default: the model's]",
     "max_num_seqs": "The most requests in a batch.",
@@ -84,6 +90,8 @@ def _annotation(field: msgspec.structs.FieldInfo) -> Any:
     flag, text, metavar = _flag(field.name), _HELP[field.name], None
     if isinstance(kind, msgspec.inspect.LiteralType):
         metavar = "|".join(map(str, kind.values))
+    elif isinstance(kind, msgspec.inspect.DictType):
+        return Annotated[Any, typer.Option(flag, help=text, metavar="JSON", parser=json.loads, show_default=False)]
     if field.default is True:
         flag, text = f"{flag}/--no-{flag[2:]}", f"{text} [default: on]"
     elif field.default:

@@ -1,0 +1,105 @@
+"""Compiles structured outputs with llguidance, on the caller's thread. It releases the GIL, so steps go on."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import re
+import threading
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import llguidance
+import llguidance.hf
+from llguidance.gbnf_to_lark import any_to_lark
+
+from tp_plugins.errors import RequestError
+from tp_runtime.sampling_params import StructuredOutputsParams
+from tp_runtime.tokenizer import Tokenizer
+
+_CACHED_GRAMMARS = 64  # for each tokenizer
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # its defaults bound the work of compiling and of each mask
+_JSON_OPTIONS = {"x-guidance": {"whitespace_pattern": " "}}  # replaces a schema's own, which could loosen the grammar
+_PLACE = re.compile(r"^at \d+\(\d+\): |\n +\d+ \|.*", re.DOTALL)  # in Lark text that the user did not write
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """Requests share it, and each advances its own copy of the matcher."""
+
+    matcher: llguidance.LLMatcher
+    mask_words: int  # of 32 bits
+    eos_ids: frozenset[int]  # each ends a complete answer
+
+
+class _Vocabulary:
+    """llguidance's trie of a tokenizer's tokens, and the grammars that were compiled for it."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        inner = tokenizer.require("structured outputs")
+        try:
+            self.trie = llguidance.hf.from_tokenizer(inner)
+        except ValueError as error:
+            raise RequestError(f"structured outputs cannot use the tokenizer of {tokenizer.folder}: {error}") from None
+        self.matcher = functools.lru_cache(_CACHED_GRAMMARS)(functools.partial(_matcher, self.trie))
+
+
+_vocabularies: weakref.WeakKeyDictionary[Tokenizer, _Vocabulary] = weakref.WeakKeyDictionary()
+_building = threading.Lock()
+
+
+def preload(tokenizer: Tokenizer) -> None:
+    """Build the trie while the ranks start. That holds the GIL for up to a second, which would later stall streams."""
+
+    def build() -> None:
+        with contextlib.suppress(RequestError):  # the first request with a grammar gets it
+            _vocabulary(tokenizer)
+
+    threading.Thread(target=build, name="tp-runtime vocabulary").start()
+
+
+def compile_grammar(params: StructuredOutputsParams, tokenizer: Tokenizer, eos_ids: frozenset[int]) -> Grammar:
+    vocabulary = _vocabulary(tokenizer)
+    matcher, trie = vocabulary.matcher(f"start: {lark_expression(params)}"), vocabulary.trie
+    return Grammar(matcher, -(-trie.vocab_size // 32), eos_ids | {trie.eos_token})
+
+
+def lark_expression(params: StructuredOutputsParams) -> str:
+    """The body of a Lark rule. JSON gets at most one space between its tokens, so that no answer runs away."""
+    kind, text = params._constraint
+    if kind == "json":
+        schema = json.loads(text, object_hook=_refuse_min_properties)
+        return f"%json {json.dumps(schema | _JSON_OPTIONS, ensure_ascii=False)}"
+    if kind == "regex":
+        return f"/{llguidance.regex_to_lark(text)}/"
+    if kind == "choice":
+        return " | ".join(json.dumps(choice, ensure_ascii=False) for choice in json.loads(text))
+    try:
+        return f"%lark {{\n{any_to_lark(text)}\n}}"
+    except Exception as error:  # its GBNF parser raises plain exceptions
+        raise RequestError(f"the grammar is neither Lark, with a rule `start`, nor GBNF: {error}") from None
+
+
+def _refuse_min_properties(schema: dict[str, Any]) -> dict[str, Any]:
+    """llguidance would count a key that is written twice as two."""
+    if isinstance(count := schema.get("minProperties"), int) and count > 1:
+        raise RequestError("the schema cannot be enforced: minProperties is above 1; list the keys under required")
+    return schema
+
+
+def _vocabulary(tokenizer: Tokenizer) -> _Vocabulary:
+    if tokenizer not in _vocabularies:
+        with _building:
+            if tokenizer not in _vocabularies:
+                _vocabularies[tokenizer] = _Vocabulary(tokenizer)
+    return _vocabularies[tokenizer]
+
+
+def _matcher(trie: llguidance.LLTokenizer, grammar: str) -> llguidance.LLMatcher:
+    matcher = llguidance.LLMatcher(trie, grammar, log_level=0, limits=_LIMITS)
+    matcher.compute_bitmask()  # finds a grammar that is too complex, and leaves the lexer's first states in each copy
+    if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
+        raise RequestError(f"the schema or grammar cannot be enforced: {_PLACE.sub('', problem)[:500]}")
+    return matcher
