@@ -74,3 +74,9 @@ def weight_or_replacement(weight_ptr: tl.tensor, entry: tl.tensor) -> tl.tensor:
     """The address of a module's weight, or of the copy that the adapter saved in its place."""
     saved = tl.load(entry + WEIGHT)
     return as_pointer(tl.where(saved != 0, saved, weight_ptr.to(tl.int64)), weight_ptr.dtype.element_ty)
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Within 3e-7. The interpreter has no libdevice, and the card's own instruction keeps only 11 bits."""
+    return 2 * tl.sigmoid(2 * x) - 1

@@ -1,6 +1,6 @@
 """Every plugin that a graph may hold. A new plugin adds one line here."""
 
-from tp_plugins.activation import SiluMul
+from tp_plugins.activation import ActAndMul, Gate
 from tp_plugins.add import Add
 from tp_plugins.attention import PagedAttention
 from tp_plugins.bias import Bias
@@ -14,15 +14,17 @@ from tp_plugins.gemm import Gemm
 from tp_plugins.greedy import ArgmaxReduce, PartialArgmax
 from tp_plugins.lora import Lora
 from tp_plugins.matmul import MatMul
-from tp_plugins.norm import RmsNorm
+from tp_plugins.norm import MeanSquares, RmsNorm
 from tp_plugins.qserve_gemm import QServeGemm
 from tp_plugins.qserve_gemm.adapted import AdaptedQServeGemm
 from tp_plugins.quantize import Dequantize, Quantize
 from tp_plugins.rope import Rope
 from tp_plugins.sampling import TopKTopPSample
+from tp_plugins.soft_cap import SoftCap
 
 AnyPlugin = (
-    AdaptedQServeGemm
+    ActAndMul
+    | AdaptedQServeGemm
     | Add
     | Bias
     | Cast
@@ -33,16 +35,18 @@ AnyPlugin = (
     | Embedding
     | Epilogue
     | Fp8Gemm
+    | Gate
     | Gemm
     | Lora
     | MatMul
+    | MeanSquares
     | PagedAttention
     | ArgmaxReduce
     | QServeGemm
     | Quantize
     | RmsNorm
     | Rope
-    | SiluMul
+    | SoftCap
     | PartialArgmax
     | Zeros
 )  # fmt: skip

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.support.kernels import SHAPES, USUAL_SHAPES, adapter_table, check, make_batch, randn
-from tp_plugins.activation import SiluMul
+from tp_plugins.activation import ActAndMul
 from tp_plugins.adapter_table import ModuleWeights
 from tp_plugins.attention import PagedAttention
 from tp_plugins.batch import BLOCK_SIZE
@@ -47,7 +47,7 @@ def test_lora_dora_and_bias_alone(kernel_device, rand, shape):
 
 
 @every_mix_of_adapters
-@pytest.mark.parametrize(("tail", "widths"), [(None, (150,)), (SiluMul(), (85, 85))])
+@pytest.mark.parametrize(("tail", "widths"), [(None, (150,)), (ActAndMul(), (85, 85))])
 def test_epilogue(kernel_device, rand, shape, tail, widths):
     batch, _ = make_batch(shape, adapter_table(kernel_device, 2100, widths), padded=True)
     tokens = len(batch.tokens)
@@ -100,19 +100,19 @@ def test_a_block_sweeps_several_chunks_where_there_are_many(kernel_device, rand,
     batch, _ = make_batch(shape, adapter_table(kernel_device, 90, widths))
     batch = dataclasses.replace(batch, launcher=dataclasses.replace(batch.launcher, multiprocessors=1))
     x, y = rand(len(batch.tokens), 90, scale=0.3), rand(len(batch.tokens), sum(widths))
-    for tail in (None, SiluMul()):
+    for tail in (None, ActAndMul()):
         check(Epilogue(0, widths, tail=tail), batch, x=x, y=y)
 
 
 def test_activation(kernel_device, rand):
     batch, _ = make_batch("mixed", adapter_table(kernel_device))
-    check(SiluMul(), batch, y=rand(len(batch.tokens), 2 * 171))
+    check(ActAndMul(), batch, y=rand(len(batch.tokens), 2 * 171))
 
 
 def test_an_epilogue_with_no_adapter_stage_follows_no_address_in_the_table(kernel_device, rand):
     batch, _ = make_batch("decode", adapter_table(kernel_device))
     batch.adapters.entries.fill_(4096)  # what lies past a table's end may be anything
-    check(SiluMul(), batch, y=rand(len(batch.tokens), 2 * 171))
+    check(ActAndMul(), batch, y=rand(len(batch.tokens), 2 * 171))
     check(Bias(), batch, y=rand(len(batch.tokens), 171), bias=rand(171))
 
 

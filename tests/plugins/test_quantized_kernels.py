@@ -94,7 +94,7 @@ def test_a_norm_rounds_its_own_output(batch, rand, name, depth):
 @pytest.mark.parametrize("name", ROUNDINGS)
 @pytest.mark.parametrize(("depth", "offset"), [(171, 30), (14336, 0)])
 def test_the_activation_rounds_its_own_output(batch, rand, name, depth, offset):
-    op, y = msgspec.structs.replace(ROUNDINGS[name], offset=offset, gated=True), rand(5, 2 * depth)
+    op, y = msgspec.structs.replace(ROUNDINGS[name], offset=offset, gated="silu"), rand(5, 2 * depth)
     codes, *rest = op.run(batch, rounding_inputs(name, y))
     expected_codes, *expected_rest = op.reference(batch, rounding_inputs(name, y.float()))
     apart = (codes.view(torch.int8).int() - expected_codes.view(torch.int8).int()).abs()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tp_plugins.activation import SiluMul
+from tp_plugins.activation import ActAndMul
 from tp_plugins.errors import RequestError
 from tp_plugins.matmul import MatMul
 from tp_runtime.toolkit.tracing import Form, Value, trace_of
@@ -37,4 +37,4 @@ def silu_mul(gate_up: Value) -> Value:
     half, odd = divmod(gate_up.shape[-1], 2)
     if odd or form.sections not in ((half, half), *([] if form.sharded else [(2 * half,)])):
         raise RequestError(f"silu_mul needs gate and up of one width, not {form} with modules of {form.sections}")
-    return trace.emit(replace(form, sections=(half,)), lambda builder: builder.add(SiluMul(), y=gate_up._name))
+    return trace.emit(replace(form, sections=(half,)), lambda builder: builder.add(ActAndMul(), y=gate_up._name))

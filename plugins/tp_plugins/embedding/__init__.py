@@ -16,11 +16,13 @@ class Embedding(Plugin, frozen=True):
 
     The batch gives the ids. `rows` [tokens] is only read for its length. An adapter may replace the weight or some
     of its rows, add scale * B A[:, id] and apply a gain. The ids that it adds to the vocabulary are the `last` rank's.
+    `scale` multiplies the whole result.
     """
 
     module: int
     first_id: int
     last: bool = False
+    scale: float = 1.0
 
     def outputs(self, inputs: Specs) -> tuple[TensorSpec, ...]:
         weight = inputs["weight"]
@@ -41,9 +43,9 @@ class Embedding(Plugin, frozen=True):
             if adapter.a is not None and adapter.b is not None:
                 rows = rows + (adapter.a[:, index].T * adapter.scale) @ adapter.b.T
             result[span.rows] = rows if adapter.gain is None else rows * adapter.gain
-        return (torch.where(owned[:, None], result, 0),)
+        return (torch.where(owned[:, None], result * self.scale, 0),)
 
     def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
         from tp_plugins.embedding.kernels import embedding
 
-        embedding(batch, inputs["weight"], outputs[0], self.module, self.first_id, self.last)
+        embedding(batch, self, inputs["weight"], outputs[0])

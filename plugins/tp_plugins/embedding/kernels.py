@@ -6,6 +6,7 @@ from torch import Tensor
 
 from tp_plugins import adapter_table
 from tp_plugins.batch import ForwardBatch
+from tp_plugins.embedding import Embedding
 from tp_plugins.primitives import GAIN, RANK, SCALE, WEIGHT, A, B, as_pointer, only_if, release, table_entry, wait
 
 _TOKEN_ROWS = tl.constexpr(adapter_table.TOKEN_ROWS)
@@ -17,7 +18,8 @@ _RANK_STEP = tl.constexpr(adapter_table.RANK_ALIGNMENT)
 def _embedding(
     weight_ptr: tl.tensor, out_ptr: tl.tensor, token_ids_ptr: tl.tensor, prev_sampled_ptr: tl.tensor,
     adapter_slots_ptr: tl.tensor, table_ptr: tl.tensor, MODULE: tl.constexpr, MODULES: tl.constexpr,
-    FIRST_ID: tl.constexpr, LAST: tl.constexpr, V: tl.constexpr, N: tl.constexpr, BN: tl.constexpr, PDL: tl.constexpr,
+    FIRST_ID: tl.constexpr, LAST: tl.constexpr, MULTIPLIER: tl.constexpr, V: tl.constexpr, N: tl.constexpr,
+    BN: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """weight [V, N] -> out [tokens, N]. A token whose adapter leaves the embedding alone reads one table entry more."""
     wait(PDL)
@@ -47,13 +49,13 @@ def _embedding(
             factor = tl.load(as_pointer(b, dtype) + n[:, None] * rank + r[None, :], n[:, None] < N, 0.0)
             values += scale * tl.sum(factor.to(tl.float32) * column[None, :], 1)
         values *= tl.load(as_pointer(gain, tl.float32) + n, only_if(n < N, gain != 0), 1.0)
-    tl.store(out_ptr + row * N + n, values, n < N)
+    tl.store(out_ptr + row * N + n, values * MULTIPLIER, n < N)
 
 
-def embedding(batch: ForwardBatch, weight: Tensor, out: Tensor, module: int, first_id: int, last: bool) -> None:
+def embedding(batch: ForwardBatch, plugin: Embedding, weight: Tensor, out: Tensor) -> None:
     tokens, width = out.shape
     batch.launcher(
         _embedding, (tokens, triton.cdiv(width, 1024)), weight, out, batch.tokens, batch.prev_sampled_token_ids,
-        batch.adapter_slots, batch.adapters.entries, MODULE=module, MODULES=batch.adapters.modules, FIRST_ID=first_id,
-        LAST=last, V=len(weight), N=width, BN=1024,
+        batch.adapter_slots, batch.adapters.entries, MODULE=plugin.module, MODULES=batch.adapters.modules,
+        FIRST_ID=plugin.first_id, LAST=plugin.last, MULTIPLIER=plugin.scale, V=len(weight), N=width, BN=1024,
     )  # fmt: skip

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from tp_plugins.activation import SiluMul
+from tp_plugins.activation import ActAndMul, Gate
 from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Plugin, Specs, Tensors, TensorSpec
 from tp_plugins.dora import Dora
@@ -20,7 +20,7 @@ class Epilogue(Plugin, frozen=True):
     module: int
     widths: tuple[int, ...]
     dora: bool = True
-    tail: Rope | SiluMul | None = None
+    tail: Rope | ActAndMul | Gate | None = None
 
     def outputs(self, inputs: Specs) -> tuple[TensorSpec, ...]:
         x = inputs["x"]

@@ -32,8 +32,9 @@ class EpilogueConfig(NamedTuple):
     one_chunk: bool  # for each thread block
 
 
-def launch_options(batch: ForwardBatch) -> dict[str, int]:
-    return {"num_warps": 2 if batch.decoding else 4, "num_stages": 1}
+def launch_options(batch: ForwardBatch, block_n: int = BLOCK_N) -> dict[str, int]:
+    """Wider chunks get more warps, so that a thread's part still fits its registers."""
+    return {"num_warps": (2 if batch.decoding else 4) * max(1, block_n // BLOCK_N), "num_stages": 1}
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,11 @@ class EpilogueArgs:
     def splits(self) -> int:
         return self.y.shape[1] if self.y.dim() == 3 else 1
 
-    def chunks_per_block(self, batch: ForwardBatch, chunks: int) -> int:
+    def chunks_per_block(self, batch: ForwardBatch, chunks: int, block_n: int = BLOCK_N) -> int:
         """Of a row's `chunks`, how many one thread block loops over. Partial sums pipeline badly."""
         if batch.decoding and self.splits > 1:
             return 1
-        blocks = _WARPS_PER_SM * batch.launcher.multiprocessors // launch_options(batch)["num_warps"]
+        blocks = _WARPS_PER_SM * batch.launcher.multiprocessors // launch_options(batch, block_n)["num_warps"]
         return min(_MAX_CHUNKS, -(-chunks * len(batch.tiles) // blocks))
 
     def kernel_args(self, batch: ForwardBatch, out: Tensor, chunks: int, block_n: int = BLOCK_N) -> tuple[Any, ...]:

@@ -29,7 +29,7 @@ class Tile(NamedTuple):
 class ColumnRange(NamedTuple):
     section: tl.tensor  # which module of the fused layer
     offset: tl.tensor  # the section's first column in y
-    start: tl.tensor  # the range's first column within the section
+    start: tl.tensor  # the range's first column within the section; a vector of them makes a range with gaps
 
 
 class Chunk(NamedTuple):

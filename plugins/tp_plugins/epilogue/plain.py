@@ -19,27 +19,30 @@ def _store_both(row_ptrs: tl.tensor, index: tl.tensor, left: Chunk, right: Chunk
 def _store_plain(
     out_ptr: tl.tensor, chunks: tl.int32, y_ptr: tl.tensor, shrunk_ptr: tl.tensor, bias_ptr: tl.tensor,
     tiles_ptr: tl.tensor, table_ptr: tl.tensor, module: tl.int32,
-    CONFIG: tl.constexpr, SECTION: tl.constexpr, OFFSET: tl.constexpr, WIDTH: tl.constexpr, PDL: tl.constexpr,
+    CONFIG: tl.constexpr, WIDTHS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One section of y [tokens, splits, N] -> the same columns of out [tokens, N]."""
+    """y [tokens, splits, sum(WIDTHS)] -> out [tokens, sum(WIDTHS)]. A thread block stays within one section."""
     BN: tl.constexpr = CONFIG.block_n
     tile = load_tile(tiles_ptr, CONFIG, PDL)
     if tile.num_rows > 0:
-        first = tl.program_id(0) * chunks * (2 * BN)
+        span = chunks * (2 * BN)
+        first, section, offset, width = tl.program_id(0) * span, 0, 0, WIDTHS[0]
+        for later in tl.static_range(1, len(WIDTHS)):
+            past = first >= width
+            first -= tl.where(past, tl.cdiv(width, span) * span, 0)
+            section, offset = section + past.to(tl.int32), offset + tl.where(past, width, 0)
+            width = tl.where(past, WIDTHS[later], width)
         run_epilogue(
             Pointers(y_ptr, shrunk_ptr, bias_ptr), table_ptr, module, tile,
-            ColumnRange(SECTION, OFFSET, first), ColumnRange(SECTION, OFFSET, first + BN), chunks, WIDTH, 2 * BN, BN,
-            _store_both, out_ptr + tile.rows * CONFIG.width + OFFSET, CONFIG, PDL,
+            ColumnRange(section, offset, first), ColumnRange(section, offset, first + BN), chunks, width, 2 * BN, BN,
+            _store_both, out_ptr + tile.rows * CONFIG.width + offset, CONFIG, PDL,
         )  # fmt: skip
 
 
 def store_plain(batch: ForwardBatch, args: EpilogueArgs, out: Tensor) -> None:
-    offset = 0
-    for section, width in enumerate(args.widths):
-        total = triton.cdiv(width, 2 * BLOCK_N)
-        chunks = args.chunks_per_block(batch, total)
-        batch.launcher(
-            _store_plain, (triton.cdiv(total, chunks), len(batch.tiles)), out, *args.kernel_args(batch, out, chunks),
-            SECTION=section, OFFSET=offset, WIDTH=width, **launch_options(batch),
-        )  # fmt: skip
-        offset += width
+    totals = [triton.cdiv(width, 2 * BLOCK_N) for width in args.widths]
+    chunks = args.chunks_per_block(batch, sum(totals))
+    batch.launcher(
+        _store_plain, (sum(triton.cdiv(total, chunks) for total in totals), len(batch.tiles)), out,
+        *args.kernel_args(batch, out, chunks), WIDTHS=args.widths, **launch_options(batch),
+    )  # fmt: skip

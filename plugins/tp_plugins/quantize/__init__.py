@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tp_plugins.activation import SiluMul
+from tp_plugins.activation import ActAndMul, Activation
 from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Plugin, Specs, Tensors, TensorSpec
 
@@ -35,13 +35,13 @@ class Quantize(Plugin, frozen=True):
     A token has one scale, from its largest magnitude, or with `grouped` one for each GROUP inputs. The input
     `input_scale` [1] fixes the scale in advance. The codes start at column `offset`, with zeros on both sides, so that
     a shard stays on the whole tensor's grid of groups. A sum is that of the token's quantised values. With
-    `gated`, `x` is [tokens, 2 K], gate then up, and silu(gate) * up is what is quantised.
+    `gated`, `x` is [tokens, 2 K], gate then up, and that activation of gate, times up, is what is quantised.
     """
 
     kind: Literal["fp8", "int8"]
     grouped: bool = False
     offset: int = 0
-    gated: bool = False
+    gated: Activation | None = None
 
     @property
     def roles(self) -> tuple[str, ...]:
@@ -58,7 +58,7 @@ class Quantize(Plugin, frozen=True):
         )[: len(self.roles)]
 
     def reference(self, batch: ForwardBatch, inputs: Tensors) -> tuple[Tensor, ...]:
-        x = (SiluMul().reference(batch, {"y": inputs["x"]})[0] if self.gated else inputs["x"]).float()
+        x = (ActAndMul(self.gated).reference(batch, {"y": inputs["x"]})[0] if self.gated else inputs["x"]).float()
         depth = padded_depth(self.offset, x.shape[1])
         x = functional.pad(x, (self.offset, depth - self.offset - x.shape[1]))
         x = x.unflatten(1, (-1, GROUP if self.grouped else depth))

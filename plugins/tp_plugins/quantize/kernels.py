@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tp_plugins import quantize as definition
+from tp_plugins.activation.kernels import activate
 from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Tensors
 from tp_plugins.primitives import release, wait
@@ -101,10 +102,10 @@ def _quantize(
     if OFFSET > 0:
         mask &= k >= OFFSET
     wait(PDL)
-    at = x_ptr + (row * (2 * K if GATED else K) - OFFSET) + k
+    at = x_ptr + (row * (K if GATED is None else 2 * K) - OFFSET) + k
     values = tl.load(at, mask, 0.0).to(tl.float32)
-    if GATED:
-        values *= tl.sigmoid(values) * tl.load(at + K, mask, 0.0).to(tl.float32)
+    if GATED is not None:
+        values = activate(values, GATED) * tl.load(at + K, mask, 0.0).to(tl.float32)
     store_quantized(values, row, input_scale_ptr, codes_ptr, scales_ptr, sums_ptr, CONFIG, PDL)
 
 

@@ -29,7 +29,7 @@ def test_each_norm_rounds_the_input_of_the_gemm_after_it(zoo, quantization, gemm
 def test_without_adapters_the_activation_rounds_its_output_too(kernel_device, zoo):
     rank = LocalRank(zoo.model("mistral"), kernel_device, quantization="w4a8", dtype="float32")
     body = without_adapters(rank.build.shard.graphs["body"])
-    assert [node.op.gated for node in fuse(body).nodes if isinstance(node.op, Quantize)] == [False, True] * 2
+    assert [node.op.gated for node in fuse(body).nodes if isinstance(node.op, Quantize)] == [None, "silu"] * 2
     batch = rank.metadata_builder.build(Sequences(list(range(9)), [9], [0], [0], [[0]]))
     fused, unfused = (backends.build(engine, body, rank.stored, rank.context) for engine in ("cuda", "cpu"))
     assert (fused(batch, batch.tokens)[0] - unfused(batch, batch.tokens)[0]).abs().median() < 1e-4

@@ -56,7 +56,7 @@ def test_right_kernels_pass_and_nothing_is_left_behind(kernel_device, zoo):
     stored = dict(runner._stored)
     comparisons = runner.check_kernels([runner._metadata_builder.capacity(4, prefill=True)])
     assert {found.plugin.partition("(")[0] for found in comparisons} == {
-        "Embedding", "RmsNorm", "Gemm", "Epilogue", "Rope", "SiluMul", "PagedAttention", "PartialArgmax",
+        "Embedding", "RmsNorm", "Gemm", "Epilogue", "Rope", "ActAndMul", "PagedAttention", "PartialArgmax",
         "ArgmaxReduce", "TopKTopPSample",
     }  # fmt: skip
     assert max(comparisons).error < TOLERANCE / 5

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from tp_plugins.activation import SiluMul
+from tp_plugins.activation import ActAndMul, Gate
 from tp_plugins.bias import Bias
 from tp_plugins.contract import BaseGemm
 from tp_plugins.dora import Dora
@@ -51,9 +51,11 @@ def _absorb_bias(first: Node, second: Node) -> list[Node] | None:
 
 def _absorb_tail(first: Node, second: Node) -> list[Node] | None:
     op, tail = first.op, second.op
-    if not isinstance(op, Epilogue) or not isinstance(tail, Rope | SiluMul) or op.tail:
+    if not isinstance(op, Epilogue) or not isinstance(tail, Rope | ActAndMul | Gate) or op.tail:
         return None
-    sections = tail.widths if isinstance(tail, Rope) else (op.widths[0],) * 2
+    if second.inputs["y"] not in first.outputs:
+        return None
+    sections = tail.widths if isinstance(tail, Rope) else op.widths[:1] * (1 if isinstance(tail, Gate) else 2)
     return _merged(replace(op, tail=tail), first, second) if op.widths == sections else None
 
 
@@ -66,16 +68,17 @@ def _bias_into_norm(first: Node, second: Node) -> list[Node] | None:
 
 
 def _quantize_in_activation(first: Node, second: Node) -> list[Node] | None:
-    if not isinstance(first.op, SiluMul) or not isinstance(second.op, Quantize) or second.op.gated:
+    if not isinstance(first.op, ActAndMul) or not isinstance(second.op, Quantize) or second.op.gated:
         return None
-    return [Node(replace(second.op, gated=True), second.inputs | {"x": first.inputs["y"]}, second.outputs)]
+    op = replace(second.op, gated=first.op.activation)
+    return [Node(op, second.inputs | {"x": first.inputs["y"]}, second.outputs)]
 
 
 def _quantize_in_norm(first: Node, second: Node) -> list[Node] | None:
     norm, op = first.op, second.op
     if not isinstance(norm, RmsNorm) or not isinstance(op, Quantize) or norm.quantize or op.offset or op.gated:
         return None
-    if second.inputs["x"] != first.outputs[0] or len(first.outputs) != 2:
+    if second.inputs["x"] != first.outputs[0] or len(first.outputs) != 2 or norm.groups > 1:
         return None
     return [Node(replace(norm, quantize=op), second.inputs | first.inputs, first.outputs + second.outputs)]
 

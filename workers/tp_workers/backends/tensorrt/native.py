@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tp_plugins.activation import SiluMul
+from tp_plugins.activation import ActAndMul
 from tp_plugins.add import Add
 from tp_plugins.batch import ForwardBatch
 from tp_plugins.bias import Bias
@@ -93,21 +93,24 @@ def _split_gemm(net: Definition, op: SplitGemm, inputs: Mapping[str, Operand]) -
     return _shuffle(net, _gemm(net, x, False, weight, True), order=swap)
 
 
-def _silu_mul(net: Definition, op: SiluMul, inputs: Mapping[str, Operand]) -> Operand:
+def _act_and_mul(net: Definition, op: ActAndMul, inputs: Mapping[str, Operand]) -> Operand:
     y = inputs["y"]
     halves = _shuffle(net, _cast(net, y, _FLOAT), (0, 2, y.shape[1] // 2))
     gate, up = (net.add_gather(halves, net.add_constant((), index).get_output(0), 1).get_output(0) for index in _HALVES)
-    sigmoid = net.add_activation(gate, trt.ActivationType.SIGMOID).get_output(0)
-    return _cast(net, _combine(net, _combine(net, sigmoid, "PROD", gate), "PROD", up), y.dtype)
+    kind = trt.ActivationType.GELU_TANH if op.activation == "gelu_tanh" else trt.ActivationType.SIGMOID
+    activated = net.add_activation(gate, kind).get_output(0)
+    if op.activation == "silu":
+        activated = _combine(net, activated, "PROD", gate)
+    return _cast(net, _combine(net, activated, "PROD", up), y.dtype)
 
 
 NATIVE: dict[type, Callable[[Definition, Any, Mapping[str, Operand]], Operand]] = {
+    ActAndMul: _act_and_mul,
     Add: lambda net, op, inputs: _combine(net, inputs["a"], "SUM", inputs["b"]),
     Bias: lambda net, op, inputs: _combine(net, inputs["y"], "SUM", _shuffle(net, inputs["bias"], (1, -1))),
     Cast: lambda net, op, inputs: _cast(net, inputs["x"], TYPES[dtype_of(op.dtype)]),
     Gemm: lambda net, op, inputs: _gemm(net, inputs["x"], False, inputs["weight"], True),
     MatMul: lambda net, op, inputs: _gemm(net, inputs["a"], op.transa, inputs["b"], op.transb),
-    SiluMul: _silu_mul,
     SplitGemm: _split_gemm,
 }
 
