@@ -49,7 +49,7 @@ class _RowNorm(NamedTuple):
 class _RopeArgs(NamedTuple):
     section: tl.tensor  # 0, 1 or 2, for q, k or v
     first_head: tl.tensor  # the thread block's, within the section
-    low: tl.tensor  # [columns, 1]: where in a head the left chunk's columns lie
+    low: tl.tensor  # where in a head the left chunk's columns lie
     high: tl.tensor  # and the right chunk's
     cos: tl.tensor
     sin: tl.tensor
@@ -66,8 +66,8 @@ class _RopeArgs(NamedTuple):
 def _store_head(ptrs: tl.tensor, args: _RopeArgs, low: tl.tensor, high: tl.tensor, mask: tl.tensor) -> None:
     if ptrs.dtype.element_ty == tl.float8e4nv:
         low, high = tl.clamp(low, -448.0, 448.0), tl.clamp(high, -448.0, 448.0)
-    tl.store(ptrs[None, :] + args.low, low.to(ptrs.dtype.element_ty), mask)
-    tl.store(ptrs[None, :] + args.high, high.to(ptrs.dtype.element_ty), mask)
+    tl.store(ptrs[None, :] + args.low[:, None], low.to(ptrs.dtype.element_ty), mask)
+    tl.store(ptrs[None, :] + args.high[:, None], high.to(ptrs.dtype.element_ty), mask)
 
 
 @triton.jit
@@ -86,7 +86,7 @@ def _normalize(args: _RopeArgs, head: tl.tensor, low: tl.tensor, high: tl.tensor
     ROPE: tl.constexpr = args.rope
     mean_square = tl.sum(low * low + high * high, 0) / ROPE.head_dim
     if len(args.row_norm) > 0:
-        row, in_head = args.row_norm, tl.arange(0, low.shape[0])[:, None] < ROPE.head_dim // 2
+        row, in_head = args.row_norm, tl.arange(0, low.shape[0]) < ROPE.head_dim // 2
         whole = tl.load(row.mean_square_ptrs, only_if(row.mask, args.section < 2), 1.0)
         mean_square = tl.where(args.section < 2, whole, mean_square) if ROPE.v_norm else whole
         at = row.weight_ptr + head * ROPE.head_dim
@@ -96,7 +96,7 @@ def _normalize(args: _RopeArgs, head: tl.tensor, low: tl.tensor, high: tl.tensor
     inverse_rms = tl.rsqrt(mean_square + args.eps)[None, :]
     if not ROPE.v_norm:
         inverse_rms = tl.where(args.section < 2, inverse_rms, 1.0)
-    return low * inverse_rms * weights.low_weight, high * inverse_rms * weights.high_weight
+    return low * inverse_rms * weights.low_weight[:, None], high * inverse_rms * weights.high_weight[:, None]
 
 
 @triton.jit
@@ -106,14 +106,18 @@ def _rotate_head(args: _RopeArgs, index: tl.tensor, left: Chunk, right: Chunk) -
     if len(args.head_norm) + len(args.row_norm) > 0:
         low, high = _normalize(args, head, low, high)
     low, high = low * args.cos - high * args.sin, high * args.cos + low * args.sin
-    if args.section > 0:
-        _store_head(args.cache_ptrs + head * (ROPE.block_size * ROPE.head_dim), args, low, high, left.mask)
-    elif not ROPE.gated:
-        _store_head(args.query_ptrs + head * ROPE.head_dim, args, low, high, left.mask)
-    elif head % 2 == 0:
-        _store_head(args.query_ptrs + head // 2 * ROPE.head_dim, args, low, high, left.mask)
+    query_ptrs = args.query_ptrs + head * ROPE.head_dim
+    if ROPE.gated:
+        is_gate = (args.section == 0) & (head % 2 == 1)
+        low, high = tl.where(is_gate, left.acc, low), tl.where(is_gate, right.acc, high)
+        query_ptrs = tl.where(is_gate, args.gate_ptrs, args.query_ptrs) + head // 2 * ROPE.head_dim
+    cache_ptrs = args.cache_ptrs + head * (ROPE.block_size * ROPE.head_dim)
+    if cache_ptrs.dtype == query_ptrs.dtype:
+        _store_head(tl.where(args.section == 0, query_ptrs, cache_ptrs), args, low, high, left.mask)
+    elif args.section == 0:
+        _store_head(query_ptrs, args, low, high, left.mask)
     else:
-        _store_head(args.gate_ptrs + head // 2 * ROPE.head_dim, args, left.acc, right.acc, left.mask)
+        _store_head(cache_ptrs, args, low, high, left.mask)
 
 
 @triton.jit
@@ -165,7 +169,7 @@ def _rotate_and_cache(
         kv_slot = tl.load(slot_mapping_ptr + tile.rows, tile.mask, 0).to(tl.int64)
         cache = tl.multiple_of(key_cache_ptr if section == 1 else value_cache_ptr, 16)
         cache_ptrs = cache + kv_slot // ROPE.block_size * ROPE.block_stride + kv_slot % ROPE.block_size * D
-        low_d, high_d = (low + d)[:, None], (high + d)[:, None]
+        low_d, high_d = low + d, high + d
         head_norm, row_norm = (), ()
         if q_norm_ptr is not None:
             q_or_k = tl.minimum(section, 1)
@@ -174,16 +178,17 @@ def _rotate_and_cache(
             if mean_squares_ptr is not None:
                 row_norm = _RowNorm(weight, mean_squares_ptr + tile.rows * 2 + q_or_k, tile.mask)
             else:
-                head_norm = _load_weights(weight + low_d, weight + high_d, d[:, None] < D // 2, section, ROPE)
+                head_norm = _load_weights(weight + low_d, weight + high_d, d < D // 2, section, ROPE)
         row = tile.rows * (ROPE.heads * D)
-        args = _RopeArgs(
-            section, head, low_d, high_d, cos, sin, query_ptr + row, gate_ptr + row, cache_ptrs, head_norm, row_norm,
-            eps, ROPE,
-        )  # fmt: skip
         run_epilogue(
             Pointers(y_ptr, shrunk_ptr, bias_ptr), table_ptr, module, tile,
             ColumnRange(source, offset, head * D + low), ColumnRange(source, offset, head * D + high),
-            chunks, Q_HEADS * D, D, D // 2, _rotate_head, args, CONFIG, PDL,
+            chunks, Q_HEADS * D, D, D // 2, _rotate_head,
+            _RopeArgs(
+                section, head, low_d, high_d, cos, sin, query_ptr + row, gate_ptr + row, cache_ptrs, head_norm,
+                row_norm, eps, ROPE,
+            ),
+            CONFIG, PDL,
         )  # fmt: skip
 
 
