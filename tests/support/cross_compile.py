@@ -13,17 +13,23 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from tests.support.kernels import adapter_table, make_batch, randn
 from tests.support.local import LocalRank
+from tests.support.operators import ROPES, rope_inputs
+from tp_plugins.activation import Gate
 from tp_plugins.adapter_table import GENERAL
 from tp_plugins.attention import prefix
 from tp_plugins.batch import FLAGS, Sequences
+from tp_plugins.epilogue import Epilogue
 from tp_plugins.fp8_gemm import Fp8Gemm
 from tp_plugins.gemm import Gemm
 from tp_plugins.greedy import ArgmaxReduce, PartialArgmax
 from tp_plugins.launcher import Compiler
+from tp_plugins.norm import MeanSquares, RmsNorm
 from tp_plugins.qserve_gemm import QServeGemm
 from tp_plugins.quantize import FP8, Quantize
 from tp_plugins.sampling import TopKTopPSample
+from tp_plugins.soft_cap import SoftCap
 
 
 @dataclasses.dataclass
@@ -62,10 +68,26 @@ def compile_model(launcher, model, options):
         batch = dataclasses.replace(batch, rank_limit=rank_limit, launcher=launcher)
         with mock.patch.object(prefix, "uses_cudnn", lambda q, config: config.head_dim == 128):
             (hidden,) = body(batch, batch.tokens)
-    (logits,) = rank.program("cuda", "adapted_head")(batch, hidden)
+    logits, *_ = rank.program("cuda", "adapted_head")(batch, hidden)
     ArgmaxReduce().run(batch, {"summaries": PartialArgmax(0, 32).run(batch, {"logits": logits})[0][None]})
     settings = torch.empty(len(logits), 4, dtype=torch.float64)
     TopKTopPSample().run(batch, {"logits": logits.float(), "settings": settings})
+
+
+def compile_family_operators(launcher):
+    """The forms that share the least code with Llama's."""
+    cpu = torch.device("cpu")
+    batch, blocks = make_batch("usual-few", adapter_table(cpu))
+    batch, x = dataclasses.replace(batch, launcher=launcher), randn(3, 256, device=cpu)
+    for form in map(ROPES.get, ("gemma4", "qwen3_5", "olmo3", "ministral3")):
+        Epilogue(0, form.rope.widths, tail=form.rope).run(batch, rope_inputs(form, 3, blocks, cpu) | {"x": x})
+    Epilogue(0, (256,), tail=Gate("gelu_tanh")).run(batch, {"x": x, "y": x, "up": x})
+    Epilogue(0, (224, 32)).run(batch, {"x": x, "y": x})
+    Gate("sigmoid").run(batch, {"y": x, "up": x})
+    weights = {"weight": x[0], "post_weight": x[0], "layer_scale": x[0, :1]}
+    RmsNorm(0, 1e-6, offset=1.0, scale=0.5).run(batch, {"x": x, "residual": x} | weights)
+    for plugin in (MeanSquares((128, 64), (256, 64)), SoftCap(cap=30.0), Quantize("fp8", gated="gelu_tanh")):
+        plugin.run(batch, {"x": x})
 
 
 def launch_gemm(launcher, gemm, tokens):
@@ -88,6 +110,7 @@ def launch_gemm(launcher, gemm, tokens):
 
 def main(model, options="{}"):
     compile_model(compiler_for(90, "model"), model, json.loads(options))
+    compile_family_operators(compiler_for(90, "families"))
     for capability, route in ((90, "auto"), (86, "dequantize")):
         launcher = compiler_for(capability, "gemms")
         for gemm, sizes in (

@@ -90,7 +90,7 @@ class KernelCheck:
                 batch = self._batch(chosen[-1], adapter_slot=0)
                 unadapted(batch, batch.tokens, observer=self._observe)
             batch = lm_head.batch([0] * _LOGITS_ROWS)
-            (logits,) = lm_head.plain(batch, hidden, observer=self._observe)
+            logits, *_ = lm_head.plain(batch, hidden, observer=self._observe)
             self._check_greedy(batch, partial_argmax, self._randn(*logits.shape))
             self._check_sampling(batch)
         finally:
@@ -235,8 +235,8 @@ def _choose(capacities: Iterable[Capacity]) -> list[Capacity]:
 
 
 def _name(plugin: Plugin) -> str:
-    """Without its place in the adapter table, which is all that differs between layers."""
-    return re.sub(r"\w*module=\d+, ", "", str(plugin))
+    """Without the places of its adapters, its cache and its columns, which are all that differs between layers."""
+    return re.sub(r"(, )?\b(\w*module|cache|column)=\d+", "", str(plugin)).replace("(, ", "(")
 
 
 def _reference(plugin: Plugin, batch: ForwardBatch, inputs: Tensors) -> tuple[Tensor, ...]:

@@ -15,6 +15,7 @@ from torch.nn import functional
 from tp_plugins.adapter_table import GENERAL, USUAL_RANK, AdapterTable, ModuleWeights
 from tp_plugins.batch import ForwardBatch, Sequences
 from tp_plugins.metadata import Limits, MetadataBuilder
+from tp_plugins.soft_cap import SoftCap
 from tp_plugins.tensors import to_device
 from tp_workers.backends import Program
 from tp_workers.protocol.messages import MAX_LOGITS_ROWS
@@ -44,12 +45,17 @@ class Logits(NamedTuple):
 
 
 class LMHead:
-    """`plain` and `adapted` each give logits. Rows of which no adapter changes the head take the first."""
+    """`plain` and `adapted` each give logits. Rows of which no adapter changes the head take the first.
+
+    If their graphs end in a `SoftCap`, which is then `last_op`, they also give its input.
+    """
 
     def __init__(
-        self, plain: Program, adapted: Program, adapters: AdapterTable, vocabulary: Sequence[Range], rank: int
-    ) -> None:
+        self, plain: Program, adapted: Program, adapters: AdapterTable, vocabulary: Sequence[Range], rank: int,
+        last_op: object = None,
+    ) -> None:  # fmt: skip
         self.plain, self.adapted, self._adapters = plain, adapted, adapters
+        self._soft_cap = last_op if isinstance(last_op, SoftCap) else None
         self._metadata_builder = MetadataBuilder(Limits(MAX_LOGITS_ROWS, MAX_LOGITS_ROWS), adapters)
         self._widths, self._rank = [len(ids) for ids in vocabulary], rank
         self.base_batch = self.batch([0])  # for kernels that read no adapter
@@ -85,10 +91,11 @@ class LMHead:
                 own_rows.setdefault(adapter_slot, []).append(row)
         shared = [0 if adapter_slot in own_rows else adapter_slot for adapter_slot in adapter_slots]
         if self._changes_head(shared):
-            (values,) = self.adapted(self.batch(shared), hidden)
+            outputs = self.adapted(self.batch(shared), hidden)
         else:
-            (values,) = self.plain(self.base_batch, hidden)
-        own = [self._own_logits(self._adapters.heads[one], rows, hidden, values) for one, rows in own_rows.items()]
+            outputs = self.plain(self.base_batch, hidden)
+        values, uncapped = outputs[0], outputs[-1]
+        own = [self._own_logits(self._adapters.heads[one], rows, hidden, uncapped) for one, rows in own_rows.items()]
         return Logits(first_row, values, self._widths, own)
 
     def _own_logits(self, weights: ModuleWeights, rows: list[int], hidden: Tensor, base: Tensor) -> RowLogits:
@@ -108,7 +115,11 @@ class LMHead:
             logits += (hidden @ weights.a.T * weights.scale) @ weights.b.T
         if weights.gain is not None:
             logits *= weights.gain
-        return RowLogits(rows, logits if weights.shift is None else logits + weights.shift, widths)
+        if weights.shift is not None:
+            logits += weights.shift
+        if self._soft_cap is not None:
+            (logits,) = self._soft_cap.reference(self.base_batch, {"x": logits})
+        return RowLogits(rows, logits, widths)
 
 
 def _has_own_head(weights: ModuleWeights | None) -> bool:

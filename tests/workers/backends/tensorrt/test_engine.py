@@ -8,6 +8,7 @@ import torch
 
 from tests.support.kernels import adapter_table, assert_close, make_batch, randn
 from tests.support.local import LocalRank
+from tp_plugins.activation import ActAndMul
 from tp_plugins.adapter_table import ModuleWeights
 from tp_plugins.batch import Sequences
 from tp_plugins.contract import Plugin
@@ -155,3 +156,13 @@ def test_plans_are_cached_and_stale_or_damaged_ones_are_rebuilt(kernel_device, p
     newer = msgspec.structs.replace(lowering.toolchain(), library="a later release")
     monkeypatch.setattr(lowering, "toolchain", lambda: newer)
     assert builds_of_a_fresh_start() == 1
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+def test_an_unfused_activation_is_a_layer_of_a_plan(kernel_device, plans, activation):
+    batch, _ = make_batch("decode", adapter_table(kernel_device))
+    graph = Graph(("y",), (Node(ActAndMul(activation), {"y": "y"}, ("z",)),), ("z",))
+    y = randn(5, 96, device=kernel_device, dtype=torch.float32, scale=2)
+    ours, theirs = (engine.build(graph, {}, Context(kernel_device, None, {}))(batch, y) for engine in (tensorrt, cpu))
+    torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=1e-4)
+    assert len(plans._loaded) == 1
