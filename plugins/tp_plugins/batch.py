@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import msgspec
 from torch import Tensor
@@ -17,6 +18,20 @@ PREFIX_TILE = 2048  # queries that attend to their earlier keys in one dense cal
 FLAGS = MULTIPROCESSORS, 32  # a cache line for each
 
 
+def first_visible_block(position: int, window: int) -> int:
+    """The block of the earliest token that the one at `position` attends to. A `window` of 0 has no limit."""
+    return max(position + 1 - window, 0) // BLOCK_SIZE if window else 0
+
+
+class CachePlace(NamedTuple):
+    """Where a layer finds its blocks: at `part` in each entry of its group's block table."""
+
+    group: int = 0
+    part: int = 0
+    width: int = 1
+    window: int = 0
+
+
 @dataclass(frozen=True)
 class Span:
     """One sequence's tokens in a batch."""
@@ -25,6 +40,17 @@ class Span:
     start: int
     adapter_slot: int
     block_table: list[int]
+    first_block: int  # of the sequence, that the table begins with
+
+    @property
+    def source(self) -> int | None:
+        """The block with the state that a recurrent layer starts from; None for zeros."""
+        return self.block_table[0] if self.start else None
+
+    @property
+    def target(self) -> int:
+        """The block that gets its state after these tokens. A source that differs must stay as it is."""
+        return self.block_table[-1]
 
 
 class Sequences(msgspec.Struct, frozen=True, array_like=True):
@@ -37,14 +63,17 @@ class Sequences(msgspec.Struct, frozen=True, array_like=True):
     query_lens: list[int]
     num_computed_tokens: list[int]  # the position of each sequence's first token here
     adapter_slots: list[int]
-    block_tables: list[list[int]]  # empty for a graph without attention
+    # One for each sequence, for each cache group in turn; empty for a graph with no cache. A sliding group's begins at
+    # the `first_visible_block` of the sequence's first token here.
+    block_tables: list[list[int]]
 
-    def spans(self) -> Iterator[Span]:
-        row = 0
-        for count, start, adapter_slot, blocks in zip(
-            self.query_lens, self.num_computed_tokens, self.adapter_slots, self.block_tables, strict=True
+    def spans(self, place: CachePlace = CachePlace()) -> Iterator[Span]:  # noqa: B008
+        row, tables = 0, self.block_tables[place.group * len(self.query_lens) :]
+        for count, start, adapter_slot, table in zip(
+            self.query_lens, self.num_computed_tokens, self.adapter_slots, tables, strict=False
         ):
-            yield Span(slice(row, row + count), start, adapter_slot, blocks)
+            blocks, first_block = table[place.part :: place.width], first_visible_block(start, place.window)
+            yield Span(slice(row, row + count), start, adapter_slot, blocks, first_block)
             row += count
 
 
@@ -71,21 +100,38 @@ class ForwardBatch:
     tile: int  # the most tokens in a tile: neighbouring rows with one adapter
     rank_limit: int  # of the adapter kernels: one of RANK_LIMITS
     max_context: int  # of any batch
-    prefix_tiles: tuple[PrefixTile, ...]  # in the order of their rows; none under a CUDA graph
 
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     adapter_slots: Tensor  # [tokens]
-    slot_mapping: Tensor  # [tokens] block * BLOCK_SIZE + offset
     tiles: Tensor  # [n, 4] first row, rows, slot, unused
     shrinks: Tensor  # [n, 4] first row, rows, slot, first rank; the first item holds only the number of items
+
+    # These differ by layer, and are the first cache's until `for_cache` picks another.
+    place: CachePlace
+    block_table: Tensor  # every sequence's block numbers, `table_stride` apart
+    slot_mapping: Tensor  # [tokens] block * BLOCK_SIZE + offset
     decodes: Tensor  # see decode_items.py
-    prefills: Tensor  # [n, 4] first row, rows, first position, offset in `blocks`
-    block_table: Tensor  # every sequence's block numbers
+    prefills: Tensor  # [n, 4] first row, rows, first position, offset in `block_table`
+    prefix_tiles: tuple[PrefixTile, ...]  # in the order of their rows; none under a CUDA graph
+    states: Tensor  # [sequences, 2] the blocks that a recurrent layer reads (-1 for zeros) and writes
+    state_lists: Mapping[str, Tensor]  # see state_items.py
+    by_cache: Mapping[int, Mapping[str, Any]]  # those fields for each cache; empty if they are the same for all
 
     prev_sampled_token_ids: Tensor  # the tokens that the previous step sampled
     counters: Tensor  # zeros; a kernel that counts in them sets them back
     flags: Tensor  # FLAGS; likewise zeros, with which a GEMM's warps signal to each other
+
+    def for_cache(self, cache: int) -> ForwardBatch:
+        """The batch as the layer with this cache sees it."""
+        return replace(self, **self.by_cache[cache]) if self.by_cache else self
+
+    def spans(self) -> Iterator[Span]:
+        return self.sequences.spans(self.place)
+
+    @property
+    def table_stride(self) -> int:
+        return self.place.width
 
     @property
     def decoding(self) -> bool:

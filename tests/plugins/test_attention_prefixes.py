@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.kernels import adapter_table, assert_close, check, randn
-from tp_plugins import decode_items, metadata
+from tp_plugins import cache_lists, decode_items
 from tp_plugins.attention import PagedAttention, prefix
 from tp_plugins.batch import BLOCK_SIZE, Sequences
 from tp_plugins.metadata import Limits, MetadataBuilder
@@ -39,7 +39,7 @@ def chunks(query_lens, starts, kv_heads, device):
 
 def test_the_prefill_kernel_goes_on_from_dense_attention_over_earlier_keys(kernel_device, monkeypatch):
     for module, name, value in (
-        (metadata, "PREFIX_TILE", 128), (metadata, "_MIN_TILE_ITEMS", 2), (prefix, "PREFIX_TILE", 128),
+        (cache_lists, "PREFIX_TILE", 128), (cache_lists, "_MIN_TILE_ITEMS", 2), (prefix, "PREFIX_TILE", 128),
         (prefix, "MAX_KEYS", 256), (prefix, "uses_cudnn", lambda q, config: True),
         (prefix, "attend_dense", prefix.attend_dense_reference),
     ):  # fmt: skip

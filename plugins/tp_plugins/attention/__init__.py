@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tp_plugins.batch import ForwardBatch
+from tp_plugins.batch import BLOCK_SIZE, ForwardBatch
 from tp_plugins.contract import Plugin, Specs, Tensors, TensorSpec
 from tp_plugins.decode_items import MAX_MEMBERS
 
@@ -17,10 +17,14 @@ class PagedAttention(Plugin, frozen=True):
     """`q` [tokens, heads head_dim], `keys` and `values` [blocks, kv_heads, BLOCK_SIZE, head_dim] -> the shape of `q`.
 
     The cache already holds this batch's own keys and values. A token sees at most `window` tokens, itself included;
-    0 means no limit. The caches may have any stride between blocks.
+    0 means no limit. The caches may have any stride between blocks. Scores are multiplied by `scale` (0 means
+    head_dim ** -0.5), and then become `softcap * tanh(score / softcap)` unless that is 0.
     """
 
     window: int = 0
+    scale: float = 0.0
+    softcap: float = 0.0
+    cache: int = 0
 
     def outputs(self, inputs: Specs) -> tuple[TensorSpec, ...]:
         return (inputs["q"],)
@@ -28,27 +32,38 @@ class PagedAttention(Plugin, frozen=True):
     def workspace(self, batch: ForwardBatch, inputs: Specs) -> int:
         """For each partial result of decoding: its float32 values, and one log-sum for each head."""
         width = inputs["q"].shape[1]
-        return 4 * MAX_MEMBERS * len(batch.decodes) * (width + width // inputs["keys"].shape[3])
+        return 4 * MAX_MEMBERS * len(batch.for_cache(self.cache).decodes) * (width + width // inputs["keys"].shape[3])
 
     def reference(self, batch: ForwardBatch, inputs: Tensors) -> tuple[Tensor, ...]:
         q = inputs["q"].unflatten(1, (-1, inputs["keys"].shape[3]))
         result = torch.zeros_like(q)
-        for span in batch.sequences.spans():
-            end = span.start + span.rows.stop - span.rows.start
+        for span in batch.for_cache(self.cache).spans():
+            start = span.start - span.first_block * BLOCK_SIZE
+            end = start + span.rows.stop - span.rows.start
             keys, values = (
-                inputs[role][span.block_table].transpose(0, 1).flatten(1, 2)[None, :, :end].to(q.dtype)
+                inputs[role][span.block_table].transpose(0, 1).flatten(1, 2)[:, :end].to(q.dtype)
                 for role in ("keys", "values")
             )
-            distance = torch.arange(span.start, end, device=q.device)[:, None] - torch.arange(end, device=q.device)
+            distance = torch.arange(start, end, device=q.device)[:, None] - torch.arange(end, device=q.device)
             visible = (distance >= 0) & (distance < (self.window or end))
-            result[span.rows] = functional.scaled_dot_product_attention(
-                q[None, span.rows].transpose(1, 2), keys, values, visible, enable_gqa=True
-            )[0].transpose(0, 1)
+            result[span.rows] = self._attend(q[span.rows].transpose(0, 1), keys, values, visible).transpose(0, 1)
         return (result.flatten(1),)
 
     def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
         from tp_plugins.attention.decode import decode
         from tp_plugins.attention.prefill import prefill
 
+        batch = batch.for_cache(self.cache)
         decode(batch, inputs, outputs[0], workspace, self.window)
         prefill(batch, inputs, outputs[0], self.window)
+
+    def _attend(self, q: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
+        """Each of the first three is [heads, tokens, head_dim]."""
+        scale = self.scale or q.shape[2] ** -0.5
+        if not self.softcap:
+            return functional.scaled_dot_product_attention(
+                q[None], keys[None], values[None], visible, scale=scale, enable_gqa=True
+            )[0]
+        scores = q.float().unflatten(0, (len(keys), -1)) @ keys.float()[:, None].mT * scale
+        scores = (self.softcap * torch.tanh(scores / self.softcap)).masked_fill(~visible, -torch.inf)
+        return (scores.softmax(-1) @ values.float()[:, None]).flatten(0, 1).to(q.dtype)

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from tp_plugins import cache as caches
+from tp_plugins.cache import CacheSpec
 from tp_plugins.registry import AnyPlugin
 from tp_runtime.checkpoints.quantization import Quantization
 from tp_workers.distributed import Group
-from tp_workers.ir.graph import AdapterTarget, AllGather, AllReduce, Graph, KVCacheSpec, Node, Shard
+from tp_workers.ir.graph import AdapterTarget, AllGather, AllReduce, Graph, KVCacheSpec, Node, Shard, cache_value
 from tp_workers.weights.loaders import AnyWeightLoader, Stacked
 from tp_workers.weights.sources import Slice, Source
 
 
 @dataclass
 class GraphBuilder:
-    """Collects nodes, weight loaders and adapter targets. It holds no tensors."""
+    """Collects nodes, weight loaders, caches and adapter targets. It holds no tensors."""
 
     rank: int
     group: Group
@@ -25,8 +27,13 @@ class GraphBuilder:
     cache: KVCacheSpec | None = None
     targets: list[AdapterTarget] = field(default_factory=list)
     _weights: dict[str, AnyWeightLoader] = field(default_factory=dict)
+    _caches: dict[str, CacheSpec] = field(default_factory=dict)
     _graphs: dict[str, Graph] = field(default_factory=dict)
     _nodes: list[Node] = field(default_factory=list)
+
+    @property
+    def kv_cache_dtype(self) -> str:
+        return "float8_e4m3fn" if self.quantization.fp8_cache else self.dtype
 
     def add(self, op: AnyPlugin | AllReduce | AllGather, **inputs: str) -> str:
         return self.add_many(op, 1, **inputs)[0]
@@ -46,6 +53,12 @@ class GraphBuilder:
         """The slices, concatenated by rows into one weight of the model's dtype."""
         return self.store(name, Stacked(tuple(parts), self.dtype))["weight"]
 
+    def declare_cache(self, name: str, spec: CacheSpec) -> tuple[int, dict[str, str]]:
+        """The cache's number, and its values by role. A layer that shares another's KV gives that layer's name."""
+        if self._caches.setdefault(name, spec) != spec:
+            raise ValueError(f"the cache {name} is {self._caches[name]}, so it cannot be shared as {spec}")
+        return list(self._caches).index(name), {tensor.role: cache_value(name, tensor.role) for tensor in spec.tensors}
+
     def target(self, target: AdapterTarget) -> int:
         self.targets.append(target)
         return len(self.targets) - 1
@@ -56,4 +69,9 @@ class GraphBuilder:
         self._nodes = []
 
     def shard(self) -> Shard:
-        return Shard(self.dtype, self._graphs, self._weights, tuple(self.targets), (self.group,), self.cache)
+        if old := self.cache:
+            for name in old.names[::2]:
+                self.declare_cache(
+                    name.removesuffix(".keys"), caches.KVCacheSpec(old.kv_heads, old.head_dim, old.dtype)
+                )
+        return Shard(self.dtype, self._graphs, self._weights, tuple(self.targets), (self.group,), self._caches)

@@ -6,9 +6,12 @@ from typing import Literal
 
 import msgspec
 
+from tp_plugins.cache import CacheSpec
+from tp_plugins.contract import TensorSpec
 from tp_plugins.dora import Dora
 from tp_plugins.lora import Lora
 from tp_plugins.registry import AnyPlugin
+from tp_plugins.tensors import dtype_of
 from tp_workers.distributed import Group
 from tp_workers.weights.loaders import AnyWeightLoader
 from tp_workers.weights.sources import Range
@@ -76,6 +79,10 @@ class KVCacheSpec(msgspec.Struct, frozen=True):
     dtype: str
 
 
+def cache_value(name: str, role: str) -> str:
+    return f"{name}.{role}"
+
+
 class Shard(msgspec.Struct, frozen=True):
     """Graphs and what they share. Loader `name` makes the value `name:role` for each of its roles."""
 
@@ -84,7 +91,24 @@ class Shard(msgspec.Struct, frozen=True):
     weights: dict[str, AnyWeightLoader]
     targets: tuple[AdapterTarget, ...]
     groups: tuple[Group, ...]  # that this rank belongs to, in an order that all members share
-    cache: KVCacheSpec | None = None
+    caches: dict[str, CacheSpec] = {}  # plugins know them by their place here
+
+    @property
+    def cache(self) -> KVCacheSpec:
+        _, (kv_heads, _, head_dim), dtype = msgspec.structs.astuple(self.cache_specs[0].tensors[0])
+        return KVCacheSpec(tuple(self.cache_tensors()), kv_heads, head_dim, dtype)
+
+    @property
+    def cache_specs(self) -> tuple[CacheSpec, ...]:
+        return tuple(self.caches.values())
+
+    def cache_tensors(self) -> dict[str, TensorSpec]:
+        """One block of each value that a cache makes."""
+        return {
+            cache_value(name, tensor.role): TensorSpec(tensor.shape, dtype_of(tensor.dtype))
+            for name, spec in self.caches.items()
+            for tensor in spec.tensors
+        }
 
     @property
     def hidden_size(self) -> int:

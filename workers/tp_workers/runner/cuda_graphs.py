@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tp_plugins.batch import ForwardBatch, Sequences
+from tp_plugins.cache import make_block_tables
 from tp_plugins.metadata import Capacity, Limits, MetadataBuilder
 from tp_workers.backends import Program
 
@@ -19,8 +20,9 @@ _MIXED_SIZES = (16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 896, 1024, 1280, 
 
 
 def dummy_batch(metadata_builder: MetadataBuilder, capacity: Capacity) -> ForwardBatch:
-    """One token, padded to the capacity. Running it writes to block 0 of the KV cache."""
-    return metadata_builder.build(Sequences([0], [1], [0], [0], [[0]]), capacity)
+    """One token, padded to the capacity. Running it writes to the pool's first blocks."""
+    block_tables = make_block_tables(metadata_builder.limits.groups, [0], [1], 1)
+    return metadata_builder.build(Sequences([0], [1], [0], [0], block_tables), capacity)
 
 
 def decode_capacities(metadata_builder: MetadataBuilder, limits: Limits) -> list[Capacity]:

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tp_plugins.attention import PagedAttention
 from tp_plugins.batch import ForwardBatch, Sequences
 from tp_plugins.metadata import Capacity, MetadataBuilder
 from tp_plugins.tensors import to_device
@@ -18,11 +17,12 @@ from tp_workers.ir.graph import Graph, without_adapters
 
 
 def cut_after_last_attention(graph: Graph) -> tuple[Graph, Graph]:
-    """In the second part no token sees another."""
-    cut = 1 + max(index for index, node in enumerate(graph.nodes) if isinstance(node.op, PagedAttention))
+    """Or after the last recurrent layer, if that is later. In the second part no token sees another."""
+    cut = 1 + max(index for index, node in enumerate(graph.nodes) if hasattr(node.op, "cache"))
     front, back = graph.nodes[:cut], graph.nodes[cut:]
     read = {value for node in back for value in node.inputs.values()}
-    crossing = tuple(value for node in front for value in node.outputs if value in read)
+    made = (*graph.inputs, *(value for node in front for value in node.outputs))
+    crossing = tuple(value for value in made if value in read)
     return Graph(graph.inputs, front, crossing), Graph(crossing, back, graph.outputs)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tp_plugins.adapter_table import GENERAL
-from tp_plugins.batch import BLOCK_SIZE
+from tp_plugins.cache import blocks_per_sequence, group_caches
 from tp_plugins.errors import ConfigError
 from tp_plugins.fp8_gemm import has_fp8
 from tp_plugins.metadata import Capacity, MetadataBuilder
@@ -29,6 +29,7 @@ from tp_workers.protocol.messages import (
     Sample,
 )
 from tp_workers.runner import memory
+from tp_workers.runner.cache_pool import CachePool
 from tp_workers.runner.cuda_graphs import CudaGraphRunner, decode_capacities, dummy_batch
 from tp_workers.runner.kernel_check import Comparison, KernelCheck
 from tp_workers.runner.lm_head import LMHead
@@ -52,13 +53,13 @@ class ModelRunner:
 
     def __init__(self, config: LoadModel, rank: int, context: Context, progress: Callable[[int], None]) -> None:
         shard, limits, device = config.shard, config.limits, context.device
-        assert shard.cache is not None
-        self._config, self._kv_cache_spec, self._device = config, shard.cache, device
-        if dtype_of(shard.cache.dtype).itemsize == 1 and not has_fp8(device):
+        self._config, self._device = config, device
+        self._groups = limits.cache_groups or group_caches([shard.cache_specs], 1)[0]
+        if any(spec.dtype.itemsize == 1 for spec in shard.cache_tensors().values()) and not has_fp8(device):
             raise ConfigError(f"kv_cache_dtype=fp8 needs FP8, which {torch.cuda.get_device_name(device)} lacks")
         memory.require(device, config.memory_share, shard.weight_bytes)
         self._stored = load_weights(shard, context, progress)
-        self._allocate_pool(1)
+        self._allocate_pool(blocks_per_sequence(self._groups, 1))  # for dummy batches
         self.adapters = AdapterStore(config, self._stored, context)
         builder = self._metadata_builder = MetadataBuilder(limits, self.adapters.table)
 
@@ -84,7 +85,7 @@ class ModelRunner:
 
     def initialize_cache(self, command: InitializeCache) -> Memory:
         self._allocate_pool(command.num_blocks)
-        self.adapters.pool = self._pool.view(torch.uint8).flatten(1)
+        self.adapters.pool = self._pool
         if self._cuda_graphs:
             self._cuda_graphs.capture()
         kv_bytes = self._pool[: command.num_kv_blocks].nbytes
@@ -149,8 +150,6 @@ class ModelRunner:
             yield DummyRun(program, batch, batch.tokens, self.adapters.table.possible_rank_limits)
 
     def _allocate_pool(self, num_blocks: int) -> None:
-        """A block holds keys and values for every layer, so a run of blocks is contiguous and can hold an adapter."""
-        spec = self._kv_cache_spec
-        shape = (num_blocks, len(spec.names), spec.kv_heads, BLOCK_SIZE, spec.head_dim)
-        self._pool = torch.empty(shape, dtype=dtype_of(spec.dtype), device=self._device)
-        self._stored.update(zip(spec.names, self._pool.unbind(1), strict=True))
+        pool = CachePool(self._config.shard, self._groups, num_blocks, self._device)
+        self._pool = pool.blocks
+        self._stored.update(pool.tensors)

@@ -1,0 +1,31 @@
+"""The memory that the KV cache, recurrent states and adapters share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tp_plugins.cache import CacheGroup, block_bytes
+from tp_workers.ir.graph import Shard, cache_value
+
+
+class CachePool:
+    """Any block can serve any cache group, and a run of blocks is contiguous, so it can hold an adapter.
+
+    The groups' tensors therefore overlap. Each layer touches only the blocks that its tables name.
+    """
+
+    def __init__(self, shard: Shard, groups: Sequence[CacheGroup], num_blocks: int, device: torch.device) -> None:
+        self.blocks = torch.empty(num_blocks, block_bytes(groups), dtype=torch.uint8, device=device)
+        self.tensors: dict[str, Tensor] = {}  # by value, each [blocks, ...]
+        names, specs = list(shard.caches), shard.cache_tensors()
+        for group in groups:
+            for index, layer in enumerate(group.layers):
+                offset = index % group.layers_per_block * group.layer_bytes
+                for tensor in group.spec.tensors:
+                    spec = specs[value := cache_value(names[layer], tensor.role)]
+                    own = self.blocks[:, offset : offset + spec.nbytes]
+                    self.tensors[value] = own.view(spec.dtype).unflatten(1, spec.shape)
+                    offset += tensor.padded_bytes
