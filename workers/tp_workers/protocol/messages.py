@@ -9,6 +9,9 @@ from tp_plugins.metadata import Limits
 from tp_workers.ir.graph import Shard
 from tp_workers.protocol import Message
 from tp_workers.protocol.adapter_messages import AdapterCommand, AdapterReply
+from tp_workers.protocol.sampling_messages import ModelRunnerOutput, Sample
+from tp_workers.protocol.sampling_messages import Penalties as Penalties
+from tp_workers.protocol.sampling_messages import SamplingMetadata as SamplingMetadata
 from tp_workers.protocol.toolkit_messages import Done, ToolkitCommand
 from tp_workers.weights.sources import Range
 
@@ -69,27 +72,6 @@ class CopyBlocks(Message, frozen=True):
     moves: dict[int, int]
 
 
-class Penalties(msgspec.Struct, frozen=True):
-    tokens: list[int]  # the whole sequence; the last may be negative, as in `Sequences`
-    num_prompt_tokens: int
-    presence: float
-    frequency: float
-    repetition: float
-
-
-class SamplingMetadata(msgspec.Struct, frozen=True, omit_defaults=True):
-    """How to choose one row's token, where that is not simply the likeliest."""
-
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    noise: float = 0.0  # uniform in [0, 1)
-    forced_token_id: int = -1  # a token of the prompt, whose log-probability is wanted
-    num_top_logprobs: int = 0
-    logit_bias: dict[int, float] = {}
-    penalties: Penalties | None = None
-
-
 class Forward(Message, frozen=True):
     """Run the model on a batch.
 
@@ -99,12 +81,6 @@ class Forward(Message, frozen=True):
 
     sequences: Sequences
     logits_indices: list[int]  # the batch's rows that need logits; those that sample come before those that score
-
-
-class Sample(Message, frozen=True):
-    """Choose a token at each of the last `Forward`'s `logits_indices`. Rank 0 replies with `ModelRunnerOutput`."""
-
-    metadata: dict[int, SamplingMetadata] = {}  # by index in `logits_indices`
 
 
 class Stop(Message, frozen=True):
@@ -142,14 +118,6 @@ class Memory(msgspec.Struct, frozen=True):
 
 class CacheInitialized(Message, frozen=True):
     memory: Memory
-
-
-class ModelRunnerOutput(Message, frozen=True):
-    """A token for each of `logits_indices`. Log-probabilities are the model's own, before temperature or bias."""
-
-    sampled_token_ids: list[int]
-    logprobs: list[float]
-    top_logprobs: dict[int, dict[int, float]] = {}
 
 
 class Failed(Message, frozen=True):

@@ -26,8 +26,8 @@ from tp_workers.protocol.messages import (
     LoadModel,
     Memory,
     ModelLoaded,
-    Sample,
 )
+from tp_workers.protocol.sampling_messages import Sample
 from tp_workers.runner import memory
 from tp_workers.runner.cache_pool import CachePool
 from tp_workers.runner.cuda_graphs import CudaGraphRunner, decode_capacities, dummy_batch
