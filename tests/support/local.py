@@ -1,6 +1,5 @@
 """One rank's graphs in this process, with no Ray."""
 
-
 from tp_plugins.adapter_table import AdapterTable
 from tp_plugins.batch import Sequences
 from tp_plugins.cache import blocks_per_sequence, group_caches, make_block_tables
