@@ -76,3 +76,4 @@ class AdapterInfo:
     size: int  # bytes in the pool of the rank that holds the most
     tier: Tier  # the nearest that holds it
     pinned: bool
+    unused: tuple[str, ...] = ()  # parts of a multimodal model that it changes in vain, such as "vision_tower"

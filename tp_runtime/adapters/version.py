@@ -20,6 +20,7 @@ class Description:
     modules: tuple[str, ...]
     size: int  # bytes on the rank that holds the most
     vocabulary: int
+    unused: tuple[str, ...] = ()  # the parts of its model that it changes, and that do not run here
 
 
 def fingerprint(path: Path) -> tuple[int, ...] | None:
