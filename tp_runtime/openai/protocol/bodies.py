@@ -46,6 +46,7 @@ class GenerationBody(Body, kw_only=True):
     repetition_penalty: Annotated[float, Meta(gt=0)] = 1.0
     logit_bias: Annotated[dict[int, float], Meta(max_length=MAX_LISTED_TOKENS)] = {}
     return_token_ids: bool = False
+    cache_salt: Annotated[str, Meta(max_length=1024)] = ""
 
     ignored = frozenset({
         "metadata", "parallel_tool_calls", "prediction", "prompt_cache_key", "prompt_cache_retention", "request_id",
