@@ -10,6 +10,7 @@ from tp_plugins.dora import Dora
 from tp_plugins.embedding import Embedding
 from tp_plugins.epilogue import Epilogue
 from tp_plugins.fp8_gemm import Fp8Gemm
+from tp_plugins.gated_delta import GatedDeltaNet
 from tp_plugins.gemm import Gemm
 from tp_plugins.greedy import ArgmaxReduce, PartialArgmax
 from tp_plugins.lora import Lora
@@ -36,6 +37,7 @@ AnyPlugin = (
     | Epilogue
     | Fp8Gemm
     | Gate
+    | GatedDeltaNet
     | Gemm
     | Lora
     | MatMul

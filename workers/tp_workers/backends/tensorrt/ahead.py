@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tp_plugins.batch import BLOCK_SIZE
+from tp_plugins.tensors import name_of
 from tp_workers.backends.tensorrt.cutting import cut
 from tp_workers.backends.tensorrt.execution import counts_by_profile
 from tp_workers.backends.tensorrt.library import PLUGIN_LAYERS
@@ -14,14 +14,13 @@ from tp_workers.protocol.messages import MAX_LOGITS_ROWS, LoadModel
 
 def needed_plans(config: LoadModel) -> dict[str, tuple[Segment, Profile]]:
     """By key, every plan that the rank will ask for."""
-    shard, cache = config.shard, config.shard.cache
-    assert cache is not None
+    shard = config.shard
     given = {
         f"{name}:{role}": Port.fixed(spec)
         for name, loader in shard.weights.items()
         for role, spec in loader.specs().items()
     }
-    given |= dict.fromkeys(cache.names, Port((1, cache.kv_heads, BLOCK_SIZE, cache.head_dim), cache.dtype))
+    given |= {value: Port((1, *spec.shape), name_of(spec.dtype)) for value, spec in shard.cache_tensors().items()}
     body, tokens = shard.graphs["body"], Port((TOKENS,), "int32")
     hidden = infer_ports(body, given | {body.inputs[0]: tokens})[body.outputs[0]]
     needed: dict[str, tuple[Segment, Profile]] = {}
