@@ -37,6 +37,7 @@ class Rope(Plugin, frozen=True):
     k_is_v: bool = False  # `y` has no v; the values are k before its norm
     gated: bool = False  # each head of q is followed by its gate, and the gates are a second result
     position_scale: tuple[float, int] | None = None  # (beta, period): q grows by beta * log(1 + position // period)
+    cache: int = 0
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -53,7 +54,7 @@ class Rope(Plugin, frozen=True):
             k = _rotate(batch, self._norm(batch, kv[0], inputs, 1), inputs.get("angles"))
             v = normalize(kv[-1], self.eps).to(k.dtype) if self.v_norm and "q_norm" in inputs else kv[-1]
             used = len(batch.sequences.tokens)
-            rows = batch.slot_mapping[:used]
+            rows = batch.for_cache(self.cache).slot_mapping[:used]
             for cache, new in ((inputs["keys"], k), (inputs["values"], v)):
                 limit = torch.finfo(cache.dtype).max
                 cache[rows // BLOCK_SIZE, :, rows % BLOCK_SIZE] = new[:used].clamp(-limit, limit).to(cache.dtype)
@@ -82,7 +83,7 @@ class Rope(Plugin, frozen=True):
     ) -> None:
         from tp_plugins.rope.kernels import rotate_and_cache
 
-        rotate_and_cache(batch, args, self, inputs, outputs)
+        rotate_and_cache(batch.for_cache(self.cache), args, self, inputs, outputs)
 
 
 def _rotate(batch: ForwardBatch, x: Tensor, angles: Tensor | None) -> Tensor:

@@ -7,6 +7,7 @@ lost precision. Each plugin and its reference get the same inputs, so errors do 
 from __future__ import annotations
 
 import functools
+import itertools
 import logging
 import re
 import time
@@ -19,6 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tp_plugins.adapter_table import GENERAL, GENERAL_BLOCK, RANK_ALIGNMENT, USUAL_RANK, ModuleWeights
 from tp_plugins.batch import BLOCK_SIZE, ForwardBatch, Sequences
+from tp_plugins.cache import CacheGroup, blocks_per_sequence, make_block_tables
 from tp_plugins.contract import Plugin, Tensors
 from tp_plugins.dora import Dora
 from tp_plugins.epilogue import Epilogue
@@ -32,7 +34,9 @@ from tp_plugins.sampling import TopKTopPSample
 from tp_plugins.tensors import dtype_of
 from tp_workers.backends import Program
 from tp_workers.backends.overlap import Apply
+from tp_workers.ir.graph import cache_value
 from tp_workers.protocol.messages import LoadModel
+from tp_workers.runner.cache_pool import CachePool
 from tp_workers.runner.lm_head import LMHead
 
 TOLERANCE = 0.05  # of a row's norm; bfloat16 and FP8's fast accumulation explain about a fifth of that
@@ -42,7 +46,6 @@ _SEQUENCES, _BLOCKS_EACH = 4, 4
 _LOGITS_ROWS = 4
 _WEIGHT_ROWS = 4096  # widened to float32 at a time
 _ADAPTER_KERNELS = Epilogue | AdaptedQServeGemm | Lora | Dora  # which differ by rank limit
-_CACHES = ("keys", "values")
 
 
 class Comparison(NamedTuple):
@@ -60,11 +63,19 @@ class KernelCheck:
     Every rank runs the same batches to their end whatever it finds, which keeps the collectives in step.
     """
 
-    def __init__(self, config: LoadModel, stored: dict[str, Tensor], metadata_builder: MetadataBuilder) -> None:
+    def __init__(
+        self,
+        config: LoadModel,
+        groups: Sequence[CacheGroup],
+        stored: dict[str, Tensor],
+        metadata_builder: MetadataBuilder,
+    ) -> None:
         self._config, self._stored, self._metadata_builder = config, stored, metadata_builder
         self._table, self._dtype = metadata_builder.adapters, dtype_of(config.shard.dtype)
         self._device = self._table.entries.device
         self._generator = torch.Generator(self._device).manual_seed(0)
+        self._groups = groups
+        self._cache_of: dict[int, int] = {}  # by the id of a tensor, its cache's number
         self._seen: set[object] = set()
         self.comparisons: list[Comparison] = []
 
@@ -73,11 +84,8 @@ class KernelCheck:
         partial_argmax: PartialArgmax,
     ) -> None:  # fmt: skip
         """Raises `ConfigError` if a kernel differs. `capacities` are those whose kernels have been compiled."""
-        start, spec = time.perf_counter(), self._config.shard.cache
-        assert spec is not None
-        kv_cache = {name: self._stored[name] for name in spec.names}
-        shape = _SEQUENCES * _BLOCKS_EACH, len(spec.names), spec.kv_heads, BLOCK_SIZE, spec.head_dim
-        self._stored.update(zip(spec.names, self._randn(*shape, dtype=dtype_of(spec.dtype)).unbind(1), strict=True))
+        start, kv_cache = time.perf_counter(), {name: self._stored[name] for name in self._config.shard.cache_tensors()}
+        self._stored.update(self._random_caches())
         hidden, chosen = self._randn(_LOGITS_ROWS, self._config.shard.hidden_size), _choose(capacities)
         try:
             for rank_limit in self._table.possible_rank_limits:
@@ -104,7 +112,7 @@ class KernelCheck:
         key = _name(plugin), rank_limit, len(batch.prefills), *((x.shape, x.dtype) for x in inputs.values())
         if key in self._seen or not tokens:
             return apply(plugin, batch, inputs)
-        caches = {role: inputs[role].clone() for role in _CACHES if role in inputs}
+        caches = {role: x.clone() for role, x in inputs.items() if id(x) in self._cache_of}
         results = apply(plugin, batch, inputs)
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)  # a TensorRT plan may be running on another stream
@@ -114,7 +122,9 @@ class KernelCheck:
             codes, scales = results[len(expected) - 3 : len(expected) - 1]
             expected = *expected[:-1], codes.sum(1) * scales[:, 0]
         pairs = [(ours[:tokens], theirs[:tokens]) for ours, theirs in zip(results, expected, strict=False)]
-        pairs += [(_written(inputs[role], batch), _written(cache, batch)) for role, cache in caches.items()]
+        for role, cache in caches.items():
+            own = batch.for_cache(self._cache_of[id(inputs[role])])
+            pairs.append((_written(inputs[role], own), _written(cache, own)))
         # Where float16 has overflowed on these made-up tokens, a later layer or batch has to stand in.
         if all(theirs.float().isfinite().all() for _, theirs in pairs):
             self._seen.add(key)
@@ -199,10 +209,25 @@ class KernelCheck:
         query_lens = [prompt, 1, 1, prompt][:count]
         num_computed = [(longest - tokens) // (1 + index) for index, tokens in enumerate(query_lens)]
         adapter_slots = [adapter_slot] * max(1, count - 1) + [0]
-        block_tables = [list(range(index, count * _BLOCKS_EACH, count))[: limits.blocks_each] for index in range(count)]
+        block_tables = make_block_tables(limits.groups, num_computed, query_lens, _BLOCKS_EACH)
         tokens = [(1 + row) * 7919 * 7919 % vocabulary for row in range(sum(query_lens))]  # a prime scatters them
         sequences = Sequences(tokens, query_lens, num_computed, adapter_slots[:count], block_tables)
         return self._metadata_builder.build(sequences, capacity)
+
+    def _random_caches(self) -> dict[str, Tensor]:
+        """Groups overlap in the pool, so each is filled only at the blocks that `_batch` gives it."""
+        shard, groups = self._config.shard, self._groups
+        pool = CachePool(shard, groups, _SEQUENCES * blocks_per_sequence(groups, _BLOCKS_EACH), self._device)
+        tables = make_block_tables(groups, [0] * _SEQUENCES, [_BLOCKS_EACH * BLOCK_SIZE] * _SEQUENCES, _BLOCKS_EACH)
+        names = list(shard.caches)
+        for number, group in enumerate(groups):
+            for layer, spec in itertools.product(group.layers, group.spec.tensors):
+                tensor = pool.tensors[cache_value(names[layer], spec.role)]
+                self._cache_of[id(tensor)] = layer
+                if layer in group.layers[: group.layers_per_block]:  # the others lie over these
+                    for table in tables[number * _SEQUENCES :][:_SEQUENCES]:
+                        tensor[table[0] : table[-1] + 1] = self._randn(len(table), *spec.shape, dtype=tensor.dtype)
+        return pool.tensors
 
     def _randn(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.randn(shape, generator=self._generator, device=self._device).to(dtype or self._dtype)
@@ -250,6 +275,8 @@ def _reference(plugin: Plugin, batch: ForwardBatch, inputs: Tensors) -> tuple[Te
 
 
 def _written(cache: Tensor, batch: ForwardBatch) -> Tensor:
-    """[tokens, kv_heads, head_dim], at this batch's slots of the KV cache."""
+    """[tokens, kv_heads, head_dim] at this batch's slots of the KV cache, or the states that it leaves."""
+    if len(batch.states):
+        return cache[[span.target for span in batch.spans()]]
     slots = batch.slot_mapping[: len(batch.sequences.tokens)].long()
     return cache[slots // BLOCK_SIZE, :, slots % BLOCK_SIZE]

@@ -71,7 +71,8 @@ class ModelRunner:
             self._long_steps = LongSteps(shard.graphs["body"], program, builder, decode_capacities(builder, limits))
 
         everyone = context.communicators[tuple(range(len(config.vocabulary)))]
-        self._lm_head = LMHead(plain, adapted, self.adapters.table, config.vocabulary, rank)
+        last_op = shard.graphs["head"].nodes[-1].op
+        self._lm_head = LMHead(plain, adapted, self.adapters.table, config.vocabulary, rank, last_op)
         previous = builder.prev_sampled_token_ids
         self._sampler = Sampler(self._lm_head.base_batch, previous, everyone, config.vocabulary, rank)
         self._unsampled: tuple[Forward, Tensor] | None = None
@@ -98,7 +99,7 @@ class ModelRunner:
 
     def check_kernels(self, capacities: Sequence[Capacity]) -> list[Comparison]:
         """Raises `ConfigError` if a kernel differs from its reference."""
-        check = KernelCheck(self._config, self._stored, self._metadata_builder)
+        check = KernelCheck(self._config, self._groups, self._stored, self._metadata_builder)
         unadapted = self._long_steps.fronts[0] if self._long_steps else None
         check.run(self._body, unadapted, capacities, self._lm_head, self._sampler.partial_argmax)
         return check.comparisons
