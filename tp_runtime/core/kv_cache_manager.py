@@ -1,13 +1,14 @@
-"""The blocks of the KV cache, and the prefix cache over them."""
+"""Gives requests the blocks of every cache group, from one pool that adapters borrow from too."""
 
 from __future__ import annotations
 
-import hashlib
-from array import array
-from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from tp_plugins.batch import BLOCK_SIZE
+from tp_plugins.cache import StateSpec, blocks_per_entry
+from tp_plugins.metadata import Limits
+from tp_runtime.core.kv_cache_blocks import BlockPool, hash_tokens
+from tp_runtime.core.kv_cache_groups import AttentionManager, StateManager
 from tp_runtime.core.request import Request
 from tp_workers.protocol.messages import CopyBlocks
 
@@ -15,74 +16,123 @@ _MIN_COPIED_TOKENS = 16  # of a prompt's last block; fewer are computed again
 
 
 class KVCacheManager:
-    """Ranks run steps in order, so a block may be handed on while an earlier step that names it is still running.
+    """A `watermark` is a number of requests that must still be able to grow by BLOCK_SIZE tokens."""
 
-    A full block's hash covers its adapter's version number and every token up to its end. No name is part of it, and
-    no number is used twice, so neither another tenant nor a replaced adapter can hit it.
-    """
-
-    def __init__(self, num_blocks: int, enable_caching: bool, send: Callable[[CopyBlocks], None]) -> None:
+    def __init__(
+        self,
+        num_blocks: int,
+        enable_caching: bool,
+        send: Callable[[CopyBlocks], None],
+        limits: Limits = Limits(1, 1),  # noqa: B008
+    ) -> None:
         self.num_blocks, self._enable_caching, self._send = num_blocks, enable_caching, send
         self.num_hit_tokens = self._num_lent_blocks = 0
-        self._empty = list(range(num_blocks - 1, -1, -1))
-        self._evictable: OrderedDict[int, None] = OrderedDict()  # cached and unused; the least recently used first
-        self._block_of: dict[bytes, int] = {}
-        self._hash_of: dict[int, bytes] = {}
-        self._ref_counts = [0] * num_blocks
+        pool = self._pool = BlockPool(num_blocks)
+        self._managers = [
+            StateManager(pool, number, group, enable_caching)
+            if isinstance(group.spec, StateSpec)
+            else AttentionManager(pool, number, group, limits.tokens)
+            for number, group in enumerate(limits.groups)
+        ]
+        self._attention = [manager for manager in self._managers if isinstance(manager, AttentionManager)]
+        self._recurrent = [manager for manager in self._managers if isinstance(manager, StateManager)]
+        self._blocks_per_entry = blocks_per_entry(limits.groups)
+        self._num_offered: dict[Request, int] = {}  # of each running request's entries, to the prefix cache
+        self._next_change: dict[Request, int] = {}  # the position at which its tables next need work
         self._by_prompt: dict[bytes, Request] = {}  # a running request for each prompt
 
     @property
     def num_free_blocks(self) -> int:
-        return len(self._empty) + len(self._evictable)
+        return self._pool.num_free_blocks
 
     @property
     def usage(self) -> float:
         """The share that requests hold, of the blocks that adapters do not."""
         return 1 - self.num_free_blocks / (self.num_blocks - self._num_lent_blocks)
 
-    def allocate_slots(self, request: Request, watermark: int) -> bool:
-        """Give a waiting request room for all its tokens, if `watermark` blocks stay free. It skips a cached prefix."""
-        hits = self._find_cached_prefix(request) if self._enable_caching else []
-        needed = -(-request.num_new_tokens // BLOCK_SIZE) - len(hits)
-        if needed + watermark + sum(block in self._evictable for block in hits) > self.num_free_blocks:
-            return False
-        for block in hits:
-            self._ref(block)
-        request.block_table = hits + [self._take_block() for _ in range(needed)]
-        request.num_computed_tokens, request.num_cached_blocks = len(hits) * BLOCK_SIZE, len(hits)
-        if prompt_hash := self._prompt_hash(request):
-            twin = self._by_prompt.setdefault(prompt_hash, request)
-            if needed == 1 and twin.num_computed_tokens >= twin.num_prompt_tokens:
-                self._send(CopyBlocks({twin.block_table[len(hits)]: request.block_table[-1]}))
-                request.num_computed_tokens = request.num_tokens - 1
-        self.num_hit_tokens += request.num_computed_tokens
-        return True
+    def num_blocks_held(self, request: Request) -> int:
+        return sum(map(len, request.block_tables))
+
+    def blocks_needed(self, request: Request, watermark: int) -> int:
+        """The free blocks with which a waiting request is admitted, if it hits no prefix."""
+        return sum(one.num_new_blocks(request, 0) for one in self._managers) + watermark * self._blocks_per_entry
 
     def awaits_twin(self, request: Request) -> bool:
-        """Whether its prompt is being prefilled for another request, whose last block it could copy a step later."""
+        """Whether another request is prefilling a last block or a state that this one could take a step later."""
+        if self._recurrent:
+            return any(manager.awaits(request, self._hit_limit(request)) for manager in self._recurrent)
         twin = self._by_prompt.get(self._prompt_hash(request))
         return twin is not None and twin.num_computed_tokens < twin.num_prompt_tokens
 
-    def append_block(self, request: Request) -> bool:
-        """Give a request whose blocks are full another."""
-        self._deduplicate(request)
-        if not self.num_free_blocks:
+    def admit(self, request: Request, watermark: int) -> bool:
+        """Give a waiting request its first blocks, if there is room. It skips a cached prefix."""
+        hit = kv_hit = _longest_hit(self._attention, request, self._hit_limit(request))
+        if self._recurrent:
+            hit = _longest_hit(self._managers, request, kv_hit)
+        tables = [manager.hit_blocks(request, hit) for manager in self._managers]
+        counts = [manager.num_new_blocks(request, hit) for manager in self._managers]
+        needed = sum(counts) + sum(map(self._pool.num_unused, tables)) + watermark * self._blocks_per_entry
+        if needed > self.num_free_blocks:
             return False
-        request.block_table.append(self._take_block())
+        for table in tables:
+            self._pool.ref(table)
+        request.block_tables = [table + self._pool.take(count) for table, count in zip(tables, counts, strict=True)]
+        request.block_table = request.block_tables[0]
+        for attention in self._attention:
+            attention.admit(request, hit)
+        for recurrent in self._recurrent:
+            recurrent.admit(request, hit, kv_hit)
+        request.num_computed_tokens = hit * BLOCK_SIZE
+        self._num_offered[request], self._next_change[request] = hit, 0
+        if prompt_hash := self._prompt_hash(request):
+            self._copy_last_block(self._by_prompt.setdefault(prompt_hash, request), request)
+        self.num_hit_tokens += request.num_computed_tokens
         return True
 
-    def cache_blocks(self, request: Request, num_scheduled_tokens: int = 0) -> None:
-        """Offer the blocks that the request's steps fill with known tokens.
+    def extend(self, request: Request, num_tokens: int) -> int:
+        """Make room for up to `num_tokens` in the coming step. Gives the number that must then run; 0 for no room."""
+        start = request.num_computed_tokens
+        if num_tokens == 1 and start < self._next_change[request]:
+            return 1
+        end = start + num_tokens
+        for recurrent in self._recurrent:
+            end = recurrent.step_end(request, end)
+        self._cache_blocks(request, start)
+        if start == request.num_prompt_tokens and start == self._num_offered[request] * BLOCK_SIZE:
+            # A prompt's last token always runs, so equal prompts each fill a last block of their own. One is enough.
+            for attention in self._attention:
+                attention.deduplicate(request, start // BLOCK_SIZE - 1)
+        for manager in self._managers:
+            manager.trim(request)
+        missing = [one.num_missing_blocks(request, end) for one in self._attention]
+        if sum(missing) > self.num_free_blocks:
+            return 0
+        for attention, count in zip(self._attention, missing, strict=True):
+            attention.table(request).extend(self._pool.take(count))
+        self._cache_blocks(request, end)
+        for recurrent in self._recurrent:
+            recurrent.save(request, reserved=(len(self._next_change) - 1) * self._blocks_per_entry)
+        self._next_change[request] = min(manager.next_change(request) for manager in self._managers)
+        return end - start
 
-        Even the step that fills a block may share it, since a layer writes all of its KV before any token attends.
-        """
-        if self._enable_caching:
-            full = min(request.num_computed_tokens + num_scheduled_tokens, request.num_tokens) // BLOCK_SIZE
-            for index in range(request.num_cached_blocks, full):
-                block, block_hash = request.block_table[index], _block_hash(request, index)
-                if self._block_of.setdefault(block_hash, block) == block:
-                    self._hash_of[block] = block_hash
-            request.num_cached_blocks = max(full, request.num_cached_blocks)
+    def free(self, request: Request) -> None:
+        self._cache_blocks(request, request.num_computed_tokens)
+        if self._by_prompt.get(request.prompt_hash) is request:
+            del self._by_prompt[request.prompt_hash]
+        for manager in self._managers:
+            self._pool.unref(reversed(manager.table(request)))  # a prefix outlives what follows it
+            manager.forget(request)
+        del self._num_offered[request], self._next_change[request]
+        request.block_tables, request.block_table = [], []
+
+    def allocate_slots(self, request: Request, watermark: int) -> bool:
+        return self.admit(request, watermark)
+
+    def append_block(self, request: Request) -> bool:
+        return self.extend(request, 1) > 0
+
+    def cache_blocks(self, request: Request, num_tokens: int) -> None:
+        self.extend(request, num_tokens)
 
     def overlap(self, blocks: range) -> range:
         """Those of the pool's blocks that the KV cache may use."""
@@ -90,98 +140,63 @@ class KVCacheManager:
 
     def lend(self, blocks: range, running: Iterable[Request]) -> None:
         """Give up a run of blocks, no more than are free. Those in use are copied elsewhere."""
-        if not (blocks := self.overlap(blocks)):
-            return
-        self._num_lent_blocks += len(blocks)
-        self._empty = [block for block in self._empty if block not in blocks]
-        for block in self._evictable.keys() & blocks:
-            self._evict(block)
-        moves = {block: self._take_block() for block in blocks if self._ref_counts[block]}
-        for old, new in moves.items():
-            self._ref_counts[new], self._ref_counts[old] = self._ref_counts[old], 0
-            if block_hash := self._hash_of.pop(old, None):
-                self._hash_of[new], self._block_of[block_hash] = block_hash, new
-        if moves:
+        self._num_lent_blocks += len(blocks := self.overlap(blocks))
+        if blocks and (moves := self._pool.withdraw(blocks)):
             self._send(CopyBlocks(moves))
             for request in running:
-                request.block_table = [moves.get(block, block) for block in request.block_table]
+                request.block_tables = [[moves.get(block, block) for block in table] for table in request.block_tables]
+                request.block_table = request.block_tables[0]
 
     def take_back(self, blocks: range) -> None:
-        """They will be used last, since another adapter may soon want them."""
         self._num_lent_blocks -= len(blocks := self.overlap(blocks))
-        self._empty[:0] = reversed(blocks)
+        self._pool.restore(blocks)
 
-    def free(self, request: Request) -> None:
-        self.cache_blocks(request)
-        if self._by_prompt.get(request.prompt_hash) is request:
-            del self._by_prompt[request.prompt_hash]
-        for block in reversed(request.block_table):  # a prefix outlives what follows it
-            self._unref(block)
-        request.block_table = []
+    def _hit_limit(self, request: Request) -> int:
+        """The last token must run, to give the next. So must each one whose successor still needs a log-probability."""
+        scored = request.num_scheduled_prompt_logprobs
+        first_needed = scored if scored < request.num_prompt_logprobs else request.num_new_tokens - 1
+        return first_needed // BLOCK_SIZE if self._enable_caching else 0
+
+    def _cache_blocks(self, request: Request, end: int) -> None:
+        """Offer the KV blocks that known tokens fill, up to position `end`.
+
+        Even the step that fills a block may share it, since a layer writes all of its KV before any token attends.
+        """
+        if self._enable_caching and (
+            entries := range(self._num_offered[request], min(end, request.num_tokens) // BLOCK_SIZE)
+        ):
+            for manager in self._attention:
+                manager.cache_blocks(request, entries)
+            self._num_offered[request] = entries.stop
 
     def _prompt_hash(self, request: Request) -> bytes:
         """Empty unless the request could take all of its prompt but the last token from a twin."""
         full, tail = divmod(request.num_prompt_tokens - 1, BLOCK_SIZE)
         begun = request.num_tokens > request.num_prompt_tokens
-        if not self._enable_caching or tail < _MIN_COPIED_TOKENS or begun or request.num_prompt_logprobs:
+        if not self._enable_caching or self._recurrent or tail < _MIN_COPIED_TOKENS:
+            return b""
+        if begun or request.num_prompt_logprobs:
             return b""
         if not request.prompt_hash:
-            request.prompt_hash = _hash(request, full, request.token_ids[full * BLOCK_SIZE : request.num_prompt_tokens])
+            last_block = request.token_ids[full * BLOCK_SIZE : request.num_prompt_tokens]
+            request.prompt_hash = hash_tokens(request, full, last_block)
         return request.prompt_hash
 
-    def _deduplicate(self, request: Request) -> None:
-        """A prompt's last token always runs, so equal prompts each fill a last block of their own. One is enough."""
-        index = request.num_prompt_tokens // BLOCK_SIZE - 1
-        if index == len(request.block_table) - 1 and index < request.num_cached_blocks:
-            own = request.block_table[index]
-            if (shared := self._block_of.get(_block_hash(request, index), own)) != own:
-                self._ref(shared)
-                self._unref(own)
-                request.block_table[index] = shared
-
-    def _find_cached_prefix(self, request: Request) -> list[int]:
-        """The last token must run, to give the next. So must each one whose successor still needs a log-probability."""
-        scored = request.num_scheduled_prompt_logprobs
-        first_needed = scored if scored < request.num_prompt_logprobs else request.num_new_tokens - 1
-        hits: list[int] = []
-        for index in range(first_needed // BLOCK_SIZE):
-            if (block := self._block_of.get(_block_hash(request, index))) is None:
-                break
-            hits.append(block)
-        return hits
-
-    def _take_block(self) -> int:
-        block = self._empty.pop() if self._empty else self._evict(next(iter(self._evictable)))
-        self._ref_counts[block] = 1
-        return block
-
-    def _evict(self, block: int) -> int:
-        del self._evictable[block], self._block_of[self._hash_of.pop(block)]
-        return block
-
-    def _ref(self, block: int) -> None:
-        self._evictable.pop(block, None)
-        self._ref_counts[block] += 1
-
-    def _unref(self, block: int) -> None:
-        self._ref_counts[block] -= 1
-        if block not in self._hash_of:
-            self._empty.append(block)
-        elif not self._ref_counts[block]:
-            self._evictable[block] = None
+    def _copy_last_block(self, twin: Request, request: Request) -> None:
+        index = (request.num_prompt_tokens - 1) // BLOCK_SIZE
+        if request.num_computed_tokens < index * BLOCK_SIZE or twin.num_computed_tokens < twin.num_prompt_tokens:
+            return
+        sources, targets = (
+            [block for one in self._attention for block in one.entry(of, index)] for of in (twin, request)
+        )
+        if len(sources) == len(targets):  # or else the twin's window has moved on
+            self._send(CopyBlocks(dict(zip(sources, targets, strict=True))))
+            request.num_computed_tokens = request.num_tokens - 1
 
 
-def _block_hash(request: Request, index: int) -> bytes:
-    hashes = request.block_hashes
-    while len(hashes) <= index:
-        start = len(hashes) * BLOCK_SIZE
-        hashes.append(_hash(request, len(hashes), request.token_ids[start : start + BLOCK_SIZE]))
-    return hashes[index]
-
-
-def _hash(request: Request, index: int, token_ids: list[int]) -> bytes:
-    """Of these tokens, after the request's first `index` blocks."""
-    parent = (
-        _block_hash(request, index - 1) if index else (request.adapter.number if request.adapter else 0).to_bytes(32)
-    )
-    return hashlib.blake2b(parent + array("i", token_ids).tobytes(), digest_size=32).digest()
+def _longest_hit(managers: Sequence[AttentionManager | StateManager], request: Request, limit: int) -> int:
+    """A window or a state that is cached at one length may not be at a shorter, so ask until all agree."""
+    while True:
+        hits = [limit := manager.longest_hit(request, limit) for manager in managers]
+        if len(set(hits)) <= 1:
+            return limit

@@ -59,4 +59,6 @@ def _sequences(requests: Sequence[Request], query_lens: list[int]) -> Sequences:
     for request, start, query_len in zip(requests, starts, query_lens, strict=True):
         tokens += request.token_ids[start : start + query_len]
     adapter_slots = [request.adapter_slot for request in requests]
-    return Sequences(tokens, query_lens, starts, adapter_slots, [request.block_table for request in requests])
+    groups = range(len(requests[0].block_tables))
+    block_tables = [request.block_tables[group] for group in groups for request in requests]
+    return Sequences(tokens, query_lens, starts, adapter_slots, block_tables)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tp_plugins.batch import BLOCK_SIZE
+from tp_plugins.cache import blocks_per_entry
 from tp_plugins.errors import ConfigError
+from tp_plugins.metadata import Limits
 from tp_runtime.loader.executor_config import ExecutorConfig
 from tp_runtime.options import Options
 from tp_workers.protocol.messages import ModelLoaded
@@ -38,23 +41,30 @@ class MemoryPool:
     ) -> MemoryPool:
         """With no `max_model_len` to honour, it is the model's, or as much of that as leaves room for adapters."""
         available, block_bytes = min(rank.num_blocks for rank in ranks), min(rank.block_bytes for rank in ranks)
-        needed = -(-(max_model_len or 1) // BLOCK_SIZE)
+        limits = config.limits
+        needed, longest = limits.max_blocks(max_model_len or 1), limits.max_blocks(config.max_model_len)
         # An adapter takes a run of whole blocks, so there must be room for rounding and for gaps.
         for_adapters = 2 * -(-config.adapter_bytes // block_bytes) + options.max_loras
-        if num_kv_blocks := options.num_gpu_blocks_override:
+        if entries := options.num_gpu_blocks_override:  # in every attention layer, beside one request's states
+            num_kv_blocks = entries * blocks_per_entry(limits.groups) + limits.max_blocks(0)
             kv_only, total = num_kv_blocks, num_kv_blocks + max(1, min(for_adapters, available - num_kv_blocks))
         else:
-            num_kv_blocks = min(available, config.limits.sequences * config.limits.blocks_each)
+            num_kv_blocks = min(available, limits.sequences * longest)
             total = min(available, num_kv_blocks + for_adapters)
             reserved = -(-(options.adapter_gpu_bytes or config.usual_adapter_bytes) // block_bytes)
             reserved = reserved if options.adapter_gpu_bytes else min(reserved, total // 2)
-            kv_only = max(
-                min(config.limits.blocks_each, total - reserved), min(needed, total - 1), total - for_adapters
-            )
+            kv_only = max(min(longest, total - reserved), min(needed, total - 1), total - for_adapters)
         if kv_only < needed:
+            room, wanted = _longest_sequence(limits, kv_only), -(-(max_model_len or 1) // BLOCK_SIZE) * BLOCK_SIZE
             raise ConfigError(
-                f"the model does not fit: the KV cache has room for {max(kv_only, 0) * BLOCK_SIZE} tokens and needs "
-                f"{needed * BLOCK_SIZE}; use more ranks, quantization, a higher gpu_memory_utilization, or a lower "
-                "max_model_len or max_num_batched_tokens"
+                f"the model does not fit: the KV cache has room for {room} tokens and needs {wanted}; use more ranks, "
+                "quantization, a higher gpu_memory_utilization, or a lower max_model_len or max_num_batched_tokens"
             )
-        return cls(num_kv_blocks, range(kv_only, total), block_bytes, min(config.max_model_len, kv_only * BLOCK_SIZE))
+        length = min(config.max_model_len, _longest_sequence(limits, kv_only))
+        return cls(num_kv_blocks, range(kv_only, total), block_bytes, length)
+
+
+def _longest_sequence(limits: Limits, num_blocks: int) -> int:
+    """The most tokens that a request can reach in so many blocks."""
+    lengths = range(BLOCK_SIZE, (limits.blocks_each + 1) * BLOCK_SIZE, BLOCK_SIZE)
+    return bisect.bisect_right(lengths, num_blocks, key=limits.max_blocks) * BLOCK_SIZE
