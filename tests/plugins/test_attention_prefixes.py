@@ -46,7 +46,9 @@ def test_the_prefill_kernel_goes_on_from_dense_attention_over_earlier_keys(kerne
         monkeypatch.setattr(module, name, value)
     batch, blocks = chunks([270, 1, 215], [0, 70, 300], 1, kernel_device)
     assert [(tile.first_row, tile.num_keys) for tile in batch.prefix_tiles] == [(128, 128), (271, 256), (358, 384)]
-    check(PagedAttention(), batch, q=randn(486, 64, device=kernel_device), **pool(blocks, 1, 32, kernel_device))
+    check(
+        PagedAttention(scale=0.3), batch, q=randn(486, 64, device=kernel_device), **pool(blocks, 1, 32, kernel_device)
+    )
 
 
 @pytest.mark.gpu
@@ -59,10 +61,10 @@ def test_long_prefills_through_cudnn(head_dim, cache_dtype):
     caches = {role: cache.to(cache_dtype) for role, cache in pool(blocks, 8, head_dim, device).items()}
     q = randn(8001, 32 * head_dim, device=device, scale=3)
     assert [tile.num_keys for tile in batch.prefix_tiles] == [2048, 32768, 34816]
-    (ours,) = PagedAttention().run(batch, {"q": q, **caches})
+    (ours,) = PagedAttention(scale=0.1).run(batch, {"q": q, **caches})
     for span in batch.sequences.spans():
         k, v = (cache.bfloat16()[span.block_table].transpose(1, 2).flatten(0, 1) for cache in caches.values())
         for row in [*range(span.rows.start, span.rows.stop, 331), span.rows.stop - 1]:
             seen = span.start + row - span.rows.start + 1
-            expected = prefix.attend_dense_reference(q[row].view(1, 32, -1).float(), k[:seen], v[:seen]).out
+            expected = prefix.attend_dense_reference(q[row].view(1, 32, -1).float(), k[:seen], v[:seen], 0.1).out
             assert_close(ours[row], expected.flatten(), torch.bfloat16)

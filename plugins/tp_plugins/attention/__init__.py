@@ -17,13 +17,12 @@ class PagedAttention(Plugin, frozen=True):
     """`q` [tokens, heads head_dim], `keys` and `values` [blocks, kv_heads, BLOCK_SIZE, head_dim] -> the shape of `q`.
 
     The cache already holds this batch's own keys and values. A token sees at most `window` tokens, itself included;
-    0 means no limit. The caches may have any stride between blocks. Scores are multiplied by `scale` (0 means
-    head_dim ** -0.5), and then become `softcap * tanh(score / softcap)` unless that is 0.
+    0 means no limit. The caches may have any stride between blocks. Scores are multiplied by `scale`, where 0
+    means head_dim ** -0.5.
     """
 
     window: int = 0
     scale: float = 0.0
-    softcap: float = 0.0
     cache: int = 0
 
     def outputs(self, inputs: Specs) -> tuple[TensorSpec, ...]:
@@ -41,29 +40,22 @@ class PagedAttention(Plugin, frozen=True):
             start = span.start - span.first_block * BLOCK_SIZE
             end = start + span.rows.stop - span.rows.start
             keys, values = (
-                inputs[role][span.block_table].transpose(0, 1).flatten(1, 2)[:, :end].to(q.dtype)
+                inputs[role][span.block_table].transpose(0, 1).flatten(1, 2)[None, :, :end].to(q.dtype)
                 for role in ("keys", "values")
             )
             distance = torch.arange(start, end, device=q.device)[:, None] - torch.arange(end, device=q.device)
             visible = (distance >= 0) & (distance < (self.window or end))
-            result[span.rows] = self._attend(q[span.rows].transpose(0, 1), keys, values, visible).transpose(0, 1)
+            result[span.rows] = functional.scaled_dot_product_attention(
+                q[None, span.rows].transpose(1, 2), keys, values, visible, scale=self.scale or None, enable_gqa=True
+            )[0].transpose(0, 1)
         return (result.flatten(1),)
 
     def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
         from tp_plugins.attention.decode import decode
+        from tp_plugins.attention.kernels import AttentionConfig
         from tp_plugins.attention.prefill import prefill
 
         batch = batch.for_cache(self.cache)
-        decode(batch, inputs, outputs[0], workspace, self.window)
-        prefill(batch, inputs, outputs[0], self.window)
-
-    def _attend(self, q: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
-        """Each of the first three is [heads, tokens, head_dim]."""
-        scale = self.scale or q.shape[2] ** -0.5
-        if not self.softcap:
-            return functional.scaled_dot_product_attention(
-                q[None], keys[None], values[None], visible, scale=scale, enable_gqa=True
-            )[0]
-        scores = q.float().unflatten(0, (len(keys), -1)) @ keys.float()[:, None].mT * scale
-        scores = (self.softcap * torch.tanh(scores / self.softcap)).masked_fill(~visible, -torch.inf)
-        return (scores.softmax(-1) @ values.float()[:, None]).flatten(0, 1).to(q.dtype)
+        config = AttentionConfig.of(self, batch, inputs)
+        decode(batch, inputs, outputs[0], workspace, config)
+        prefill(batch, inputs, outputs[0], config)

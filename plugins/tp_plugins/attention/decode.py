@@ -6,7 +6,15 @@ import triton.language as tl
 from torch import Tensor
 
 from tp_plugins import decode_items
-from tp_plugins.attention.kernels import NO_SCORE, AttentionConfig, attend, empty_softmax, has_small_tiles, head_cache
+from tp_plugins.attention.kernels import (
+    NO_SCORE,
+    AttentionConfig,
+    attend,
+    block_offset,
+    empty_softmax,
+    has_small_tiles,
+    head_cache,
+)
 from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Tensors
 from tp_plugins.primitives import only_if, prefetch_bytes, release, wait
@@ -50,7 +58,7 @@ def _merge_splits(
     tl.store(out_ptr + g * CONFIG.head_dim + d, total / tl.maximum(weight, 1e-30), inside)
 
 
-@triton.jit(do_not_specialize=["prefetch_blocks"])
+@triton.jit(do_not_specialize=["prefetch_blocks"], do_not_specialize_on_alignment=["block_table_ptr"])
 def _decode(
     q_ptr: tl.tensor, key_cache_ptr: tl.tensor, value_cache_ptr: tl.tensor, out_ptr: tl.tensor, partials_ptr: tl.tensor,
     log_sums_ptr: tl.tensor, items_ptr: tl.tensor, block_table_ptr: tl.tensor, counters_ptr: tl.tensor,
@@ -77,7 +85,7 @@ def _decode(
             release(PDL)
         prefetched = tl.where(length <= _SHORT_CONTEXT, prefetch_blocks, 0)
         for block in range(first_block, tl.minimum(end_block, first_block + prefetched)):
-            offset = tl.load(cache.block_table + block).to(tl.int64) * CONFIG.block_stride
+            offset = block_offset(cache, block, CONFIG)
             size = tl.minimum(length - block * CONFIG.block_size, CONFIG.block_size) * D
             size *= key_cache_ptr.dtype.element_ty.primitive_bitwidth // 8
             prefetch_bytes(cache.k + offset, size, PDL)
@@ -92,7 +100,8 @@ def _decode(
         whole = tl.load(members + _NUM_PARTIALS) == 1
         wait(PDL)
         q = tl.load(q_ptr + at, mask, 0.0)
-        total, top, weight = attend(q, empty_softmax(q), cache, first_block, end_block, positions, length, CONFIG, True)
+        softmax = empty_softmax(q.shape[0], q.shape[1])
+        total, top, weight = attend(q, softmax, cache, first_block, end_block, positions, length, d, CONFIG, True)
         if long:
             release(PDL)
         weight = tl.maximum(weight, 1e-30)
@@ -117,13 +126,13 @@ def _decode(
         wait(PDL)
 
 
-def decode(batch: ForwardBatch, inputs: Tensors, out: Tensor, workspace: Tensor, window: int) -> None:
+def decode(batch: ForwardBatch, inputs: Tensors, out: Tensor, workspace: Tensor, config: AttentionConfig) -> None:
     q, keys, items = inputs["q"], inputs["keys"], len(batch.decodes)
     if not items:
         return
     usual_items = min(items, len(q) + decode_items.MAX_SPLITS)  # a graph has room for more
     prefetch_blocks = min(_PREFETCH_BLOCKS, _PREFETCH_BYTES // (2 * keys[0].nbytes * usual_items))
-    scratch, config = workspace.view(torch.float32), AttentionConfig.of(inputs, window)
+    scratch = workspace.view(torch.float32)
     log_sums = scratch[decode_items.MAX_MEMBERS * items * q.shape[1] :]
     batch.launcher(
         _decode, (config.kv_heads, items), q, keys, inputs["values"], out, scratch, log_sums,

@@ -1,31 +1,31 @@
 """Causal attention for runs of query tokens."""
 
-import math
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from tp_plugins.attention import prefix
-from tp_plugins.attention.kernels import AttentionConfig, attend, empty_softmax, has_small_tiles, head_cache
+from tp_plugins.attention.kernels import LOG2_E, AttentionConfig, attend, empty_softmax, has_small_tiles, head_cache
 from tp_plugins.batch import QUERY_BLOCK, ForwardBatch
 from tp_plugins.contract import Tensors
 from tp_plugins.primitives import release, wait
 
-_LOG2_E = tl.constexpr(math.log2(math.e))
 # Triton spends two on the block table, which leaves three KV blocks in flight and room for two thread blocks an SM.
 _STAGES = 5
+_MAX_COLUMNS = 256  # of the output, whose sums must fit the registers
 
 
-@triton.jit(do_not_specialize=["prefix_row", "prefix_keys"])
+@triton.jit(do_not_specialize=["prefix_row", "prefix_keys"], do_not_specialize_on_alignment=["block_table_ptr"])
 def _prefill(
     q_ptr: tl.tensor, key_cache_ptr: tl.tensor, value_cache_ptr: tl.tensor, out_ptr: tl.tensor, items_ptr: tl.tensor,
     block_table_ptr: tl.tensor, prefix_out_ptr: tl.tensor, prefix_log_sums_ptr: tl.tensor, prefix_row: tl.int32,
-    prefix_keys: tl.int32, CONFIG: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
+    prefix_keys: tl.int32, CONFIG: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A thread block takes ROWS queries of one head. KV blocks that all of them see whole go through without masks.
+    """A thread block takes ROWS queries of one head, and COLUMNS of their output.
 
-    With a prefix, the TILE rows from `prefix_row` on have attended to their first `prefix_keys` keys already.
+    KV blocks that all of them see whole go through without masks. With a prefix, the TILE rows from `prefix_row` on
+    have attended to their first `prefix_keys` keys already.
     """
     release(PDL)
     head, item = tl.program_id(0), items_ptr + tl.program_id(1) * 4
@@ -35,36 +35,37 @@ def _prefill(
     if count > 0:
         WIDTH: tl.constexpr = CONFIG.kv_heads * CONFIG.group * CONFIG.head_dim
         t, d = tl.arange(0, ROWS), tl.arange(0, tl.constexpr(CONFIG.padded_dim))
-        offset = (first + t).to(tl.int64)[:, None] * WIDTH + head * CONFIG.head_dim + d[None, :]
-        mask = (t[:, None] < count) & (d[None, :] < CONFIG.head_dim)
-        q = tl.load(q_ptr + offset, mask, 0.0)
+        rows = (first + t).to(tl.int64)[:, None] * WIDTH + head * CONFIG.head_dim
+        q = tl.load(q_ptr + rows + d[None, :], (t[:, None] < count) & (d[None, :] < CONFIG.head_dim), 0.0)
+        columns = d if CONFIG.padded_dim == COLUMNS else tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
+        offset, mask = rows + columns[None, :], (t[:, None] < count) & (columns[None, :] < CONFIG.head_dim)
         cache = head_cache(key_cache_ptr, value_cache_ptr, block_table_ptr + table, head // CONFIG.group, CONFIG)
         if prefix_out_ptr is None:
-            softmax, first_block = empty_softmax(q), 0
+            softmax, first_block = empty_softmax(ROWS, COLUMNS), 0
         else:
             done = tl.load(prefix_out_ptr - prefix_row.to(tl.int64) * WIDTH + offset, mask, 0.0).to(tl.float32)
             log_sum = tl.load(prefix_log_sums_ptr + head * TILE + first - prefix_row + t, t < count, 0.0)
-            softmax = done, log_sum * _LOG2_E, tl.full((ROWS,), 1.0, tl.float32)
+            softmax = done, log_sum * LOG2_E, tl.full((ROWS,), 1.0, tl.float32)
             first_block = prefix_keys // CONFIG.block_size
         length = start + count
         if CONFIG.window > 0:
             masked_from = tl.maximum(start + 1 - CONFIG.window, 0) // CONFIG.block_size
         else:
             masked_from = start // CONFIG.block_size
-            softmax = attend(q, softmax, cache, first_block, masked_from, start + t, length, CONFIG, False)
+            softmax = attend(q, softmax, cache, first_block, masked_from, start + t, length, columns, CONFIG, False)
         end = tl.cdiv(length, CONFIG.block_size)
-        total, _, weight = attend(q, softmax, cache, masked_from, end, start + t, length, CONFIG, True)
+        total, _, weight = attend(q, softmax, cache, masked_from, end, start + t, length, columns, CONFIG, True)
         tl.store(out_ptr + offset, total / tl.maximum(weight, 1e-30)[:, None], mask)
 
 
-def prefill(batch: ForwardBatch, inputs: Tensors, out: Tensor, window: int) -> None:
-    config = AttentionConfig.of(inputs, window)
+def prefill(batch: ForwardBatch, inputs: Tensors, out: Tensor, config: AttentionConfig) -> None:
+    columns = min(config.padded_dim, _MAX_COLUMNS)
 
     def launch(items: Tensor, partial: prefix.Partial | None = None, first_row: int = 0, num_keys: int = 0) -> None:
         batch.launcher(
-            _prefill, (config.kv_heads * config.group, len(items)), inputs["q"], inputs["keys"], inputs["values"], out,
-            items, batch.block_table, *(partial or (None, None)), first_row, num_keys,
-            CONFIG=config, ROWS=QUERY_BLOCK, TILE=prefix.PREFIX_TILE,
+            _prefill, (config.kv_heads * config.group, len(items), config.padded_dim // columns),
+            inputs["q"], inputs["keys"], inputs["values"], out, items, batch.block_table, *(partial or (None, None)),
+            first_row, num_keys, CONFIG=config, ROWS=QUERY_BLOCK, COLUMNS=columns, TILE=prefix.PREFIX_TILE,
             num_warps=4, num_stages=_STAGES if has_small_tiles(inputs) else 1,
         )  # fmt: skip
 

@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tp_plugins.attention.kernels import AttentionConfig, head_cache
+from tp_plugins.attention.kernels import AttentionConfig, block_offset, head_cache
 from tp_plugins.batch import BLOCK_SIZE, PREFIX_TILE, ForwardBatch, PrefixTile
 from tp_plugins.contract import Tensors
 from tp_plugins.errors import ConfigError
@@ -48,11 +48,11 @@ def attend_to_prefixes(
         partials: list[Partial | None] = [None] * len(tiles)
         for first in range(0, tiles[-1].num_keys, MAX_KEYS):
             count = min(tiles[-1].num_keys - first, MAX_KEYS)
-            k, v = _gather(batch, inputs, config, offset + first // BLOCK_SIZE, count)
+            k, v = _gather(batch, inputs, config, offset + first // BLOCK_SIZE * config.table_stride, count)
             for index, tile in enumerate(tiles):
                 if (keys := tile.num_keys - first) > 0:
                     rows = q[tile.first_row : tile.first_row + PREFIX_TILE]
-                    partials[index] = _merge(partials[index], attend_dense(rows, k[:keys], v[:keys]))
+                    partials[index] = _merge(partials[index], attend_dense(rows, k[:keys], v[:keys], config.scale))
         yield from zip(tiles, filter(None, partials), strict=True)
 
 
@@ -66,27 +66,27 @@ def warm_up(batch: ForwardBatch, inputs: Tensors, config: AttentionConfig) -> Pa
         rows = q.new_empty(PREFIX_TILE, heads, config.head_dim).normal_()
         k, v = q.new_empty(2, longest, config.kv_heads, config.head_dim).normal_()
         for count in range(longest, 0, -PREFIX_TILE):
-            partial = attend_dense(rows, k[:count], v[:count])
-        _check(partial, rows, k[:PREFIX_TILE], v[:PREFIX_TILE])
+            partial = attend_dense(rows, k[:count], v[:count], config.scale)
+        _check(partial, rows, k[:PREFIX_TILE], v[:PREFIX_TILE], config.scale)
     return Partial(q, q.new_empty(heads, PREFIX_TILE, dtype=torch.float32))
 
 
-def attend_dense(q: Tensor, k: Tensor, v: Tensor) -> Partial:
+def attend_dense(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Partial:
     """Each is [tokens, heads, head_dim], and every query sees every key."""
     out, log_sums, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
-        *(x[None].transpose(1, 2) for x in (q, k, v)), None, True
+        *(x[None].transpose(1, 2) for x in (q, k, v)), None, True, scale=scale
     )
     return Partial(out[0].transpose(0, 1).contiguous(), log_sums.reshape(q.shape[1], len(q)))
 
 
-def attend_dense_reference(q: Tensor, k: Tensor, v: Tensor) -> Partial:
+def attend_dense_reference(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Partial:
     k, v = (x.float().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores = torch.einsum("qhd,khd->hqk", q.float(), k) * q.shape[2] ** -0.5
+    scores = torch.einsum("qhd,khd->hqk", q.float(), k) * scale
     return Partial(torch.einsum("hqk,khd->qhd", scores.softmax(2), v).to(q.dtype).contiguous(), scores.logsumexp(2))
 
 
-def _check(partial: Partial, q: Tensor, k: Tensor, v: Tensor) -> None:
-    expected = attend_dense_reference(q[-8:], k, v)
+def _check(partial: Partial, q: Tensor, k: Tensor, v: Tensor, scale: float) -> None:
+    expected = attend_dense_reference(q[-8:], k, v, scale)
     error = (partial.out[-8:] - expected.out).float().norm() / expected.out.float().norm()
     if not max(error, (partial.log_sums[:, -8:] - expected.log_sums).abs().max()) < 0.05:
         raise ConfigError(
@@ -108,7 +108,7 @@ def _is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
-@triton.jit(do_not_specialize=["first_block"])
+@triton.jit(do_not_specialize=["first_block"], do_not_specialize_on_alignment=["block_table_ptr"])
 def _gather_blocks(
     key_cache_ptr: tl.tensor, value_cache_ptr: tl.tensor, k_ptr: tl.tensor, v_ptr: tl.tensor,
     block_table_ptr: tl.tensor, first_block: tl.int32, CONFIG: tl.constexpr, PDL: tl.constexpr,
@@ -120,7 +120,7 @@ def _gather_blocks(
     block, kv_head = tl.program_id(0), tl.program_id(1)
     cache = head_cache(key_cache_ptr, value_cache_ptr, block_table_ptr + first_block, kv_head, CONFIG)
     p, d = tl.arange(0, tl.constexpr(CONFIG.block_size))[:, None], tl.arange(0, D)[None, :]
-    source = tl.load(cache.block_table + block).to(tl.int64) * CONFIG.block_stride + p * D + d
+    source = block_offset(cache, block, CONFIG) + p * D + d
     target = ((block * CONFIG.block_size + p) * CONFIG.kv_heads + kv_head) * D + d
     tl.store(k_ptr + target, tl.load(cache.k + source).to(k_ptr.dtype.element_ty))
     tl.store(v_ptr + target, tl.load(cache.v + source).to(v_ptr.dtype.element_ty))
