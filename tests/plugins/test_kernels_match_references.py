@@ -4,7 +4,7 @@ import functools
 import pytest
 import torch
 
-from tests.support.kernels import SHAPES, USUAL_SHAPES, adapter_table, check, make_batch, randn
+from tests.support.kernels import SHAPES, USUAL_SHAPES, adapter_table, assert_close, check, make_batch, randn, widened
 from tp_plugins.activation import ActAndMul
 from tp_plugins.adapter_table import ModuleWeights
 from tp_plugins.attention import PagedAttention
@@ -17,6 +17,7 @@ from tp_plugins.gemm import Gemm
 from tp_plugins.greedy import ArgmaxReduce, PartialArgmax
 from tp_plugins.lora import Lora
 from tp_plugins.norm import RmsNorm
+from tp_plugins.norm.deferred import DeferredRmsNorm
 from tp_plugins.rope import Rope
 
 every_shape = pytest.mark.parametrize("shape", SHAPES)
@@ -92,6 +93,22 @@ def test_norm(kernel_device, rand, extras):
     inputs = {"residual": rand(len(batch.tokens), 577), "bias": rand(577)}
     x = rand(len(batch.tokens), 577)
     check(RmsNorm(2, 1e-5), batch, x=x, weight=rand(577), **{role: inputs[role] for role in extras})
+
+
+@pytest.mark.parametrize("shape", ["decode", "usual-mixed", "prefill"])
+@pytest.mark.parametrize("splits", [(), (3,)])
+def test_an_epilogue_finishes_one_deferred_norm_and_begins_the_next(kernel_device, rand, shape, splits):
+    table = adapter_table(kernel_device, 90, (330,))
+    table.assign(1, {0: table.get(1, 0), 2: ModuleWeights(weight=rand(330))})
+    batch, _ = make_batch(shape, table, padded=True)
+    batch = dataclasses.replace(batch, launcher=dataclasses.replace(batch.launcher, multiprocessors=2))
+    tokens, tail = len(batch.tokens), DeferredRmsNorm(2, 0.1, offset=1, scale=0.7)
+    inputs = {"x": rand(tokens, 90, scale=0.3), "y": rand(tokens, *splits, 330), "residual": rand(tokens, 330)}
+    inputs |= {"weight": rand(330), "x_squares": 0.1 + rand(tokens, 5, dtype=torch.float32).abs()}
+    wide = {role: value.float() for role, value in inputs.items()}
+    plugin, used = Epilogue(0, (330,), tail=tail), len(batch.sequences.tokens)
+    for ours, theirs in zip(plugin.run(batch, inputs), plugin.reference(widened(batch), wide), strict=True):
+        assert_close(ours[:used], theirs[:used], inputs["x"].dtype)
 
 
 @pytest.mark.parametrize("shape", ["usual-mixed", "prefill"])

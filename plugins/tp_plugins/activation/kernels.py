@@ -41,9 +41,9 @@ def _store_product(rows: _Rows, index: tl.tensor, gate: Chunk, up: Chunk) -> Non
 
 @triton.jit(do_not_specialize=["module", "chunks"])
 def _act_and_mul(
-    out_ptr: tl.tensor, chunks: tl.int32, y_ptr: tl.tensor, shrunk_ptr: tl.tensor, bias_ptr: tl.tensor,
-    tiles_ptr: tl.tensor, table_ptr: tl.tensor, module: tl.int32,
-    CONFIG: tl.constexpr, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, PDL: tl.constexpr,
+    out_ptr: tl.tensor, chunks: tl.int32, y_ptr: tl.tensor, shrunk_ptr: tl.tensor, x_squares_ptr: tl.tensor,
+    bias_ptr: tl.tensor, tiles_ptr: tl.tensor, table_ptr: tl.tensor, module: tl.int32, CONFIG: tl.constexpr,
+    WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """y [tokens, splits, 2 WIDTH] -> out [tokens, WIDTH]. A thread block takes the same columns of gate and of up."""
     BN: tl.constexpr = CONFIG.block_n
@@ -51,7 +51,7 @@ def _act_and_mul(
     if tile.num_rows > 0:
         first = tl.program_id(0) * chunks * BN
         run_epilogue(
-            Pointers(y_ptr, shrunk_ptr, bias_ptr), table_ptr, module, tile,
+            Pointers(y_ptr, shrunk_ptr, x_squares_ptr, bias_ptr), table_ptr, module, tile,
             ColumnRange(0, 0, first), ColumnRange(1, WIDTH, first), chunks, WIDTH, BN, BN,
             _store_product, _Rows(out_ptr + tile.rows * WIDTH, (), ACTIVATION), CONFIG, PDL,
         )  # fmt: skip
@@ -77,7 +77,7 @@ def _store_gated(rows: _Rows, index: tl.tensor, left: Chunk, right: Chunk) -> No
 @triton.jit(do_not_specialize=["module", "chunks"])
 def _gate_as_tail(
     out_ptr: tl.tensor, up_ptr: tl.tensor, column: tl.int32, chunks: tl.int32, y_ptr: tl.tensor, shrunk_ptr: tl.tensor,
-    bias_ptr: tl.tensor, tiles_ptr: tl.tensor, table_ptr: tl.tensor, module: tl.int32,
+    x_squares_ptr: tl.tensor, bias_ptr: tl.tensor, tiles_ptr: tl.tensor, table_ptr: tl.tensor, module: tl.int32,
     CONFIG: tl.constexpr, UP_WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """y [tokens, splits, N] and up [tokens, UP_WIDTH] -> out [tokens, N]."""
@@ -86,7 +86,7 @@ def _gate_as_tail(
     if tile.num_rows > 0:
         first = tl.program_id(0) * chunks * (2 * BN)
         run_epilogue(
-            Pointers(y_ptr, shrunk_ptr, bias_ptr), table_ptr, module, tile,
+            Pointers(y_ptr, shrunk_ptr, x_squares_ptr, bias_ptr), table_ptr, module, tile,
             ColumnRange(0, 0, first), ColumnRange(0, 0, first + BN), chunks, CONFIG.width, 2 * BN, BN, _store_gated,
             _Rows(out_ptr + tile.rows * CONFIG.width, up_ptr + tile.rows * UP_WIDTH + column, ACTIVATION), CONFIG, PDL,
         )  # fmt: skip

@@ -11,16 +11,20 @@ from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Plugin, Specs, Tensors, TensorSpec
 from tp_plugins.dora import Dora
 from tp_plugins.lora import Lora, shrunk_bytes
+from tp_plugins.norm.deferred import DeferredRmsNorm
 from tp_plugins.rope import Rope
 
 
 class Epilogue(Plugin, frozen=True):
-    """Lora, Dora, Bias and a tail, fused. It takes their inputs; `y` may be split-K's [tokens, splits, N]."""
+    """Lora, Dora, Bias and a tail, fused. It takes their inputs; `y` may be split-K's [tokens, splits, N].
+
+    With `x_squares`, `x` came from a `DeferredRmsNorm`, and the division by its root mean square follows the LoRA.
+    """
 
     module: int
     widths: tuple[int, ...]
     dora: bool = True
-    tail: Rope | ActAndMul | Gate | None = None
+    tail: Rope | ActAndMul | Gate | DeferredRmsNorm | None = None
 
     def outputs(self, inputs: Specs) -> tuple[TensorSpec, ...]:
         x = inputs["x"]
@@ -34,6 +38,8 @@ class Epilogue(Plugin, frozen=True):
         x, y = inputs["x"], inputs["y"]
         y = y.sum(1).to(x.dtype) if y.dim() == 3 else y
         (y,) = Lora(self.module, self.widths).reference(batch, {"x": x, "y": y})
+        if "x_squares" in inputs:
+            y = (y * inputs["x_squares"].sum(1, keepdim=True).rsqrt()).to(y.dtype)
         if self.dora:
             (y,) = Dora(self.module, self.widths).reference(batch, {"y": y})
         if "bias" in inputs:
@@ -52,7 +58,9 @@ class Epilogue(Plugin, frozen=True):
         from tp_plugins.epilogue.args import EpilogueArgs
         from tp_plugins.epilogue.plain import store_plain
 
-        args = EpilogueArgs(inputs["y"], self.widths, self.module, shrunk, self.dora, inputs.get("bias"))
+        args = EpilogueArgs(
+            inputs["y"], self.widths, self.module, shrunk, self.dora, inputs.get("bias"), inputs.get("x_squares")
+        )
         if self.tail:
             self.tail.launch_as_tail(batch, args, inputs, outputs)
         else:

@@ -19,6 +19,8 @@ class EpilogueConfig(NamedTuple):
 
     width: int
     splits: int  # of the GEMM's K
+    beside_gemm: bool  # it starts after the GEMM has waited, so what came before the GEMM is complete
+    norm_parts: int  # terms of the mean square of a deferred norm, or 0
     sections: int  # modules in the fused layer
     shrink_splits: int  # 0 without LoRA
     general: bool
@@ -47,6 +49,7 @@ class EpilogueArgs:
     shrunk: Tensor | None = None
     dora: bool = False
     bias: Tensor | None = None
+    x_squares: Tensor | None = None
 
     @property
     def splits(self) -> int:
@@ -60,10 +63,12 @@ class EpilogueArgs:
         return min(_MAX_CHUNKS, -(-chunks * len(batch.tiles) // blocks))
 
     def kernel_args(self, batch: ForwardBatch, out: Tensor, chunks: int, block_n: int = BLOCK_N) -> tuple[Any, ...]:
-        """chunks, y, shrunk, bias, tiles, table, module and CONFIG. Without a bias, `out` stands in for its dtype."""
+        """chunks, y, shrunk, x_squares, bias, tiles, table, module and CONFIG. `out` stands in for no bias."""
         config = EpilogueConfig(
             width=self.y.shape[-1],
             splits=self.splits,
+            beside_gemm=self.y.dim() == 3,
+            norm_parts=0 if self.x_squares is None else self.x_squares.shape[1],
             sections=len(self.widths),
             shrink_splits=0 if self.shrunk is None else self.shrunk.shape[2],
             general=batch.general,
@@ -78,4 +83,5 @@ class EpilogueArgs:
         )
         bias = out if self.bias is None else self.bias
         shrunk = self.y if self.shrunk is None else self.shrunk
-        return chunks, self.y, shrunk, bias, batch.tiles, batch.adapters.entries, self.module, config
+        x_squares = self.y if self.x_squares is None else self.x_squares
+        return chunks, self.y, shrunk, x_squares, bias, batch.tiles, batch.adapters.entries, self.module, config

@@ -16,6 +16,7 @@ from tp_plugins.primitives import GAIN, RANK, SHIFT, B, as_pointer, only_if, opa
 class Pointers(NamedTuple):
     y: tl.tensor  # [tokens, splits, width]
     shrunk: tl.tensor  # [tokens, sections, shrink_splits, max_rank]
+    x_squares: tl.tensor  # [tokens, norm_parts]
     bias: tl.tensor  # [width]
 
 
@@ -122,12 +123,29 @@ def _load_gemm_output(ptrs: Pointers, tile: Tile, n: tl.tensor, n_mask: tl.tenso
 
 
 @triton.jit
+def _wait_for_gemm(ptrs: Pointers, tile: Tile, CONFIG: tl.constexpr, PDL: tl.constexpr) -> tl.tensor:
+    """Gives each token's 1 / RMS, if its norm was deferred."""
+    if not CONFIG.beside_gemm:
+        wait(PDL)
+    if CONFIG.norm_parts > 0:
+        part = tl.arange(0, tl.constexpr(triton.next_power_of_2(CONFIG.norm_parts)))[:, None]
+        at = ptrs.x_squares + tile.rows[None, :] * CONFIG.norm_parts + part
+        terms = tl.load(at, tile.mask[None, :] & (part < CONFIG.norm_parts), 0.0, cache_modifier=".cg")
+        inverse_rms = tl.rsqrt(tl.where(tile.mask, tl.sum(terms, 0), 1.0))
+    else:
+        inverse_rms = 1.0
+    if CONFIG.beside_gemm:
+        wait(PDL)
+    return inverse_rms
+
+
+@triton.jit
 def _expand(
-    y: tl.tensor, shrunk: tl.tensor, weights: _Weights, ptrs: Pointers, tile: Tile, columns: ColumnRange,
-    adapter: _Adapter, n: tl.tensor, n_mask: tl.tensor, CONFIG: tl.constexpr, HIGH_RANK: tl.constexpr,
-    PDL: tl.constexpr,
+    y: tl.tensor, shrunk: tl.tensor, inverse_rms: tl.tensor, weights: _Weights, ptrs: Pointers, tile: Tile,
+    columns: ColumnRange, adapter: _Adapter, n: tl.tensor, n_mask: tl.tensor, CONFIG: tl.constexpr,
+    HIGH_RANK: tl.constexpr, PDL: tl.constexpr,
 ) -> Chunk:  # fmt: skip
-    """gain * (y + B shrunk) + shift + bias. With HIGH_RANK, the adapter may have more than one block of ranks."""
+    """gain * (y + B shrunk) / RMS + shift + bias. With HIGH_RANK, the adapter may have several blocks of ranks."""
     dtype: tl.constexpr = ptrs.bias.dtype.element_ty
     acc = y.to(tl.float32)
     if CONFIG.shrink_splits > 0:
@@ -137,6 +155,8 @@ def _expand(
                 b = _load_b(adapter, first_rank, n, n_mask, dtype, CONFIG)
                 more = opaque(_load_shrunk(ptrs, tile, columns.section, adapter.rank, first_rank, CONFIG), PDL)
                 acc = tl.dot(b, more.to(dtype), acc, input_precision="ieee")
+    if CONFIG.norm_parts > 0:
+        acc *= inverse_rms[None, :]
     if CONFIG.dora:
         acc *= weights.gain[:, None]
         if CONFIG.general:
@@ -154,7 +174,7 @@ def _many_chunks(
 ) -> None:  # fmt: skip
     """A loop that the compiler can pipeline, unless HIGH_RANK puts another inside it."""
     dtype: tl.constexpr = ptrs.bias.dtype.element_ty
-    wait(PDL)
+    inverse_rms = _wait_for_gemm(ptrs, tile, CONFIG, PDL)
     shrunk0 = _load_shrunk(ptrs, tile, left.section, adapter0.rank, 0, CONFIG).to(dtype)
     shrunk1 = _load_shrunk(ptrs, tile, right.section, adapter1.rank, 0, CONFIG).to(dtype)
     c = tl.arange(0, tl.constexpr(CONFIG.block_n))
@@ -163,10 +183,14 @@ def _many_chunks(
         mask0, mask1 = (c < COLUMNS) & (n0 < end), (c < COLUMNS) & (n1 < end)
         y0 = _load_gemm_output(ptrs, tile, left.offset + n0, mask0, CONFIG)
         weights0 = _load_weights(adapter0, n0, mask0, dtype, CONFIG)
-        chunk0 = _expand(y0, shrunk0, weights0, ptrs, tile, left, adapter0, n0, mask0, CONFIG, HIGH_RANK, PDL)
+        chunk0 = _expand(
+            y0, shrunk0, inverse_rms, weights0, ptrs, tile, left, adapter0, n0, mask0, CONFIG, HIGH_RANK, PDL
+        )
         y1 = _load_gemm_output(ptrs, tile, right.offset + n1, mask1, CONFIG)
         weights1 = _load_weights(adapter1, n1, mask1, dtype, CONFIG)
-        chunk1 = _expand(y1, shrunk1, weights1, ptrs, tile, right, adapter1, n1, mask1, CONFIG, HIGH_RANK, PDL)
+        chunk1 = _expand(
+            y1, shrunk1, inverse_rms, weights1, ptrs, tile, right, adapter1, n1, mask1, CONFIG, HIGH_RANK, PDL
+        )
         TAIL(tail_args, index, chunk0, chunk1)
 
 
@@ -183,14 +207,18 @@ def _one_chunk(
     mask0, mask1 = (c < COLUMNS) & (n0 < end), (c < COLUMNS) & (n1 < end)
     weights0 = _load_weights(adapter0, n0, mask0, dtype, CONFIG)
     weights1 = _load_weights(adapter1, n1, mask1, dtype, CONFIG)
-    wait(PDL)
+    inverse_rms = _wait_for_gemm(ptrs, tile, CONFIG, PDL)
     shrunk0 = _load_shrunk(ptrs, tile, left.section, adapter0.rank, 0, CONFIG)
     shrunk1 = _load_shrunk(ptrs, tile, right.section, adapter1.rank, 0, CONFIG)
     y0 = _load_gemm_output(ptrs, tile, left.offset + n0, mask0, CONFIG)
     y1 = _load_gemm_output(ptrs, tile, right.offset + n1, mask1, CONFIG)
     y0, shrunk0, y1, shrunk1 = opaque(y0, PDL), opaque(shrunk0, PDL), opaque(y1, PDL), opaque(shrunk1, PDL)
-    chunk0 = _expand(y0, shrunk0, weights0, ptrs, tile, left, adapter0, n0, mask0, CONFIG, CONFIG.general, PDL)
-    chunk1 = _expand(y1, shrunk1, weights1, ptrs, tile, right, adapter1, n1, mask1, CONFIG, CONFIG.general, PDL)
+    chunk0 = _expand(
+        y0, shrunk0, inverse_rms, weights0, ptrs, tile, left, adapter0, n0, mask0, CONFIG, CONFIG.general, PDL
+    )
+    chunk1 = _expand(
+        y1, shrunk1, inverse_rms, weights1, ptrs, tile, right, adapter1, n1, mask1, CONFIG, CONFIG.general, PDL
+    )
     TAIL(tail_args, 0, chunk0, chunk1)
 
 

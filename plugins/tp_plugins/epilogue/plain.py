@@ -17,9 +17,9 @@ def _store_both(row_ptrs: tl.tensor, index: tl.tensor, left: Chunk, right: Chunk
 
 @triton.jit(do_not_specialize=["module", "chunks"])
 def _store_plain(
-    out_ptr: tl.tensor, chunks: tl.int32, y_ptr: tl.tensor, shrunk_ptr: tl.tensor, bias_ptr: tl.tensor,
-    tiles_ptr: tl.tensor, table_ptr: tl.tensor, module: tl.int32,
-    CONFIG: tl.constexpr, WIDTHS: tl.constexpr, PDL: tl.constexpr,
+    out_ptr: tl.tensor, chunks: tl.int32, y_ptr: tl.tensor, shrunk_ptr: tl.tensor, x_squares_ptr: tl.tensor,
+    bias_ptr: tl.tensor, tiles_ptr: tl.tensor, table_ptr: tl.tensor, module: tl.int32, CONFIG: tl.constexpr,
+    WIDTHS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """y [tokens, splits, sum(WIDTHS)] -> out [tokens, sum(WIDTHS)]. A thread block stays within one section."""
     BN: tl.constexpr = CONFIG.block_n
@@ -33,7 +33,7 @@ def _store_plain(
             section, offset = section + past.to(tl.int32), offset + tl.where(past, width, 0)
             width = tl.where(past, WIDTHS[later], width)
         run_epilogue(
-            Pointers(y_ptr, shrunk_ptr, bias_ptr), table_ptr, module, tile,
+            Pointers(y_ptr, shrunk_ptr, x_squares_ptr, bias_ptr), table_ptr, module, tile,
             ColumnRange(section, offset, first), ColumnRange(section, offset, first + BN), chunks, width, 2 * BN, BN,
             _store_both, out_ptr + tile.rows * CONFIG.width + offset, CONFIG, PDL,
         )  # fmt: skip

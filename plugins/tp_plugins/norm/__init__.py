@@ -51,6 +51,7 @@ class RmsNorm(Plugin, frozen=True):
     post_module: int = 0
     scale: float = 1.0
     groups: int = 1
+    deferrable: bool = False  # the type has the range for a GEMM on h itself, which float16 has not
 
     def outputs(self, inputs: Specs) -> tuple[TensorSpec, ...]:
         return inputs["x"], inputs["x"], *(self.quantize.outputs(inputs) if self.quantize else ())

@@ -143,8 +143,8 @@ def _rotate_and_cache(
     query_ptr: tl.tensor, gate_ptr: tl.tensor, key_cache_ptr: tl.tensor, value_cache_ptr: tl.tensor,
     q_norm_ptr: tl.tensor, k_norm_ptr: tl.tensor, angles_ptr: tl.tensor, mean_squares_ptr: tl.tensor,
     positions_ptr: tl.tensor, slot_mapping_ptr: tl.tensor, norm_module: tl.int32, eps: tl.float32, chunks: tl.int32,
-    y_ptr: tl.tensor, shrunk_ptr: tl.tensor, bias_ptr: tl.tensor, tiles_ptr: tl.tensor, table_ptr: tl.tensor,
-    module: tl.int32, CONFIG: tl.constexpr, ROPE: tl.constexpr, PDL: tl.constexpr,
+    y_ptr: tl.tensor, shrunk_ptr: tl.tensor, x_squares_ptr: tl.tensor, bias_ptr: tl.tensor, tiles_ptr: tl.tensor,
+    table_ptr: tl.tensor, module: tl.int32, CONFIG: tl.constexpr, ROPE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """y [tokens, splits, sum(widths)] -> queries and gates [tokens, heads D], caches [blocks, kv_heads, block_size, D].
 
@@ -181,7 +181,7 @@ def _rotate_and_cache(
                 head_norm = _load_weights(weight + low_d, weight + high_d, d < D // 2, section, ROPE)
         row = tile.rows * (ROPE.heads * D)
         run_epilogue(
-            Pointers(y_ptr, shrunk_ptr, bias_ptr), table_ptr, module, tile,
+            Pointers(y_ptr, shrunk_ptr, x_squares_ptr, bias_ptr), table_ptr, module, tile,
             ColumnRange(source, offset, head * D + low), ColumnRange(source, offset, head * D + high),
             chunks, Q_HEADS * D, D, D // 2, _rotate_head,
             _RopeArgs(

@@ -9,9 +9,13 @@ from tp_workers.ir.fusion import fuse
 
 def test_a_layer_becomes_four_gemms_each_with_one_epilogue(zoo):
     body = LocalRank(zoo.model("llama"), torch.device("cpu")).build.shard.graphs["body"]
-    attention = ["RmsNorm", "Gemm", "Epilogue", "PagedAttention", "Gemm", "Epilogue"]
-    mlp = ["RmsNorm", "Gemm", "Epilogue", "Gemm", "Epilogue"]
-    assert [type(node.op).__name__ for node in fuse(body).nodes] == ["Embedding", *(attention + mlp) * 2, "RmsNorm"]
+    layer = ["Gemm", "Epilogue", "PagedAttention", *["Gemm", "Epilogue"] * 3]
+    assert [type(node.op).__name__ for node in fuse(body).nodes] == ["Embedding", "RmsNorm", *layer * 2, "RmsNorm"]
+
+
+def test_float16_keeps_its_norms_before_the_gemms(zoo):
+    body = LocalRank(zoo.model("llama"), torch.device("cpu"), dtype="float16").build.shard.graphs["body"]
+    assert [type(node.op).__name__ for node in fuse(body).nodes].count("RmsNorm") == 5
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])

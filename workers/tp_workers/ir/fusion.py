@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -12,8 +12,10 @@ from tp_plugins.bias import Bias
 from tp_plugins.contract import BaseGemm
 from tp_plugins.dora import Dora
 from tp_plugins.epilogue import Epilogue
+from tp_plugins.gemm import Gemm
 from tp_plugins.lora import Lora
 from tp_plugins.norm import RmsNorm
+from tp_plugins.norm.deferred import DeferredRmsNorm
 from tp_plugins.qserve_gemm import QServeGemm
 from tp_plugins.qserve_gemm.adapted import AdaptedQServeGemm
 from tp_plugins.quantize import Quantize
@@ -22,6 +24,7 @@ from tp_workers.ir.graph import Graph, Node
 
 # A rule gets two neighbours, of which the second alone reads the first's output. It returns what replaces them.
 Rule = Callable[[Node, Node], list[Node] | None]
+_UNQUANTIZED_INPUT = Gemm
 
 
 def _merged(op: Epilogue, first: Node, second: Node) -> list[Node]:
@@ -105,7 +108,47 @@ def fuse(graph: Graph) -> Graph:
             nodes[-2:] = next(filter(None, (rule(*nodes[-2:]) for rule in RULES)), nodes[-2:])
         if len(nodes) > 1:  # this rule keeps the first node's outputs, so they may have other readers
             nodes[-2:] = _quantize_in_norm(nodes[-2], nodes[-1]) or nodes[-2:]
-    return replace(graph, nodes=tuple(_join_w4a8_layers(nodes)))
+    return replace(graph, nodes=tuple(_join_w4a8_layers(_defer_norms(nodes, graph.outputs))))
+
+
+def _defer_norms(nodes: list[Node], outputs: tuple[str, ...]) -> list[Node]:
+    """A norm between an epilogue and linear layers becomes the tail of the first, and a factor in the others'."""
+    readers: dict[str, list[Node]] = defaultdict(list)
+    for node in nodes:
+        for value in node.inputs.values():
+            readers[value].append(node)
+
+    def is_linear_in(node: Node, x: str) -> bool:
+        if [role for role, value in node.inputs.items() if value == x] != ["x"]:
+            return False
+        if isinstance(node.op, _UNQUANTIZED_INPUT):  # with `partials`, an epilogue alone reads it
+            return node.op.partials and readers[node.outputs[0]][0].inputs["x"] == x
+        return isinstance(node.op, Epilogue) and any(node.inputs["y"] in gemm.outputs for gemm in readers[x])
+
+    result: list[Node] = []
+    mean_squares: dict[str, str] = {}  # by the value that still lacks the division
+    for node in nodes:
+        if isinstance(node.op, Epilogue) and node.inputs["x"] in mean_squares:
+            node = replace(node, inputs=node.inputs | {"x_squares": mean_squares[node.inputs["x"]]})
+        if isinstance(node.op, RmsNorm) and result and (merged := _as_tail(result[-1], node)):
+            y, normed = node.inputs["x"], node.outputs[0]
+            private = len(readers[y]) == 1 and {y, normed}.isdisjoint(outputs)
+            if private and all(is_linear_in(reader, normed) for reader in readers[normed]):
+                mean_squares[normed], result[-1] = merged.outputs[2], merged
+                continue
+        result.append(node)
+    return result
+
+
+def _as_tail(first: Node, second: Node) -> Node | None:
+    op, norm = first.op, second.op
+    assert isinstance(norm, RmsNorm)
+    if not isinstance(op, Epilogue) or op.tail or len(op.widths) > 1 or second.inputs["x"] not in first.outputs:
+        return None
+    if not norm.deferrable or norm.quantize or norm.groups > 1 or second.inputs.keys() != {"x", "weight", "residual"}:
+        return None
+    op = replace(op, tail=DeferredRmsNorm(norm.module, norm.eps, norm.offset, norm.scale))
+    return Node(op, second.inputs | first.inputs, (*second.outputs, f"{second.outputs[0]}.mean_squares"))
 
 
 def _join_w4a8_layers(nodes: list[Node]) -> list[Node]:
