@@ -26,7 +26,7 @@ LAUNCHES = 10  # in one CUDA graph, since Python takes about as long to launch t
 
 def kernel_inputs(device: torch.device) -> dict[str, dict[str, torch.Tensor]]:
     def inputs(logits: torch.Tensor, top_k: int = VOCAB_SIZE, top_p: float = 1.0) -> dict[str, torch.Tensor]:
-        settings = [(TEMPERATURE, top_k, top_p, noise) for noise in torch.rand(ROWS).tolist()]
+        settings = [(TEMPERATURE, top_k, top_p, noise, 0, 0) for noise in torch.rand(ROWS).tolist()]
         return {"logits": logits.to(device), "settings": torch.tensor(settings, dtype=torch.float64, device=device)}
 
     flat = torch.randn(ROWS, VOCAB_SIZE)

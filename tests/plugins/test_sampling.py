@@ -1,7 +1,9 @@
 import itertools
 
+import numpy as np
 import pytest
 import torch
+from transformers import MinPLogitsWarper, TopPLogitsWarper
 
 from tests.support.kernels import adapter_table, make_batch
 from tp_plugins.sampling import TopKTopPSample
@@ -9,9 +11,11 @@ from tp_plugins.sampling import TopKTopPSample
 SETTINGS = [(1.0, 0, 1.0), (0.7, 50, 1.0), (1.3, 0, 0.9), (0.8, 300, 0.5), (1.0, 1, 1.0), (1e-6, 0, 5e-324)]
 
 
-def draw_both(device, logits, settings):
+def draw_both(device, logits, settings, **bitmasks):
+    settings = [(*row, 0, 0)[:6] for row in settings]
     batch, _ = make_batch("one", adapter_table(device))
     inputs = {"logits": logits.repeat(len(settings), 1), "settings": torch.tensor(settings, dtype=torch.float64)}
+    inputs |= bitmasks
     (ours,) = TopKTopPSample().run(batch, {role: tensor.to(device) for role, tensor in inputs.items()})
     return ours.tolist(), TopKTopPSample().reference(batch, inputs)[0].tolist()
 
@@ -26,6 +30,28 @@ def test_the_kernel_draws_what_the_reference_does(kernel_device, width, rounded)
     ours, expected = draw_both(kernel_device, logits, [(t, k or width, p, noise) for (t, k, p), noise in rows])
     assert ours == expected
     assert len(set(ours)) > 5
+
+
+@pytest.mark.parametrize("width", [301, pytest.param(128256, marks=pytest.mark.gpu)])
+def test_a_bitmask_leaves_only_its_ids(kernel_device, width):
+    torch.manual_seed(width)
+    logits, allowed = 3 * torch.randn(1, width), torch.rand(3, -(-width // 32) * 32) < torch.tensor([[1], [0.3], [0]])
+    allowed[2, [31, width - 1]] = True
+    bitmasks = torch.from_numpy(np.packbits(allowed.numpy(), axis=1, bitorder="little").view(np.int32))
+    rows = [(t, k or width, p, 0.37, 0, mask) for t, k, p in SETTINGS[:5] for mask in range(3)]
+    ours, expected = draw_both(kernel_device, logits, rows, bitmasks=bitmasks)
+    assert ours == expected
+    assert all(allowed[row[5], token] for row, token in zip(rows, ours, strict=True))
+    assert ours[-3:] == logits.masked_fill(~allowed[:, :width], -torch.inf).argmax(1).tolist()
+
+
+@pytest.mark.parametrize(("top_p", "min_p"), [(1, 0.05), (0.6, 0.01), (0.99, 0.3), (1, 1)])
+def test_min_p_keeps_what_transformers_keeps(kernel_device, top_p, min_p):
+    torch.manual_seed(2)
+    logits, noises = 2 * torch.randn(1, 301), [0.013, 0.29, 0.58, 0.997]
+    kept = MinPLogitsWarper(min_p)(None, TopPLogitsWarper(top_p)(None, logits / 0.8)).double().softmax(1)[0]
+    ours, expected = draw_both(kernel_device, logits, [(0.8, 301, top_p, noise, min_p) for noise in noises])
+    assert ours == expected == torch.searchsorted(kept.cumsum(0), torch.tensor(noises)).tolist()
 
 
 def test_equal_logits_are_cut_by_id_across_blocks(kernel_device):

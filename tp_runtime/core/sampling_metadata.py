@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tp_runtime.core.request import Request
-from tp_workers.protocol.sampling_messages import Sample, SamplingMetadata
+from tp_workers.protocol.sampling_messages import Penalties, Sample, SamplingMetadata
+
+_BANNED = -1e9  # finite, so that an answer can still end where its grammar allows nothing else
 
 
 class Row(NamedTuple):
@@ -17,7 +20,7 @@ class Row(NamedTuple):
 
 def sampling_row(request: Request, end: int) -> Row:
     """For the request's next token. Its tokens in the batch stop at row `end`."""
-    return Row(request, end - 1, request.sampling_metadata() if request.needs_sampling_metadata else None)
+    return Row(request, end - 1, _metadata(request) if request.needs_sampling_metadata else None)
 
 
 def scoring_rows(request: Request, end: int) -> Iterator[Row]:
@@ -31,3 +34,25 @@ def scoring_rows(request: Request, end: int) -> Iterator[Row]:
 
 def build_sample(rows: Sequence[Row]) -> Sample:
     return Sample({index: row.metadata for index, row in enumerate(rows) if row.metadata})
+
+
+def _metadata(request: Request) -> SamplingMetadata:
+    """The noise depends on the seed and the position alone, so a replay samples the same."""
+    params, position = request.params, len(request.token_ids)
+    digest = hashlib.blake2b(f"{request.seed:x} {position}".encode(), digest_size=6).digest()
+    amounts, penalties = (params.presence_penalty, params.frequency_penalty, params.repetition_penalty), None
+    if amounts != (0, 0, 1):
+        penalties = Penalties(list(request.token_ids), request.num_prompt_tokens, *map(float, amounts))
+    logit_bias = {int(token): float(bias) for token, bias in (params.logit_bias or {}).items()}
+    if position - request.num_prompt_tokens < params.min_tokens:
+        logit_bias |= dict.fromkeys(map(int, request.stop_token_ids), _BANNED)
+    return SamplingMetadata(
+        temperature=float(params.temperature),
+        top_k=max(int(params.top_k), 0),
+        top_p=float(params.top_p),
+        min_p=float(params.min_p),
+        noise=int.from_bytes(digest) / 2**48,
+        num_top_logprobs=int(params.logprobs or 0),
+        logit_bias=logit_bias,
+        penalties=penalties,
+    )

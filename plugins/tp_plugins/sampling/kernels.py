@@ -19,9 +19,14 @@ _PARTS = tl.constexpr(128)
 _BLOCK = 8192
 
 
-class _Row(NamedTuple):
+class _Source(NamedTuple):
     logits_ptr: tl.tensor
+    bitmask_ptr: tl.tensor  # with no bitmasks, any pointer that is not to int32
     width: tl.tensor
+
+
+class _Row(NamedTuple):
+    source: _Source
     largest: tl.tensor
     scale: tl.tensor  # log2(e) / temperature
     best: tl.tensor
@@ -38,20 +43,28 @@ class _Tally(NamedTuple):
 
 
 @triton.jit
-def _load(logits_ptr: tl.tensor, width: tl.tensor, first: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    ids = first + tl.arange(0, BLOCK)
-    return tl.load(logits_ptr + ids, ids < width, -_INF)
+def _load(source: _Source, ids: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    values = tl.load(source.logits_ptr + ids, inside, -_INF)
+    if source.bitmask_ptr.dtype.element_ty == tl.int32:
+        values = tl.where(tl.load(source.bitmask_ptr + (ids >> 5), inside, 0) >> (ids & 31) & 1 != 0, values, -_INF)
+    return values
 
 
 @triton.jit
-def _scan_row(logits_ptr: tl.tensor, width: tl.tensor, temperature: tl.tensor, BLOCK: tl.constexpr) -> _Row:
+def _load_block(source: _Source, first: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    ids = first + tl.arange(0, BLOCK)
+    return _load(source, ids, ids < source.width)
+
+
+@triton.jit
+def _scan_row(source: _Source, temperature: tl.tensor, BLOCK: tl.constexpr) -> _Row:
     best = tl.full((BLOCK,), -_INF, tl.float32)
     second, rest = best, best
-    for first in tl.range(0, width, BLOCK, loop_unroll_factor=4):
-        values = _load(logits_ptr, width, first, BLOCK)
+    for first in tl.range(0, source.width, BLOCK, loop_unroll_factor=4):
+        values = _load_block(source, first, BLOCK)
         best, values = tl.maximum(best, values), tl.minimum(best, values)
         second, rest = tl.maximum(second, values), tl.maximum(rest, tl.minimum(second, values))
-    return _Row(logits_ptr, width, tl.max(best), _LOG2_E / temperature, best, second, tl.max(rest))
+    return _Row(source, tl.max(best), _LOG2_E / temperature, best, second, tl.max(rest))
 
 
 @triton.jit
@@ -79,8 +92,8 @@ def _partition(row: _Row, pivot: tl.tensor, WEIGHTED: tl.constexpr) -> tuple[tl.
         sums = _tally(row, row.best, pivot, _Tally(sums.amount_above, sums.least_above, zeros + row.floor), WEIGHTED)
         sums = _tally(row, row.second, pivot, sums, WEIGHTED)
     else:
-        for first in tl.range(0, row.width, BLOCK, loop_unroll_factor=4):
-            sums = _tally(row, _load(row.logits_ptr, row.width, first, BLOCK), pivot, sums, WEIGHTED)
+        for first in tl.range(0, row.source.width, BLOCK, loop_unroll_factor=4):
+            sums = _tally(row, _load_block(row.source, first, BLOCK), pivot, sums, WEIGHTED)
     return tl.sum(sums.amount_above), tl.min(sums.least_above), tl.max(sums.largest_below)
 
 
@@ -111,14 +124,14 @@ def _inverse_cdf(row: _Row, threshold: tl.tensor, ties: tl.tensor, noise: tl.ten
     Each round weighs the parts of a range of ids, and goes on into the one that holds the point.
     """
     RUN: tl.constexpr = row.best.shape[0] // _PARTS
-    part, first, length = tl.arange(0, _PARTS), 0, row.width
+    part, first, length = tl.arange(0, _PARTS), 0, row.source.width
     while length > 1:
         step = tl.cdiv(length, _PARTS)
         starts, ends = first + part * step, first + tl.minimum((part + 1) * step, length)
         above, tied = tl.zeros((_PARTS, RUN), tl.float32), tl.zeros((_PARTS, RUN), tl.int32)
         for done in tl.range(0, step, RUN, loop_unroll_factor=4):
             ids = starts[:, None] + done + tl.arange(0, RUN)[None, :]
-            values = tl.load(row.logits_ptr + ids, ids < ends[:, None], -_INF)
+            values = _load(row.source, ids, ids < ends[:, None])
             above += tl.where(values > threshold, _weight(row, values), 0.0)
             tied += (values == threshold).to(tl.int32)
         equals = tl.sum(tied, 1)
@@ -134,17 +147,18 @@ def _inverse_cdf(row: _Row, threshold: tl.tensor, ties: tl.tensor, noise: tl.ten
 
 @triton.jit(do_not_specialize=["width"])
 def _sample(
-    logits_ptr: tl.tensor, settings_ptr: tl.tensor, out_ptr: tl.tensor, width: tl.int32, BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
+    logits_ptr: tl.tensor, settings_ptr: tl.tensor, bitmasks_ptr: tl.tensor, out_ptr: tl.tensor, width: tl.int32,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """logits [rows, width] and settings [rows, 4] -> out [rows]."""
+    """logits [rows, width] and settings [rows, 6] -> out [rows]."""
     release(PDL)
     wait(PDL)
     logits_ptr += tl.program_id(0).to(tl.int64) * width
-    settings_ptr += tl.program_id(0) * 4
+    settings_ptr += tl.program_id(0) * 6
     temperature, top_k = tl.load(settings_ptr).to(tl.float32), tl.load(settings_ptr + 1).to(tl.float32)
     top_p, noise = tl.load(settings_ptr + 2).to(tl.float32), tl.load(settings_ptr + 3)
-    row = _scan_row(logits_ptr, width, temperature, BLOCK)
+    min_p, bitmask = tl.load(settings_ptr + 4).to(tl.float32), tl.load(settings_ptr + 5).to(tl.int32)
+    row = _scan_row(_Source(logits_ptr, bitmasks_ptr + bitmask * tl.cdiv(width, 32), width), temperature, BLOCK)
     threshold, ties = tl.full((), -_INF, tl.float32), 0
     if top_k < width:
         threshold, ties = _find_threshold(row, threshold, top_k, False)
@@ -154,8 +168,15 @@ def _sample(
         tighter, fewer = _find_threshold(row, tl.maximum(threshold, light), top_p * total, True)
         if tighter > threshold or (tighter == threshold and fewer < ties):
             threshold, ties = tighter, fewer
+    if min_p > 0:
+        least = row.largest + tl.log2(min_p) / row.scale
+        if least > threshold:
+            threshold, ties = least, width
     tl.store(out_ptr + tl.program_id(0), _inverse_cdf(row, threshold, ties, noise))
 
 
-def sample(batch: ForwardBatch, logits: Tensor, settings: Tensor, out: Tensor) -> None:
-    batch.launcher(_sample, (len(logits),), logits, settings, out, logits.shape[1], BLOCK=_BLOCK, num_warps=32)
+def sample(batch: ForwardBatch, logits: Tensor, settings: Tensor, bitmasks: Tensor | None, out: Tensor) -> None:
+    batch.launcher(
+        _sample, (len(logits),), logits, settings, logits if bitmasks is None else bitmasks, out, logits.shape[1],
+        BLOCK=_BLOCK, num_warps=32,
+    )  # fmt: skip

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from tp_plugins.tensors import to_device
-from tp_workers.protocol.messages import SamplingMetadata
+from tp_workers.protocol.sampling_messages import SamplingMetadata
 
 
 def apply_logit_bias(logits: Tensor, metadata: Sequence[SamplingMetadata]) -> Tensor:
+    """An id past the LM head's, as a tokenizer's end token may be, is never sampled anyway."""
     entries = [(row, *entry) for row, one in enumerate(metadata) for entry in one.logit_bias.items()]
+    entries = [entry for entry in entries if entry[1] < logits.shape[1]]
     if not entries:
         return logits
     rows, ids, values = to_device(entries, torch.float64, logits.device).unbind(1)

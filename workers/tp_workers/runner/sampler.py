@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +15,7 @@ from tp_plugins.greedy import ArgmaxReduce, PartialArgmax
 from tp_plugins.sampling import TopKTopPSample
 from tp_plugins.tensors import to_device
 from tp_workers.distributed import Communicator
-from tp_workers.protocol.messages import ModelRunnerOutput, SamplingMetadata
+from tp_workers.protocol.sampling_messages import ModelRunnerOutput, SamplingMetadata
 from tp_workers.runner.lm_head import Logits, RowLogits
 from tp_workers.runner.logits_processors import apply_logit_bias, apply_penalties
 from tp_workers.weights.sources import Range
@@ -67,7 +68,9 @@ class Sampler:
         self._device = prev_sampled_token_ids.device
         self.partial_argmax = PartialArgmax(vocabulary[rank].start, -(-max(map(len, vocabulary)) // _ARGMAX_COLUMNS))
 
-    def __call__(self, chunks: Iterable[Logits], metadata: Mapping[int, SamplingMetadata]) -> SamplerOutput:
+    def __call__(
+        self, chunks: Iterable[Logits], metadata: Mapping[int, SamplingMetadata], bitmasks: Sequence[bytes] = ()
+    ) -> SamplerOutput:
         """A row with no metadata is greedy."""
         token_ids, logprobs, top_logprobs = [], [], []
         for logits in chunks:
@@ -76,12 +79,12 @@ class Sampler:
             wanted = {row - first: one for row, one in metadata.items() if first <= row < first + count}
             for own in logits.own:
                 theirs = {row: wanted.pop(row, SamplingMetadata()) for row in own.rows}
-                top_logprobs += self._sample(own, first, list(theirs.values()), result, own_head=True)
+                top_logprobs += self._sample(own, first, list(theirs.values()), bitmasks, result, own_head=True)
             if wanted:
                 rows = list(wanted)
                 values = logits.values if rows == list(range(count)) else logits.values[self._index(rows)]
                 chosen = RowLogits(rows, values, logits.widths)
-                top_logprobs += self._sample(chosen, first, list(wanted.values()), result, own_head=False)
+                top_logprobs += self._sample(chosen, first, list(wanted.values()), bitmasks, result, own_head=False)
             token_ids.append(result[0])
             logprobs.append(result[1])
         all_ids, all_logprobs = self._joined(token_ids), self._joined(logprobs)
@@ -96,12 +99,12 @@ class Sampler:
         return self._run(ArgmaxReduce(), summaries=self._communicator.all_gather(partials))
 
     def _sample(
-        self, logits: RowLogits, first_row: int, metadata: Sequence[SamplingMetadata], result: Sequence[Tensor],
-        own_head: bool,
+        self, logits: RowLogits, first_row: int, metadata: Sequence[SamplingMetadata], bitmasks: Sequence[bytes],
+        result: Sequence[Tensor], own_head: bool,
     ) -> list[_TopLogprobs]:  # fmt: skip
         """Overwrite some rows of the greedy `result`, which came from these logits unless `own_head`."""
         whole, index = self._communicator.join_columns(logits.values, logits.widths).float(), self._index(logits.rows)
-        token_ids = self._choose(whole, metadata)
+        token_ids = self._choose(whole, metadata, bitmasks)
         counts = {first_row + row: one.num_top_logprobs for row, one in zip(logits.rows, metadata, strict=True)}
         if own_head or any(counts.values()):
             logprobs = whole.log_softmax(1)
@@ -115,17 +118,30 @@ class Sampler:
         top = logprobs.topk(min(max(counts.values()), whole.shape[1]), dim=1)
         return [_TopLogprobs(counts, _to_host(top.indices), _to_host(top.values))]
 
-    def _choose(self, logits: Tensor, metadata: Sequence[SamplingMetadata]) -> Tensor:
+    def _choose(self, logits: Tensor, metadata: Sequence[SamplingMetadata], bitmasks: Sequence[bytes]) -> Tensor:
         logits = apply_penalties(apply_logit_bias(logits, metadata), metadata, self._prev_sampled_token_ids)
-        if any(one.temperature for one in metadata):
+        if any(one.temperature or one.bitmask >= 0 for one in metadata):
             settings = to_device([_settings(one, logits.shape[1]) for one in metadata], torch.float64, self._device)
-            (token_ids,) = self._run(TopKTopPSample(), logits=logits, settings=settings)
+            masks = {"bitmasks": self._stacked(bitmasks, logits.shape[1])} if bitmasks else {}
+            (token_ids,) = self._run(TopKTopPSample(), logits=logits, settings=settings, **masks)
         else:
             token_ids = logits.argmax(1)
         if any(one.forced_token_id >= 0 for one in metadata):
             forced = self._index([one.forced_token_id for one in metadata])
             token_ids = torch.where(forced >= 0, forced, token_ids)
         return token_ids
+
+    def _stacked(self, bitmasks: Sequence[bytes], width: int) -> Tensor:
+        """First one that allows everything. A tokenizer may have fewer ids than the LM head, or more."""
+        stacked = torch.empty(
+            1 + len(bitmasks), -(-width // 32), dtype=torch.int32, pin_memory=self._device.type == "cuda"
+        )
+        rows = stacked.numpy()
+        rows[0] = -1
+        for row, bitmask in zip(rows[1:], bitmasks, strict=True):
+            words = np.frombuffer(bitmask, np.int32)[: len(row)]
+            row[: len(words)], row[len(words) :] = words, 0
+        return stacked.to(self._device, non_blocking=True)
 
     def _run(self, plugin: Plugin, **inputs: Tensor) -> tuple[Tensor, ...]:
         return (plugin.run if self._device.type == "cuda" else plugin.reference)(self._batch, inputs)
@@ -138,10 +154,11 @@ class Sampler:
 
 
 def _settings(metadata: SamplingMetadata, width: int) -> tuple[float, ...]:
-    """Temperature, top-k, top-p and noise. A greedy row is one with a top-k of 1."""
+    """As `TopKTopPSample` takes them. A greedy row is one with a top-k of 1."""
     if not metadata.temperature:
-        return 1, 1, 1, 0
-    return max(metadata.temperature, 1e-6), min(metadata.top_k or width, width), metadata.top_p, metadata.noise
+        return 1, 1, 1, 0, 0, 1 + metadata.bitmask
+    temperature, top_k = max(metadata.temperature, 1e-6), min(metadata.top_k or width, width)
+    return temperature, top_k, metadata.top_p, metadata.noise, metadata.min_p, 1 + metadata.bitmask
 
 
 def _to_host(tensor: Tensor) -> Tensor:

@@ -13,7 +13,8 @@ from tp_plugins.batch import ForwardBatch, Sequences
 from tp_plugins.launcher import Launcher, compiling
 from tp_plugins.sampling import TopKTopPSample
 from tp_workers.backends import Program
-from tp_workers.protocol.messages import MAX_LOGITS_ROWS, Penalties, SamplingMetadata
+from tp_workers.protocol.messages import MAX_LOGITS_ROWS
+from tp_workers.protocol.sampling_messages import Penalties, SamplingMetadata
 from tp_workers.runner.lm_head import RANK_LIMITS, LMHead
 from tp_workers.runner.sampler import Sampler
 
@@ -34,10 +35,11 @@ def compile_kernels(launcher: Launcher, runs: Iterable[DummyRun]) -> None:
 
 
 def sampling_runs(lm_head: LMHead, hidden: Tensor) -> Iterator[DummyRun]:
-    """The sampling kernel, and the adapted head at any number of rows in few tiles or in many."""
+    """The sampling kernels, and the adapted head at any number of rows in few tiles or in many."""
 
     def sample(batch: ForwardBatch, logits: Tensor) -> tuple[Tensor, ...]:
-        return TopKTopPSample().run(batch, {"logits": logits, "settings": logits.new_empty(1, 4).double()})
+        inputs = {"logits": logits, "settings": logits.new_empty(1, 6).double()}
+        return TopKTopPSample().run(batch, inputs) + TopKTopPSample().run(batch, inputs | {"bitmasks": logits.int()})
 
     yield DummyRun(sample, lm_head.base_batch, hidden.new_empty(1, 1).float(), RANK_LIMITS)
     sizes = [MAX_LOGITS_ROWS >> halvings for halvings in range(MAX_LOGITS_ROWS.bit_length())]
@@ -54,6 +56,7 @@ def warm_up_sampling(lm_head: LMHead, sampler: Sampler, hidden: Tensor) -> None:
     everything = SamplingMetadata(
         temperature=1.0, top_p=0.5, num_top_logprobs=1, logit_bias={0: 1.0}, penalties=Penalties([0, 0], 1, 1, 1, 2)
     )
-    for metadata, first in ((everything, 1), (everything, 0), (SamplingMetadata(temperature=1.0), 0)):
+    plain, masked = SamplingMetadata(temperature=1.0), SamplingMetadata(bitmask=0)
+    for metadata, first in ((everything, 1), (everything, 0), (plain, 0), (masked, 0)):
         logits = lm_head.compute_logits(hidden, Sequences([0] * rows, [rows], [0], [0], [[]]), list(range(rows)))
-        sampler(logits, dict.fromkeys(range(first, rows), metadata)).read()
+        sampler(logits, dict.fromkeys(range(first, rows), metadata), [b"\xff" * 4] * rows * (metadata is masked)).read()
