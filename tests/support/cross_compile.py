@@ -70,8 +70,8 @@ def compile_model(launcher, model, options):
             (hidden,) = body(batch, batch.tokens)
     logits, *_ = rank.program("cuda", "adapted_head")(batch, hidden)
     ArgmaxReduce().run(batch, {"summaries": PartialArgmax(0, 32).run(batch, {"logits": logits})[0][None]})
-    settings = torch.empty(len(logits), 4, dtype=torch.float64)
-    TopKTopPSample().run(batch, {"logits": logits.float(), "settings": settings})
+    settings = torch.empty(len(logits), 6, dtype=torch.float64)
+    TopKTopPSample().run(batch, {"logits": logits.float(), "settings": settings, "bitmasks": logits.int()})
 
 
 def compile_family_operators(launcher):

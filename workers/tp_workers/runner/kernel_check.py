@@ -144,13 +144,17 @@ class KernelCheck:
         logits = self._randn(_LOGITS_ROWS, width, dtype=torch.float32)
         for index, weight in enumerate((0.4, 0.3, 0.2, 0.1)):
             logits[:, index * (width - 1) // 3] = 40 + torch.tensor(weight).log().item()
-        settings = [(1, width, 1, 0.8), (1, 2, 1, 0.8), (1, width, 0.5, 0.5), (0.25, width, 1, 0.6)]
-        self._compare(
-            TopKTopPSample(),
-            batch,
-            logits=logits,
-            settings=torch.tensor(settings, dtype=torch.float64).to(self._device),
-        )
+        rows = [
+            (1, width, 1, 0.8, 0, 0),
+            (1, 2, 1, 0.8, 0, 0),
+            (1, width, 0.5, 0.5, 0, 1),
+            (0.25, width, 1, 0.6, 0.1, 1),
+        ]
+        settings = torch.tensor(rows, dtype=torch.float64, device=self._device)
+        bitmasks = torch.full((2, -(-width // 32)), -1, dtype=torch.int32, device=self._device)
+        bitmasks[1, 0] = -2  # without the likeliest token
+        self._compare(TopKTopPSample(), batch, logits=logits, settings=settings)
+        self._compare(TopKTopPSample(), batch, logits=logits, settings=settings, bitmasks=bitmasks)
 
     def _compare(self, plugin: Plugin, batch: ForwardBatch, **inputs: Tensor) -> None:
         self._record(plugin, list(zip(plugin.run(batch, inputs), plugin.reference(batch, inputs), strict=True)))
