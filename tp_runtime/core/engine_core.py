@@ -108,13 +108,18 @@ class EngineCore:
         demand = list(self.scheduler.adapter_manager.demand.get(version, ()))
         return [request for request in demand if not request.is_finished]
 
-    def synchronize(self) -> None:
-        """Wait until the engine core has done what it was asked before now."""
+    def barrier(self) -> threading.Event:
+        """It is set when the engine core has done what it was asked before now."""
         reached = threading.Event()
-        with contextlib.suppress(TpRuntimeError):
+        try:
             with self._lock:
                 self._call_locked(reached.set)
-            reached.wait()
+        except TpRuntimeError:
+            reached.set()
+        return reached
+
+    def synchronize(self) -> None:
+        self.barrier().wait()
 
     def stats(self) -> EngineCoreStats:
         scheduler = self.scheduler

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from tp_runtime.adapters.version import AdapterVersion
 from tp_runtime.core.tenant import Tenant
+from tp_runtime.grammar import Grammar
 from tp_runtime.outputs import FinishReason
 from tp_runtime.sampling_params import SamplingParams
 from tp_workers.protocol.messages import Penalties, SamplingMetadata
@@ -45,6 +46,8 @@ class Request:
         self.params, self.adapter, self.stop_token_ids = params, adapter, stop_token_ids
         self.tenant = tenant  # with none, its adapter's name is its tenant, and the base model is one
         self.cache_salt = cache_salt
+        self.offline = False  # it is part of a job over several adapters, which counts as one tenant
+        self.grammar: Grammar | None = None  # of `params.structured_outputs`
         self.seed = secrets.randbits(64) if params.seed is None else int(params.seed)
         self.status = RequestStatus.NEW
         self.streaming = False  # a client waits for each token, so steps should be short
@@ -105,8 +108,8 @@ class Request:
         samples = [self]
         for index in range(1, self.params.n):
             sample = Request(self.token_ids, self.params, self.adapter, self.max_num_tokens, self.stop_token_ids)
-            sample.seed, sample.make_parser = self.seed + index, self.make_parser
-            sample.tenant, sample.cache_salt = self.tenant, self.cache_salt
+            sample.seed, sample.grammar, sample.make_parser = self.seed + index, self.grammar, self.make_parser
+            sample.tenant, sample.cache_salt, sample.offline = self.tenant, self.cache_salt, self.offline
             samples.append(sample)
         return samples
 
@@ -130,7 +133,7 @@ class Request:
 
     def finish(self) -> None:
         self.status = RequestStatus.FINISHED
-        self.adapter = None  # whoever keeps the request must not keep the version's files
+        self.adapter = self.grammar = None  # whoever keeps the request must not keep the version's files
 
     def reset_for_replay(self) -> None:
         """Go back to what the ranks have reported, because they are gone."""
