@@ -112,7 +112,7 @@ class ModelRunner:
         assert self._unsampled is not None
         (forward, hidden), self._unsampled = self._unsampled, None
         logits = self._lm_head.compute_logits(hidden, forward.sequences, forward.logits_indices)
-        return self._sampler(logits, sample.metadata)
+        return self._sampler(logits, sample.metadata, sample.bitmasks)
 
     def close(self) -> None:
         """Drop the CUDA graphs, and whatever else would outlive this object."""
