@@ -3,7 +3,8 @@
     python benchmarks/roofline.py benchmarks/shapes/8b
 
 It measures the memory bandwidth and cuBLAS's rates. Decoding is then charged only for the bytes that it must read
-(weights, adapters and a 16-bit KV cache), and prefill only for its GEMMs. It prints JSON lines.
+(weights, adapters, a 16-bit KV cache within each layer's window, and recurrent state, which it also writes), and
+prefill only for its GEMMs. It prints JSON lines.
 """
 
 import json
@@ -13,11 +14,15 @@ import sys
 import torch
 from step_profile import microseconds
 
-from tp_runtime.benchmarking.adapters import PROJECTIONS
+from tp_plugins.attention import PagedAttention
+from tp_plugins.batch import BLOCK_SIZE
+from tp_plugins.cache import CacheGroup, StateSpec
 from tp_runtime.benchmarking.workloads import WORKLOADS
 from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.loader.executor_config import describe_shards
 from tp_runtime.options import Options
+from tp_workers.ir.graph import Shard
+from tp_workers.weights.loaders import Angles
 
 ADAPTERS, LORA_RANK = 32, 16
 
@@ -35,18 +40,27 @@ def measure_card() -> tuple[float, float, float]:
     )
 
 
+def cache_bytes(shard: Shard, context: float) -> float:
+    """That a step moves for one sequence. A layer that shares another's KV cache reads it again."""
+    specs = shard.cache_specs
+    attention = [specs[node.op.cache] for node in shard.graphs["body"].nodes if isinstance(node.op, PagedAttention)]
+    kv = sum(CacheGroup(spec).layer_bytes * min(context, CacheGroup(spec).window or context) for spec in attention)
+    return kv / BLOCK_SIZE + 2 * sum(CacheGroup(spec).layer_bytes for spec in specs if isinstance(spec, StateSpec))
+
+
 def limits(checkpoint: Checkpoint, quantization: str | None, bandwidth: float, flops: float) -> dict[str, int]:
-    config = checkpoint.config
     (shard,) = describe_shards(checkpoint, Options.parse({"quantization": quantization}), "cuda")
-    shapes = [target.shape for target in shard.targets if target.name.endswith(PROJECTIONS)]
-    embedding_bytes = 0 if config.tie_word_embeddings else 2 * config.vocab_size * config.hidden_size
+    *body, head = shard.targets
+    shapes = {target.name: target.shape for target in body if target.kind == "linear"}.values()
+    looked_up = [target for target in body if target.kind == "embedding" and target.weights != head.weights]
+    tables = sum(loader.specs()["angles"].nbytes for loader in shard.weights.values() if isinstance(loader, Angles))
+    weight_bytes = shard.weight_bytes - tables - sum(2 * math.prod(target.shape) for target in looked_up)
     adapter_bytes = sum(2 * LORA_RANK * (outputs + inputs) + 4 * outputs for outputs, inputs in shapes)
-    token_bytes = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
     rates = {}
     for name in ("single", "chat", "bulk"):  # in these, attention is a small part of prefill
         workload = WORKLOADS[name]
-        kv_bytes = workload.requests * (workload.tokens_in + workload.tokens_out / 2) * token_bytes
-        step_bytes = shard.weight_bytes - embedding_bytes + min(workload.requests, ADAPTERS) * adapter_bytes + kv_bytes
+        kv_bytes = workload.requests * cache_bytes(shard, workload.tokens_in + workload.tokens_out / 2)
+        step_bytes = weight_bytes + min(workload.requests, ADAPTERS) * adapter_bytes + kv_bytes
         prefill = 2 * sum(map(math.prod, shapes)) * workload.requests * workload.tokens_in / flops
         decode = (workload.tokens_out - 1) * step_bytes / bandwidth
         rates[name] = round(workload.requests * workload.tokens_out / (prefill + decode))

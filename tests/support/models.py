@@ -1,5 +1,6 @@
 """Tiny models and adapters, written by transformers and PEFT, and those libraries' answers."""
 
+import copy
 import functools
 import os
 import random
@@ -20,17 +21,42 @@ ALL = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_pro
 _SHAPE = dict(
     vocab_size=VOCABULARY, hidden_size=96, intermediate_size=170, num_hidden_layers=2, num_attention_heads=6,
     num_key_value_heads=3, max_position_embeddings=512, initializer_range=0.1, eos_token_id=EOS, bos_token_id=None,
+    pad_token_id=None,
 )  # fmt: skip
 _LLAMA3_ROPE = dict(
     rope_type="llama3", rope_theta=500.0, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0,
     original_max_position_embeddings=64,
 )  # fmt: skip
+_YARN = dict(rope_type="yarn", rope_theta=500.0, factor=8.0, original_max_position_embeddings=64)
+_LONGROPE = dict(
+    rope_type="longrope", rope_theta=500.0, partial_rotary_factor=0.75,
+    short_factor=[1.0, 1.1, 1.2, 1.3, 1.4, 1.5], long_factor=[1.0, 2.0, 3.0, 4.0, 5.0, 6.0],
+)  # fmt: skip
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+_HYBRID = dict(layer_types=[_SLIDING, _FULL], sliding_window=24)
+_GEMMA3 = dict(_HYBRID, head_dim=32, query_pre_attn_scalar=24, rope_scaling=dict(rope_type="linear", factor=8.0))
+_GEMMA4 = dict(_HYBRID, head_dim=16, global_head_dim=32, final_logit_softcapping=3.0)
+_GEMMA4_E = dict(
+    _GEMMA4, num_hidden_layers=4, layer_types=[_SLIDING, _FULL] * 2, num_kv_shared_layers=2, use_double_wide_mlp=True,
+    hidden_size_per_layer_input=16, vocab_size_per_layer_input=VOCABULARY,
+)  # fmt: skip
+_GRANITE = dict(embedding_multiplier=3.0, attention_multiplier=0.1, residual_multiplier=0.4, logits_scaling=2.0)
+# A line here puts a family through tests/runtime/models/test_conformance.py, and through its twin in tests/gpu.
 FAMILIES = {
     "llama": ("llama", dict(attention_bias=True, mlp_bias=True, rope_parameters=_LLAMA3_ROPE)),
     "llama-tied": ("llama", dict(tie_word_embeddings=True)),
     "qwen2": ("qwen2", dict(tie_word_embeddings=True, use_sliding_window=True, sliding_window=40, max_window_layers=1)),
     "qwen3": ("qwen3", dict(head_dim=32, num_key_value_heads=2)),
     "mistral": ("mistral", dict(sliding_window=24, num_key_value_heads=1)),
+    "gemma3": ("gemma3_text", dict(_GEMMA3, final_logit_softcapping=3.0)),
+    "gemma4": ("gemma4_text", _GEMMA4_E),
+    "gemma4-unified": ("gemma4_unified_text", dict(_GEMMA4, attention_k_eq_v=True, num_global_key_value_heads=1)),
+    "granite": ("granite", dict(_GRANITE, attention_bias=True, mlp_bias=True)),
+    "ministral": ("ministral", dict(_HYBRID, head_dim=16)),
+    "ministral3": ("ministral3", dict(head_dim=16, rope_parameters=dict(_YARN, llama_4_scaling_beta=0.5))),
+    "olmo3": ("olmo3", dict(_HYBRID, num_key_value_heads=2, rope_scaling=_YARN)),
+    "phi3": ("phi3", dict(sliding_window=40, original_max_position_embeddings=256, rope_parameters=_LONGROPE)),
+    "smollm3": ("smollm3", dict(no_rope_layers=[1, 0], use_sliding_window=True, sliding_window=24)),
 }
 ADAPTERS = {
     "lora": dict(r=4, lora_alpha=8, target_modules=ALL),
@@ -57,6 +83,19 @@ def load(model, dtype=torch.float32, device=None):
     """In plain PyTorch. By default, transformers may fetch kernels from the hub."""
     options = dict(dtype=dtype, device_map=device, use_kernels=False)
     return transformers.AutoModelForCausalLM.from_pretrained(model, **options).eval()
+
+
+def tiny_config(kind, **settings):
+    return transformers.AutoConfig.for_model(kind, **copy.deepcopy(_SHAPE | settings))
+
+
+def random_model(config, auto_class=transformers.AutoModelForCausalLM):
+    torch.manual_seed(0)
+    model = auto_class.from_config(config)
+    for tensor in model.state_dict().values():
+        if tensor.dim() == 1:  # biases, norms and scalars start as constants, which would hide mistakes
+            tensor += 0.1 * torch.randn_like(tensor)
+    return model.eval()
 
 
 def write_adapter(model, folder, strength=0.05, **config):
@@ -103,14 +142,7 @@ class Zoo:
 
     def _model(self, family):
         kind, settings = FAMILIES[family]
-        torch.manual_seed(0)
-        model = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(kind, **_SHAPE | settings)
-        )
-        with torch.no_grad():
-            for parameter in model.parameters():
-                if parameter.dim() == 1:  # biases and norms start as constants, which would hide mistakes
-                    parameter += 0.1 * torch.randn_like(parameter)
+        model = random_model(tiny_config(kind, **settings))
         model.save_pretrained(self._folder / family, max_shard_size="300KB" if family == "qwen3" else "1GB")
         if kind == "llama":
             byte_tokenizer().save_pretrained(self._folder / family)

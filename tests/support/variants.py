@@ -12,6 +12,10 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from tests.support.models import ALL, VOCABULARY, load
 
 ENDS = ["embed_tokens", "lm_head"]
+NORMS = [
+    "norm", "q_norm", "k_norm", "input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm",
+    "post_feedforward_layernorm", "per_layer_projection_norm", "post_per_layer_input_norm",
+]  # fmt: skip
 ADDED = [VOCABULARY, VOCABULARY + 1, VOCABULARY + 2]
 
 
@@ -77,6 +81,7 @@ VARIANTS = {
     "saved-head": _variant(modules_to_save=["lm_head"]),
     "saved-tied": _variant(modules_to_save=ENDS, ensure_weight_tying=True),
     "saved-norms": _variant(modules_to_save=["input_layernorm", "k_norm"]),
+    "saved-every-norm": _variant(modules_to_save=NORMS),
     "resized": _variant(vocabulary=VOCABULARY + 3, saving=_WHOLE),
     "shortened": _variant(vocabulary=VOCABULARY - 2, modules_to_save=ENDS),
     "shortened-factors": _variant(

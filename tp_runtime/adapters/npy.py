@@ -39,11 +39,12 @@ def read_npy(folder: Path, model: BaseModel) -> dict[int, dict[Role, Tensor]]:
     modules: dict[int, dict[Role, Tensor]] = {}
     for settings, values in zip(config, weights, strict=True):
         module, layer, rank, dora = [*settings.tolist(), 0][:4]
-        if module not in _LAYOUTS or f"model.layers.{layer}.{_Q}" not in numbers:
+        names = [[f"model.layers.{layer}.{name}" for name in layout] for layout in _LAYOUTS.get(module, ())]
+        if not names or not numbers.keys() >= set(names[-1]):
             raise AdapterError(f"{CONFIG} names the module id {module} in layer {layer}, which this model lacks")
         if not 1 <= rank <= model.max_rank:
             raise AdapterError(f"{CONFIG} has the rank {rank}, and max_lora_rank is {model.max_rank}")
-        layouts = [[numbers[f"model.layers.{layer}.{name}"] for name in names] for names in _LAYOUTS[module]]
+        layouts = [[numbers[name] for name in layout] for layout in names]
         for number, tensors in _split_row(_tensor(values), layouts, rank, bool(dora), model):
             if modules.setdefault(number, tensors) is not tensors:
                 raise AdapterError(f"{CONFIG} has two rows for {model.targets[number].name}")

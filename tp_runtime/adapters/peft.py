@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from tp_plugins.errors import AdapterError
 from tp_runtime.adapters.settings import MERGE, ModuleMatcher, Settings
+from tp_runtime.checkpoints.names import canonical
 from tp_runtime.logger import log
 from tp_workers.ir.graph import AdapterTarget
 from tp_workers.protocol.adapter_messages import Contents, ModuleSources, Role, Stored
@@ -59,11 +60,14 @@ class _Assignment:
 
     def __init__(self, settings: Settings, tensors: Mapping[str, Stored], model: BaseModel) -> None:
         self._settings, self._tensors, self._model, self._targets = settings, tensors, model, model.targets
-        self._matcher = ModuleMatcher(settings)
+        self._matcher = ModuleMatcher(settings, tensors)
         self._assigned: dict[int, dict[Role, Stored]] = defaultdict(dict)
         self._token_ids: dict[int, list[int]] = {}
         self._unassigned: dict[int, dict[str, str]] = defaultdict(dict)
-        numbers = {target.name: number for number, target in enumerate(model.targets)}
+        # A fused module is several targets of one name. The last stands for them all, until `contents` copies it.
+        numbers = self._numbers = {target.name: number for number, target in enumerate(model.targets)}
+        self._modules = {number: model.targets[number] for number in numbers.values()}
+        self._by_id = [*(number for number, target in self._modules.items() if target.kind == "embedding"), model.head]
         for key, tensor in tensors.items():
             if key.endswith(_BUFFERS):
                 continue
@@ -72,11 +76,12 @@ class _Assignment:
                     f"the tensor {key:.200} is empty, as when a trainer saves under ZeRO-3 or FSDP without gathering "
                     "the shards; save it again from the full state dict"
                 )
-            if len(key) > 512 or not (match := _KEY.fullmatch(key)) or match["module"] not in numbers:
-                raise AdapterError(f"the tensor {key:.200} fits no module of this model")
+            match = _KEY.fullmatch(key) if len(key) <= 512 else None
+            if not match or (number := numbers.get(canonical(match["module"]))) is None:
+                raise AdapterError(f"the tensor {key:.200} fits no module of this model that an adapter may change")
             if tensor.dtype not in _FLOATS:
                 raise AdapterError(f"the tensor {key} is {tensor.dtype}, where floats were expected")
-            if (other := self._unassigned[numbers[match["module"]]].setdefault(str(match.lastgroup), key)) != key:
+            if (other := self._unassigned[number].setdefault(str(match.lastgroup), key)) != key:
                 raise AdapterError(f"the tensors {other} and {key} have the same place; are there two adapters?")
         self._keys = {id(tensor): key for key, tensor in tensors.items()}
 
@@ -90,15 +95,16 @@ class _Assignment:
         vocabulary = self._vocabulary()
         for number, tensors in self._assigned.items():
             self._check_shapes(number, tensors, vocabulary)
-        modules = {
+        sources = {
             number: ModuleSources(
                 tensors,
                 self._matcher.scale(self._targets[number].name) if "a" in tensors else 1.0,
                 tuple(self._token_ids.get(number, ())),
             )
-            for number, tensors in sorted(self._assigned.items())
+            for number, tensors in self._assigned.items()
         }
-        return Contents(modules, vocabulary)
+        owners = (self._numbers[target.name] for target in self._targets)
+        return Contents({number: sources[owner] for number, owner in enumerate(owners) if owner in sources}, vocabulary)
 
     def _pop(self, number: int, part: str) -> Stored | None:
         key = self._unassigned[number].pop(part, None)
@@ -115,7 +121,7 @@ class _Assignment:
 
     def _assign_factors(self) -> None:
         settings, absent = self._settings, []
-        for number, target in enumerate(self._targets):
+        for number, target in self._modules.items():
             if not self._adapted(number):
                 continue
             prefix = "embedding_" if target.kind == "embedding" else ""
@@ -148,9 +154,9 @@ class _Assignment:
         own: dict[int, Stored] = {}
         base: dict[int, Stored] = {}
         settings, head = self._settings, self._model.head
-        whole = {number for number, target in enumerate(self._targets) if self._matcher.saved_whole(target.name)}
+        whole = {number for number, target in self._modules.items() if self._matcher.saved_whole(target.name)}
         tie = self._model.declares_tied and settings.ensure_weight_tying and bool(whole & {0, head})
-        for number, target in enumerate(self._targets):
+        for number, target in self._modules.items():
             if target.kind == "linear" and number != head:
                 if number in whole or "trained_weight" in self._unassigned[number]:
                     raise AdapterError(
@@ -185,8 +191,9 @@ class _Assignment:
 
     def _assign_tokens(self) -> None:
         given, head = self._settings.trainable_token_indices, self._model.head
-        for name, ids in (given if isinstance(given, dict) else {self._targets[0].name: given}).items():
-            if not (numbers := [number for number in (0, head) if self._targets[number].name.endswith(name)]):
+        names = {number: self._matcher.spell(self._targets[number].name) for number in (0, head)}
+        for name, ids in (given if isinstance(given, dict) else {names[0]: given}).items():
+            if not (numbers := [number for number in names if names[number].endswith(name)]):
                 raise AdapterError(
                     f"trainable_token_indices names {name!r:.80}, which is not the embedding or the head"
                 )
@@ -204,13 +211,13 @@ class _Assignment:
             self._assigned[number]["token_rows"] = rows
 
     def _vocabulary(self) -> int:
-        """The vocabulary size. If it exceeds the model's, the embedding and the head need every new row."""
-        vocab_modules, size = (0, self._model.head), self._targets[0].shape[0]
+        """The vocabulary size. If it exceeds the model's, the embeddings and the head need every new row."""
+        size = self._targets[0].shape[0]
         sizes = [
             tensor.shape[role == "a"]
-            for number in vocab_modules
+            for number in self._by_id
             for role, tensor in self._assigned.get(number, {}).items()
-            if len(tensor.shape) == 2 and role in ("weight", "a" if number == 0 else "b")
+            if len(tensor.shape) == 2 and role in ("weight", "b" if number == self._model.head else "a")
         ]
         largest = max((max(ids) for ids in self._token_ids.values()), default=0)
         vocabulary = sizes[0] if sizes else max(size, largest + 1)
@@ -220,7 +227,7 @@ class _Assignment:
             raise AdapterError(
                 f"it has a vocabulary of {vocabulary}, and this model of {size}; is it for another model?"
             )
-        for number in vocab_modules:
+        for number in self._by_id:
             if "weight" in self._assigned.get(number, ()):
                 continue
             if vocabulary != size and self._model.declares_tied and not self._model.tied:
@@ -240,6 +247,8 @@ class _Assignment:
     def _how_to_save(self, number: int) -> str:
         """Once LoRA targets the embedding or the head, save_embedding_layers saves only those that have it."""
         name, other = self._targets[number].name, self._model.head - number
+        if number not in (0, self._model.head):
+            return f"train it with {name.rpartition('.')[2]} in modules_to_save"
         if "a" in self._assigned.get(other, ()) and "a" not in self._assigned.get(number, ()):
             return (
                 f"train it with {name.rpartition('.')[2]} in modules_to_save or target_modules, or add the trained "
@@ -249,7 +258,7 @@ class _Assignment:
 
     def _check_shapes(self, number: int, tensors: Mapping[Role, Stored], vocabulary: int) -> None:
         target = self._targets[number]
-        whole = (vocabulary, target.shape[1]) if number in (0, self._model.head) else target.shape
+        whole = (vocabulary, target.shape[1]) if number in self._by_id else target.shape
         outputs, inputs = (whole[-1], whole[0]) if target.kind == "embedding" else (whole[0], whole[-1])
         rank = self._matcher.rank(target.name) if "a" in tensors else 0
         if rank > self._model.max_rank:

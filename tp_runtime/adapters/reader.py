@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import itertools
@@ -78,6 +79,10 @@ class Reader:
                 "The adapter %r may not fit: the weights of %s may have been rotated or smoothed, and an adapter "
                 "trained on the original model would then give wrong answers", name, self._checkpoint.folder,
             )  # fmt: skip
+        if unused := read[0].unused:
+            log.warning(
+                "The adapter %r has tensors that are unused, since no text reads them: %s", name, ", ".join(unused)
+            )
         return AdapterVersion(next(self._numbers), name, *read)
 
     def _read_folder(self, folder: Path, lazily: bool) -> Read:
@@ -99,6 +104,8 @@ class Reader:
             description, tensors = cached
         else:
             header = read_header(path, AdapterError)
+            unused = frozen.unused_keys(header, self._model)
+            header = {name: place for name, place in header.items() if name not in unused}
             unneeded = frozen.frozen_keys(header, settings, self._checkpoint, self._dtype)
             tensors = {
                 name: Stored(place.offset, place.shape, place.dtype)
@@ -106,7 +113,7 @@ class Reader:
                 if name not in unneeded
             }
             contents = match_tensors(settings, tensors, self._model)
-            description = self._finish(contents, origin, settings.ensure_weight_tying)
+            description = self._finish(contents, origin, settings.ensure_weight_tying, unused)
             depends_on_values = unneeded or contents.modules.keys() & {0, self._model.head}
             if not depends_on_values and origin.intact():
                 if len(self._by_header) >= _CACHE_SIZE:
@@ -120,11 +127,13 @@ class Reader:
 
     def _read_tensors(self, settings: Settings, given: Any) -> Read:
         tensors = values.check_tensors(given)
+        unused = frozen.unused_keys(tensors, self._model)
+        tensors = {name: tensor for name, tensor in tensors.items() if name not in unused}
         for key in frozen.frozen_keys(tensors, settings, self._checkpoint, self._dtype):
             del tensors[key]
         stored, size = values.lay_out(tensors)
         contents, copy = match_tensors(settings, stored, self._model), self._write(tensors, stored, size)
-        return self._finish(contents, copy, settings.ensure_weight_tying), copy, None
+        return self._finish(contents, copy, settings.ensure_weight_tying, unused), copy, None
 
     def _read_npy(self, folder: Path) -> Read:
         for name in (npy.CONFIG, npy.WEIGHTS):
@@ -159,7 +168,7 @@ class Reader:
         if name and name not in map(str.lower, served):
             log.warning("An adapter was trained on %r, which may not be the model in %s", base, folder)
 
-    def _finish(self, contents: Contents, file: File, tied_factors: bool) -> Description:
+    def _finish(self, contents: Contents, file: File, tied_factors: bool, unused: Mapping[str, str]) -> Description:
         """What only the values of the embedding and the head can tell."""
         modules, targets, tied = dict(contents.modules), self._model.targets, self._model.tied
         ends = {number: modules[number].tensors for number in (0, self._model.head) if number in modules}
@@ -178,7 +187,8 @@ class Reader:
                 modules[number] = replace(modules[number], tensors={r: t for r, t in tensors.items() if r != "weight"})
                 if not modules[number].tensors:
                     del modules[number]
-        return self._describe(replace(contents, modules=modules).encode())
+        description = self._describe(replace(contents, modules=modules).encode())
+        return dataclasses.replace(description, unused=tuple(sorted(set(unused.values())))) if unused else description
 
     def _describe_uncached(self, encoded: bytes) -> Description:
         contents, targets = Contents.decode(encoded), self._model.targets

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
 import regex
 
 from tp_plugins.errors import AdapterError
+from tp_runtime.checkpoints.names import Naming
 from tp_runtime.logger import log
 
 # These matter only to training, or to a feature that another field switches on.
@@ -39,6 +40,7 @@ _CONVERT = (
     "where INITIAL holds the adapter as it was saved before training"
 )
 MERGE = "merge it into the base that it was trained on with PEFT's merge_and_unload(), and serve that as the model"
+WRAPPER = "base_model.model."  # before a module's name in PEFT's keys
 _MATCHING_SECONDS, _ONE_MATCH_SECONDS = 5.0, 0.5
 _MAX_REPEATS = 10_000
 _PLAIN = regex.compile(r"[\w.]*")
@@ -127,14 +129,17 @@ def _check_init(settings: Settings) -> None:
 
 
 class ModuleMatcher:
-    """Applies the settings to module names by PEFT's rules. A tenant wrote the patterns, so they get limited time."""
+    """Applies the settings to module names by PEFT's rules. A tenant wrote the patterns, so they get limited time.
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    They were written for the model that the adapter was trained on, so names are first spelt as its `keys` spell them.
+    """
+
+    def __init__(self, settings: Settings, keys: Iterable[str]) -> None:
+        self._settings, self.spell = settings, Naming.of(key.removeprefix(WRAPPER) for key in keys).spell
         self._compiled: dict[str, Any] = {}
         # Some tools write a key for every module. A plain one can match only a name that ends as it does.
-        keys = (*settings.rank_pattern, *settings.alpha_pattern)
-        self._endings = {key: key.rpartition(".")[2] if _PLAIN.fullmatch(key) else "" for key in keys}
+        patterns = (*settings.rank_pattern, *settings.alpha_pattern)
+        self._endings = {key: key.rpartition(".")[2] if _PLAIN.fullmatch(key) else "" for key in patterns}
         self.rank = functools.cache(self._rank)
         self._deadline = time.thread_time() + _MATCHING_SECONDS
 
@@ -149,10 +154,10 @@ class ModuleMatcher:
         return alpha / (math.sqrt(rank) if settings.use_rslora else rank)
 
     def saved_whole(self, name: str) -> bool:
-        return self._listed(self._settings.modules_to_save, name)
+        return self._listed(self._settings.modules_to_save, self.spell(name))
 
     def adapted(self, name: str, inner_linear: bool) -> bool:
-        targets = self._settings.target_modules
+        name, targets = self.spell(name), self._settings.target_modules
         if self._listed(self._settings.exclude_modules, name):
             return False
         if any(f".{saved}." in f".{name}." for saved in self._settings.modules_to_save):
@@ -178,6 +183,7 @@ class ModuleMatcher:
         return name in entries or any(name[at + 1 :] in entries for at, letter in enumerate(name) if letter == ".")
 
     def _patterned(self, values: Mapping[str, float], name: str, default: float) -> float:
+        name = self.spell(name) if values else name
         for key, value in values.items():
             if name.endswith(self._endings[key]) and self._match(rf"(.*\.)?({key})", name):
                 return value

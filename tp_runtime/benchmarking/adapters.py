@@ -24,11 +24,15 @@ def write_random_adapter(
     seed: int,
     rank: int,
     dora: bool,
-    modules: Sequence[str] = PROJECTIONS,
+    modules: Sequence[str] | None = None,
 ) -> None:
-    """An adapter in PEFT's format, of realistic size for weights with a deviation of 0.02."""
+    """An adapter in PEFT's format, of realistic size for weights with a deviation of 0.02.
+
+    By default it adapts every linear module but the head, as PEFT's "all-linear" does.
+    """
     random = np.random.default_rng(seed)
-    targets = [target for target in targets if target.name.endswith(tuple(modules))]
+    modules = modules or sorted({target.name.rpartition(".")[2] for target in targets[:-1] if target.kind == "linear"})
+    targets = list({target.name: target for target in targets if target.name.rpartition(".")[2] in modules}.values())
     longest = rank * max(max(target.shape) for target in targets)
     noise = torch.from_numpy(random.standard_normal(2 * longest, np.float32) * 0.01).bfloat16()
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -12,12 +15,14 @@ from tp_runtime.checkpoints.config import DTYPES, ModelConfig
 from tp_runtime.checkpoints.files import find_folder, read_header, read_json
 from tp_runtime.checkpoints.formats import declared_format, undeclared_format
 from tp_runtime.checkpoints.formats.base import FLOATS, Format, Stored
+from tp_runtime.checkpoints.names import Naming
 from tp_runtime.checkpoints.pickles import read_pickle
 from tp_runtime.checkpoints.tensors import EMBEDDING, tie_weights, with_model_names
 from tp_runtime.logger import log
 from tp_workers.weights.sources import RandomTensor, Source
 
 METADATA = ("*.json", "*.jinja", "tokenizer*", "merges.txt", "recipe.yaml")
+_VOCABULARIES = ("tokenizer.json", "*.model", "tekken.json", "vocab.json")
 _PICKLES = ("pytorch_model*.bin", "quant_model.pt", "model.pt", "scale.pt")
 _ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -25,23 +30,35 @@ _ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safete
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
+    tokenizer_folder: Path
     config: ModelConfig
     tensors: dict[str, Source] | None  # None for random weights
     format: Format | None = None  # None if it is not quantised
     declares_tied: bool = False  # what config.json says, which PEFT goes by even where the stored head differs
+    naming: Naming = field(default_factory=Naming)  # in the files; `tensors` has canonical names
 
     @classmethod
-    def open(cls, model: str | Path, dummy: bool = False) -> Checkpoint:
+    def open(
+        cls,
+        model: str | os.PathLike[str],
+        dummy: bool = False,
+        revision: str | None = None,
+        hf_overrides: Mapping[str, Any] | None = None,
+        tokenizer: str | None = None,
+    ) -> Checkpoint:
         """A folder or a hub id. The configuration is checked before any weights are downloaded."""
-        folder = find_folder(model, METADATA, ModelError)
+        folder = find_folder(model, METADATA, ModelError, revision)
         if not (folder / "config.json").exists():
             _refuse_adapter(folder)
-        config = ModelConfig.read(folder)
+        config = ModelConfig.read(folder, hf_overrides)
         declared = declared_format(folder, config.quantization_config)
         declares_tied = config.tie_word_embeddings
+        tokenizer_folder = folder if tokenizer is None or tokenizer == model else _find_tokenizer(tokenizer)
         if dummy:
-            return cls(folder, replace(config, dtype=config.dtype or "float32"), None, declared, declares_tied)
-        folder, tensors = _read_tensors(model, config.transformers_weights)
+            config = replace(config, dtype=config.dtype or "float32")
+            return cls(folder, tokenizer_folder, config, None, declared, declares_tied)
+        folder, stored = _read_tensors(model, revision, config.transformers_weights)
+        tensors = with_model_names(folder, stored)
         if (folder / _ADAPTER_CONFIG).exists():
             log.warning(
                 "%s also holds an adapter, which transformers would apply. Here it is applied only if you load this "
@@ -51,7 +68,8 @@ class Checkpoint:
         stored_dtype = tensors[EMBEDDING].dtype if EMBEDDING in tensors else None
         dtype = config.dtype or (stored_dtype if stored_dtype in DTYPES else "float32")
         config = replace(config, tie_word_embeddings=tied, dtype=dtype)
-        return cls(folder, config, tensors, declared or undeclared_format(Stored(folder, tensors)), declares_tied)
+        found = declared or undeclared_format(Stored(folder, tensors))
+        return cls(folder, tokenizer_folder, config, tensors, found, declares_tied, Naming.of(stored))
 
     @property
     def changed_basis(self) -> bool:
@@ -61,8 +79,8 @@ class Checkpoint:
     def source(self, name: str, shape: tuple[int, ...]) -> Source:
         """A floating-point tensor that the model needs."""
         if self.tensors is None:
-            mean, std = (1.0, 0.02) if name.endswith("norm.weight") else (0.0, 0.02)
-            return RandomTensor(shape, self.config.dtype, name, mean, std)
+            mean = 1 - self.config.norm_offset if name.endswith("norm.weight") else float(name.endswith("_scalar"))
+            return RandomTensor(shape, self.config.dtype, name, mean, 0.02)
         if name not in self.tensors:
             raise ModelError(f"{self.folder} has no tensor {name}")
         tensor = self.tensors[name]
@@ -76,15 +94,24 @@ class Checkpoint:
         return tensor
 
 
+def _find_tokenizer(name: str) -> Path:
+    folder = find_folder(name, METADATA, ModelError)
+    if not any(path for pattern in _VOCABULARIES for path in folder.glob(pattern)):
+        raise ModelError(f"tokenizer names {folder}, which holds no tokenizer")
+    return folder
+
+
 def _refuse_adapter(folder: Path) -> None:
     if (folder / _ADAPTER_CONFIG).exists():
         raise ModelError(f"{folder} is an adapter; start its base model and pass this folder to load_adapter")
 
 
-def _read_tensors(model: str | Path, named: str | None) -> tuple[Path, dict[str, Source]]:
+def _read_tensors(
+    model: str | os.PathLike[str], revision: str | None, named: str | None
+) -> tuple[Path, dict[str, Source]]:
     """The folder, with its weights downloaded, and their places. `named` is config.json's `transformers_weights`."""
     for patterns in (("*.safetensors" if named else "model*.safetensors",), _PICKLES):
-        folder = find_folder(model, (*METADATA, *patterns), ModelError)
+        folder = find_folder(model, (*METADATA, *patterns), ModelError, revision)
         if paths := _weight_files(folder, named):
             break
     else:
@@ -93,7 +120,7 @@ def _read_tensors(model: str | Path, named: str | None) -> tuple[Path, dict[str,
     tensors: dict[str, Source] = {}
     for path in paths:
         tensors.update(read_header(path, ModelError) if path.suffix == ".safetensors" else read_pickle(path))
-    return folder, with_model_names(folder, tensors)
+    return folder, tensors
 
 
 def _weight_files(folder: Path, named: str | None) -> list[Path]:

@@ -2,51 +2,50 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
+from msgspec.structs import replace
 
+from tp_plugins.activation import Activation
 from tp_plugins.errors import ModelError
 from tp_plugins.tensors import name_of
+from tp_runtime.checkpoints import architectures, rope
 from tp_runtime.checkpoints.files import read_json
-from tp_runtime.checkpoints.rope import inverse_frequencies
 from tp_runtime.logger import log
 
-MODEL_TYPES = ("llama", "mistral", "ministral", "qwen2", "qwen3")
 DTYPES = ("bfloat16", "float16", "float32")
-_MAX_LAYERS = 1024
-# Fields that transformers obeys in every family: the values that change nothing, and what the others select.
-_UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
-    "hidden_act": (("silu", "swish"), "an activation other than SiLU"),
-    "is_causal": ((True,), "bidirectional attention"),
-    "per_layer_config": ((None, {}), "other settings for some layers"),
-    "attention_chunk_size": ((None,), "chunked attention"),
-    "kv_sharing_modes": ((None,), "a KV cache that layers share"),
-    "configuration_files": ((None, []), "a configuration for each version of transformers"),
-}
-# The forward pass reads none of these, so transformers' checks of them must not keep a model from opening.
-_UNREAD = {
-    "attention_dropout", "bos_token_id", "eos_token_id", "id2label", "initializer_range", "label2id", "num_labels",
-    "pad_token_id", "pretraining_tp", "problem_type", "use_cache",
-}  # fmt: skip
+_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
+_ZERO_CENTERED_NORMS = ("gemma3_text", "qwen3_5_text")
 
 Size = Annotated[int, msgspec.Meta(ge=1)]
 
 
-class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
-    """The fields that decide the result, under their Hugging Face names. Not every family has those with defaults."""
+class HeadShape(msgspec.Struct, frozen=True):
+    """What may differ between the attention layers of one model."""
 
+    num_key_value_heads: Size
+    head_dim: Annotated[int, msgspec.Meta(ge=2, le=512, multiple_of=2)]
+
+
+class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """The language model's fields that the families share, under their Hugging Face names. The others are in `hf`."""
+
+    hf: Any  # transformers' own configuration of the language model
     model_type: str
+    multimodal: bool  # whether the checkpoint holds more than the language model
     vocab_size: Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]  # ids travel as float32
     hidden_size: Size
     intermediate_size: Size
     num_hidden_layers: Size
     num_attention_heads: Size
-    num_key_value_heads: Size
-    head_dim: Annotated[int, msgspec.Meta(ge=2, le=256, multiple_of=2)]
+    head_shapes: tuple[HeadShape, ...]  # of each layer
     max_position_embeddings: Size
     rms_norm_eps: float
+    norm_offset: float  # an RMSNorm multiplies by this plus its weight
+    activation: Activation
     tie_word_embeddings: bool  # `Checkpoint.open` clears it if the stored head differs from the embedding
     attention_bias: bool = False
     mlp_bias: bool = False
@@ -56,29 +55,39 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     transformers_weights: str | None = None  # the weights' file or index, if it has an unusual name
     dtype: str = ""  # `Checkpoint.open` takes a missing one from the weights
     eos_token_id: tuple[int, ...] = ()
-    inv_freq: tuple[float, ...] = ()  # RoPE's
+    frequencies: dict[str, rope.Frequencies] = {}  # for `max_position_embeddings`, by layer type
 
     @classmethod
-    def read(cls, folder: Path) -> ModelConfig:
+    def read(cls, folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
         path = folder / "config.json"
-        raw = read_json(path, ModelError)
+        raw, where = read_json(path, ModelError), f"{path} with hf_overrides" if overrides else path
         try:
-            _check_supported(raw)
-            config = _parse(raw)
-            _check_consistent(config)
+            raw = architectures.with_overrides(raw, overrides or {})
+            config = _convert(raw, architectures.parse(raw))
+            config = config.for_length(config.context.default)
         except KeyError as error:
-            raise ModelError(f"{path} lacks the fields that its RoPE type needs: {error}") from error
+            raise ModelError(f"{where} lacks the fields that its RoPE type needs: {error}") from error
         except Exception as error:  # transformers' checks raise errors of many kinds
-            raise ModelError(f"{path}: {' '.join(str(error).split()):.500}") from error
+            raise ModelError(f"{where}: {' '.join(str(error).split()):.500}") from error
         if config.model_type == "llama" and 0 < (config.sliding_window or 0) < config.max_position_embeddings:
             log.warning(
                 "%s has a sliding_window, which Llama's attention ignores. Past %d tokens, transformers' generate() "
                 "will answer otherwise, since its cache does not", path, config.sliding_window,
             )  # fmt: skip
+        eos = raw.get("eos_token_id")
+        eos = architectures.text_fields(raw).get("eos_token_id") if eos is None else eos
         if (folder / "generation_config.json").exists():  # it replaces config.json's end tokens, even with none
             path = folder / "generation_config.json"
-            raw = read_json(path, ModelError)
-        return msgspec.structs.replace(config, eos_token_id=_eos_token_ids(path, raw.get("eos_token_id")))
+            eos = read_json(path, ModelError).get("eos_token_id")
+        return replace(config, eos_token_id=_eos_token_ids(path, eos))
+
+    @property
+    def context(self) -> rope.Context:
+        return rope.context(self.hf)
+
+    def for_length(self, length: int) -> ModelConfig:
+        """With this many positions, and the frequencies that transformers gives a sequence of that length."""
+        return replace(self, max_position_embeddings=length, frequencies=rope.frequencies(self.hf, length))
 
     def window(self, layer: int) -> int:
         """How many tokens a layer attends to, in a family that has sliding windows. 0 means all."""
@@ -95,45 +104,51 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
         return self.sliding_window
 
 
-def _check_supported(raw: dict[str, Any]) -> None:
-    family, classes = raw.get("model_type"), raw.get("architectures") or []
-    if family not in MODEL_TYPES:
-        raise ModelError(f"unknown architecture {family!r} {classes}; supported are {', '.join(MODEL_TYPES)}")
-    # A bare decoder ("LlamaModel") is a whole language model if its head is tied.
-    names, stem = str(classes).lower().replace("ministral", "mistral"), family.replace("ministral", "mistral")
-    if classes and f"{stem}forcausallm" not in names and f"'{stem}model'" not in names:
-        raise ModelError(f"unknown architecture {classes}; only the causal language model of {family} runs")
-    for name, (harmless, meaning) in _UNSUPPORTED.items():
-        if name in raw and raw[name] not in harmless:
-            raise ModelError(f"{name}={raw[name]!r:.80} is not supported: it selects {meaning}")
-    if isinstance(layers := raw.get("num_hidden_layers"), int) and layers > _MAX_LAYERS:
-        raise ModelError(f"num_hidden_layers is {layers}, and at most {_MAX_LAYERS} are supported")
-
-
-def _parse(raw: dict[str, Any]) -> ModelConfig:
-    from transformers import AutoConfig  # takes seconds, which `--help` should not
-
-    given = {name: value for name, value in raw.items() if name not in _UNREAD}
-    if given["model_type"] == "mistral" and "layer_types" in given:
-        given["model_type"] = "ministral"  # as AutoConfig.from_pretrained does, which cannot read a file with a BOM
-    parsed = AutoConfig.for_model(**given)
-    fields = {name: getattr(parsed, name, None) for name in ModelConfig.__struct_fields__} | {
-        "head_dim": getattr(parsed, "head_dim", None) or parsed.hidden_size // parsed.num_attention_heads,
+def _convert(raw: Mapping[str, Any], whole: Any) -> ModelConfig:
+    multimodal, given = raw["model_type"] in architectures.MULTIMODAL, architectures.text_fields(raw)
+    text = whole.text_config if multimodal else whole
+    varying = set(HeadShape.__struct_fields__) if text.model_type.startswith("gemma4") else set()
+    if unknown := set(text.per_layer_attributes or ()) - varying:
+        raise ModelError(f"per_layer_config is not supported for {min(unknown)} in {text.model_type}")
+    dtype, files = whole.dtype or text.dtype, given | dict(raw)
+    fields = {name: getattr(text, name, None) for name in ModelConfig.__struct_fields__} | {
+        "hf": text,
+        "multimodal": multimodal,
+        "head_shapes": [_head_shape(layer) for layer in text.per_layer_config],
+        "norm_offset": float(text.model_type in _ZERO_CENTERED_NORMS),
+        "activation": _activation(text),
+        "tie_word_embeddings": bool(whole.tie_word_embeddings),
         "eos_token_id": None,  # generate() takes it from the files alone, never from the class's default
-        "dtype": parsed.dtype and name_of(parsed.dtype),
-        "quantization_config": raw.get("quantization_config") or raw.get("compression_config"),
+        "dtype": dtype and name_of(dtype),
+        "quantization_config": files.get("quantization_config") or files.get("compression_config"),
+        "transformers_weights": raw.get("transformers_weights"),
+        "frequencies": None,
     }
     config = msgspec.convert({name: value for name, value in fields.items() if value is not None}, ModelConfig)
-    return msgspec.structs.replace(config, inv_freq=inverse_frequencies(parsed, config.head_dim))
+    _check_consistent(config)
+    return config if hasattr(type(text), "layer_types") else replace(config, layer_types=())  # which it would ignore
+
+
+def _head_shape(layer: Any) -> dict[str, Any]:
+    head_dim = getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads
+    return {"num_key_value_heads": layer.num_key_value_heads, "head_dim": head_dim}
+
+
+def _activation(text: Any) -> str:
+    field = "hidden_activation" if hasattr(type(text), "hidden_activation") else "hidden_act"
+    if (name := getattr(text, field)) not in _ACTIVATIONS:
+        raise ModelError(f"{field}={name!r:.80} is not supported, only {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]
 
 
 def _check_consistent(config: ModelConfig) -> None:
-    if config.num_attention_heads % config.num_key_value_heads:
+    if any(config.num_attention_heads % shape.num_key_value_heads for shape in config.head_shapes):
         raise ModelError("num_attention_heads is not a multiple of num_key_value_heads")
     if config.layer_types and len(config.layer_types) != config.num_hidden_layers:
         raise ModelError("layer_types does not have num_hidden_layers entries")
-    if unknown := set(config.layer_types) - {"full_attention", "sliding_attention"}:
-        raise ModelError(f"layer_types has {min(unknown)!r}; supported are full_attention and sliding_attention")
+    other = "linear_attention" if config.model_type == "qwen3_5_text" else "sliding_attention"
+    if unknown := set(config.layer_types) - {"full_attention", other}:
+        raise ModelError(f"layer_types has {min(unknown)!r}; supported are full_attention and {other}")
     if config.dtype and config.dtype not in DTYPES:
         raise ModelError(f"the dtype {config.dtype} is not bfloat16, float16 or float32")
 

@@ -17,7 +17,7 @@ from tp_plugins.tensors import dtype_of
 from tp_workers.weights.sources import FileTensor
 
 _MAX_JSON_BYTES = 100 << 20  # the limit that safetensors sets on its header
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_HUB_ID = re.compile(r"(?P<repository>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\w[\w./-]*))?")
 _DTYPES = {
     "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn",
     "F8_E5M2": "float8_e5m2", "I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "U8": "uint8",
@@ -33,23 +33,36 @@ class _Entry(msgspec.Struct):
     data_offsets: tuple[int, int]
 
 
-def find_folder(name: str | os.PathLike[str], patterns: Sequence[str], error: ErrorType) -> Path:
-    """A local folder, or the top-level files of a hub repository that match `patterns`, downloaded."""
+def find_folder(
+    name: str | os.PathLike[str], patterns: Sequence[str], error: ErrorType, revision: str | None = None
+) -> Path:
+    """A local folder, or the top-level files of a hub repository that match `patterns`, downloaded.
+
+    A hub id may carry its revision, as `owner/name@revision`.
+    """
     if not isinstance(name, str | os.PathLike) or not os.fspath(name):
         raise error(f"expected a folder or a hub id, not {name!r:.80}")
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
+        if revision is not None:
+            raise error(f"{path} is a local folder, which has no revision {revision!r:.80}")
         return path.resolve()
     if os.path.exists(path):
         raise error(f"{path} is a file; give the folder that holds it")
-    if not isinstance(name, str) or not _HUB_ID.fullmatch(name):
+    if not isinstance(name, str) or not (hub_id := _HUB_ID.fullmatch(name)):
         raise error(f"there is no folder {path}")
+    if revision is not None and hub_id["revision"] not in (None, revision):
+        raise error(f"{name} names one revision, and revision={revision!r:.80} another")
     from huggingface_hub import snapshot_download
 
+    repository, revision = hub_id["repository"], hub_id["revision"] or revision
     try:
-        return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns="*/*"))
+        return Path(
+            snapshot_download(repository, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*")
+        )
     except Exception as cause:  # the hub's client lets its HTTP library's errors through
-        raise error(f"{name} is not a folder, and the hub did not supply it: {cause}") from cause
+        what = f"its revision {revision!r:.80}" if revision else "it"
+        raise error(f"{name} is not a folder, and the hub did not supply {what}: {cause}") from cause
 
 
 def read_json(path: Path, error: ErrorType) -> dict[str, Any]:

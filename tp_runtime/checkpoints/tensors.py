@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,19 +10,17 @@ import torch
 
 from tp_plugins.errors import ModelError
 from tp_plugins.tensors import bytes_of
+from tp_runtime.checkpoints.names import canonical
 from tp_workers.weights.sources import Files, Range, Source
 
 EMBEDDING, LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_NAME = re.compile(r"(?:model\.){0,2}(?P<decoder>(?:embed_tokens|layers|norm)\..+)|(?:model\.)?(?P<head>lm_head\..+)")
 _COMPARED_VALUES = 1 << 19  # at a time, so that both chunks stay in the CPU's cache
 
 
 def with_model_names(folder: Path, stored: Mapping[str, Source]) -> dict[str, Source]:
-    """A bare decoder's tensors lack the prefix `model.`, and those of a wrapped model have one too many."""
     keys: dict[str, str] = {}
     for key in stored:
-        match = _NAME.fullmatch(key)
-        name = (match["head"] or f"model.{match['decoder']}") if match else key
+        name = canonical(key)
         if keys.setdefault(name, key) != key:
             raise ModelError(f"{folder} has both {keys[name]} and {key}, which are one parameter")
     return {name: stored[key] for name, key in keys.items()}

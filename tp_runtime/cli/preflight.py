@@ -55,7 +55,7 @@ class Preflight:
         """For the adapter that `use` names, or else the base model."""
         tokenizer = (self._adapter and self._adapter.tokenizer) or self._tokenizer
         if chat and not ((self._adapter and self._adapter.chat_template) or self._tokenizer.chat_template):
-            raise RequestError(f"{self._checkpoint.folder} has no chat template, which --chat needs")
+            raise RequestError(f"{self._checkpoint.tokenizer_folder} has no chat template, which --chat needs")
         if not prompt and not chat:
             raise RequestError("--prompt is empty")
         if (count := len(tokenizer.encode(prompt))) >= (limit := context_length(self._checkpoint, self._options)):
@@ -67,7 +67,7 @@ class Preflight:
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._checkpoint.folder)
+        return Tokenizer(self._checkpoint.tokenizer_folder)
 
 
 def _find_adapters(adapters: Mapping[str, str], adapter_dir: AdapterDir, use: str | None) -> dict[str, Path]:

@@ -24,7 +24,7 @@ FORMAT_VERSION = 1
 _PLANS = "rank*/*.engine"
 _MAX_PLAN_BYTES = 1 << 30
 # The options that decide what the plans compute. The manifest's others are defaults.
-_FIXED = ("tensor_parallel_size", "engine", "dtype", "quantization")
+_FIXED = ("tensor_parallel_size", "engine", "dtype", "quantization", "revision", "hf_overrides")
 _ADVICE = "run `tp-runtime build` again"
 
 Key = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}\Z")]
@@ -80,7 +80,7 @@ class EngineFolder:
 
     def checkpoint(self, options: Options) -> Checkpoint:
         try:
-            return Checkpoint.open(self.manifest.model, dummy=options.load_format == "dummy")
+            return _open_checkpoint(self.manifest.model, options)
         except ModelError as error:
             raise ModelError(
                 f"{self.path} takes its weights from the `model` in its {MANIFEST}, but {error}"
@@ -119,7 +119,12 @@ def open_model(model: Model, options: Options) -> tuple[Checkpoint, list[Prebuil
         if options.tensor_parallel_size != (built := len(folder.manifest.ranks)):  # as mpirun may have decided
             raise ConfigError(f"{folder.path} was built for {built} ranks, not {options.tensor_parallel_size}")
         return folder.checkpoint(options), folder.read_plans()
-    return Checkpoint.open(model, dummy=options.load_format == "dummy"), []  # type: ignore[arg-type]
+    return _open_checkpoint(model, options), []
+
+
+def _open_checkpoint(model: Model, options: Options) -> Checkpoint:
+    dummy = options.load_format == "dummy"
+    return Checkpoint.open(model, dummy, options.revision, options.hf_overrides, options.tokenizer)
 
 
 def with_plans(executor_config: ExecutorConfig, prebuilt: list[Prebuilt]) -> ExecutorConfig:
@@ -144,6 +149,8 @@ def write_folder(model: Model, given: dict[str, Any], output: Path) -> Manifest:
     options = msgspec.structs.replace(options, dtype=ranks[0].shard.dtype)
     needed = [needed_plans(command) for command in ranks]
     recorded = {name: getattr(options, name) for name in (*_FIXED, *given)}
+    if options.tokenizer and os.path.isdir(os.path.expanduser(options.tokenizer)):
+        recorded["tokenizer"] = str(checkpoint.tokenizer_folder)
     reference = str(checkpoint.folder) if os.path.isdir(os.path.expanduser(model)) else str(model)
     manifest = Manifest(FORMAT_VERSION, reference, recorded, toolchain(), [{} for _ in ranks])
     try:

@@ -6,13 +6,11 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from msgspec.structs import replace
-
 from tp_plugins.adapter_table import RANK_ALIGNMENT, USUAL_RANK
 from tp_plugins.batch import BLOCK_SIZE
+from tp_plugins.cache import group_caches
 from tp_plugins.errors import ConfigError
 from tp_plugins.metadata import Limits
-from tp_plugins.rope import Rope
 from tp_plugins.tensors import dtype_of
 from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.checkpoints.quantization import Quantization
@@ -40,14 +38,14 @@ class ExecutorConfig:
 
 
 def context_length(checkpoint: Checkpoint, options: Options) -> int:
-    longest = checkpoint.config.max_position_embeddings
+    default, longest = checkpoint.config.context
     if (options.max_model_len or 0) > longest:
         raise ConfigError(f"max_model_len is {options.max_model_len}, but the model has only {longest} positions")
-    return options.max_model_len or longest
+    return options.max_model_len or default
 
 
 def describe_shards(checkpoint: Checkpoint, options: Options, device: str) -> list[Shard]:
-    config = replace(checkpoint.config, max_position_embeddings=context_length(checkpoint, options))
+    config = checkpoint.config.for_length(context_length(checkpoint, options))
     dtype = options.dtype if options.dtype != "auto" else "float32" if device == "cpu" else config.dtype
     group, shards = tuple(range(options.tensor_parallel_size)), []
     for rank in group:
@@ -64,6 +62,7 @@ def make_executor_config(checkpoint: Checkpoint, options: Options, device: str) 
     limits = Limits(tokens, min(options.max_num_seqs, tokens), -(-length // BLOCK_SIZE))
     ranks_per_device = ranks * options.data_parallel_size if options.share_gpus or device == "cpu" else 1
     shards = describe_shards(checkpoint, options, device)
+    groups = group_caches([shard.cache_specs for shard in shards], 1)
     rank_16, largest = map(max, zip(*(_adapter_sizes(shard, options) for shard in shards), strict=True))
     usual = max(options.max_loras * rank_16, largest)
     most = usual if options.num_gpu_blocks_override else options.max_loras * largest
@@ -71,20 +70,15 @@ def make_executor_config(checkpoint: Checkpoint, options: Options, device: str) 
         LoadModel(
             shard=shard,
             engine=device if options.engine == "auto" else options.engine,
-            limits=_with_heads(limits, shard),
+            limits=dataclasses.replace(limits, cache_groups=cache_groups),
             vocabulary=split(checkpoint.config.vocab_size, ranks),
             max_loras=options.max_loras,
             max_lora_rank=options.max_lora_rank,
             memory_share=options.gpu_memory_utilization / ranks_per_device,
         )
-        for shard in shards
+        for shard, cache_groups in zip(shards, groups, strict=True)
     )
-    return ExecutorConfig(commands, length, limits, options.adapter_gpu_bytes or most, usual)
-
-
-def _with_heads(limits: Limits, shard: Shard) -> Limits:
-    rope = next(node.op for node in shard.graphs["body"].nodes if isinstance(node.op, Rope))
-    return dataclasses.replace(limits, kv_heads=rope.kv_heads, queries_per_kv_head=rope.heads // rope.kv_heads)
+    return ExecutorConfig(commands, length, commands[0].limits, options.adapter_gpu_bytes or most, usual)
 
 
 def _adapter_sizes(shard: Shard, options: Options) -> tuple[int, int]:

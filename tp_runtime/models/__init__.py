@@ -1,11 +1,19 @@
-"""The model families, by `model_type`."""
+"""The model families, by the `model_type` of the language model."""
 
-from tp_runtime.models import llama, mistral, qwen2, qwen3
+from tp_runtime.models import gemma3, gemma4, granite, llama, ministral3, mistral, olmo3, phi3, qwen2, qwen3, smollm3
 
 FAMILIES = {
+    "gemma3_text": gemma3.describe,
+    "gemma4_text": gemma4.describe,
+    "gemma4_unified_text": gemma4.describe,
+    "granite": granite.describe,
     "llama": llama.describe,
-    "mistral": mistral.describe,
     "ministral": mistral.describe,
+    "ministral3": ministral3.describe,
+    "mistral": mistral.describe,
+    "olmo3": olmo3.describe,
+    "phi3": phi3.describe,
     "qwen2": qwen2.describe,
     "qwen3": qwen3.describe,
+    "smollm3": smollm3.describe,
 }

@@ -9,9 +9,9 @@ from tp_runtime.models.layers.decoder import DecoderLayer, GatedMLP, causal_lm
 def describe(builder: GraphBuilder, config: ModelConfig) -> None:
     layers = [
         DecoderLayer(
-            self_attn=Attention(config, qkv_bias=config.attention_bias, o_bias=config.attention_bias),
-            mlp=GatedMLP(config, bias=config.mlp_bias),
+            Attention(config, layer, qkv_bias=config.attention_bias, o_bias=config.attention_bias),
+            GatedMLP(config, bias=config.mlp_bias),
         )
-        for _ in range(config.num_hidden_layers)
+        for layer in range(config.num_hidden_layers)
     ]
     causal_lm(builder, config, layers)

@@ -9,8 +9,8 @@ from tp_runtime.models.layers.decoder import DecoderLayer, GatedMLP, causal_lm
 def describe(builder: GraphBuilder, config: ModelConfig) -> None:
     layers = [
         DecoderLayer(
-            self_attn=Attention(config, qkv_bias=True, sliding_window=config.window(layer)),
-            mlp=GatedMLP(config),
+            Attention(config, layer, qkv_bias=True, sliding_window=config.window(layer)),
+            GatedMLP(config),
         )
         for layer in range(config.num_hidden_layers)
     ]

@@ -9,14 +9,15 @@ from tp_runtime.models.layers.decoder import DecoderLayer, GatedMLP, causal_lm
 def describe(builder: GraphBuilder, config: ModelConfig) -> None:
     layers = [
         DecoderLayer(
-            self_attn=Attention(
+            Attention(
                 config,
+                layer,
                 qkv_bias=config.attention_bias,
                 o_bias=config.attention_bias,
-                qk_norm=True,
+                qk_norm="head",
                 sliding_window=config.window(layer),
             ),
-            mlp=GatedMLP(config),
+            GatedMLP(config),
         )
         for layer in range(config.num_hidden_layers)
     ]

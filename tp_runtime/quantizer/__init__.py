@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tp_plugins.errors import ConfigError, ModelError
 from tp_runtime.checkpoints import Checkpoint
+from tp_runtime.checkpoints.names import other_part
 from tp_runtime.logger import log
 from tp_runtime.options import Options
 from tp_runtime.quantizer import texts
@@ -80,19 +81,21 @@ def _write(checkpoint: Checkpoint, quantization: str, runner: LayerwiseRunner, w
             raise ModelError(
                 f"the weights or inputs of {', '.join(target.name for target in targets)} hold NaN or infinity"
             )
-        modules, real = scheme.round(weight.float(), [len(target.rows) for target in targets], inputs)
-        for target, tensors in zip(targets, modules, strict=True):
-            del left[f"{target.name}.weight"]
+        widths = {target.name: target.shape[0] for target in targets}  # a fused module is several targets
+        modules, real = scheme.round(weight.float(), list(widths.values()), inputs)
+        for name, tensors in zip(widths, modules, strict=True):
+            del left[f"{name}.weight"]
             for role, tensor in tensors.items():
-                writer.add(f"{target.name}.{role}", tensor)
+                writer.add(checkpoint.naming.spell(f"{name}.{role}"), tensor)
         if targets[0].name.endswith("down_proj"):
             log.info("Quantised layer %d of %d", next(done), checkpoint.config.num_hidden_layers)
         return real.to(weight.dtype)
 
     runner.hidden_states("Quantising", visit)
     for name, source in left.items():
-        writer.add(name, Named(name, source).read(Files(), torch.device("cpu")).view(source.shape))
-    writer.finish(checkpoint.folder, scheme.settings())
+        tensor = Named(name, source).read(Files(), torch.device("cpu")).view(source.shape)
+        writer.add(checkpoint.naming.spell(name), tensor)
+    writer.finish(checkpoint.folder, scheme.settings(sorted(set(filter(None, map(other_part, left))))))
 
 
 def _device(name: str) -> torch.device:

@@ -12,7 +12,6 @@ from tp_plugins.adapter_table import AdapterTable
 from tp_plugins.batch import BLOCK_SIZE, ForwardBatch, Sequences
 from tp_plugins.contract import BaseGemm, Plugin
 from tp_plugins.metadata import Limits, MetadataBuilder
-from tp_plugins.tensors import dtype_of
 from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.loader.executor_config import describe_shards
 from tp_runtime.logger import progress_bar
@@ -75,13 +74,9 @@ class LayerwiseRunner:
 
     def _load(self, value: str, batches: Sequence[ForwardBatch]) -> dict[str, list[Tensor]]:
         """A cache for each window, or the tensors of the value's loader."""
-        cache = self._shard.cache
-        if cache and value in cache.names:
-            shapes = [
-                (len(batch.sequences.block_tables[0]), cache.kv_heads, BLOCK_SIZE, cache.head_dim) for batch in batches
-            ]
-            dtype, device = dtype_of(cache.dtype), self._context.device
-            return {value: [torch.empty(shape, dtype=dtype, device=device) for shape in shapes]}
+        if block := self._shard.cache_tensors().get(value):
+            shapes = [(len(batch.sequences.block_tables[0]), *block.shape) for batch in batches]
+            return {value: [torch.empty(shape, dtype=block.dtype, device=self._context.device) for shape in shapes]}
         name = value.rpartition(":")[0]
         tensors = self._shard.weights[name].load(self._context)
         return {f"{name}:{role}": [tensor] * len(batches) for role, tensor in tensors.items()}

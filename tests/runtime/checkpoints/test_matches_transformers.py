@@ -13,7 +13,7 @@ from tests.support.models import all_logprobs, load, random_prompts
 from tests.support.quantized import edit_config, local_logprobs
 from tp_runtime import ModelError
 from tp_runtime.checkpoints import Checkpoint
-from tp_runtime.checkpoints.config import MODEL_TYPES
+from tp_runtime.checkpoints.architectures import MODEL_TYPES
 from tp_runtime.checkpoints.tensors import EMBEDDING, LM_HEAD
 from tp_runtime.loader.executor_config import describe_shards
 from tp_runtime.models import FAMILIES
@@ -100,7 +100,7 @@ def save_tensors(draw, folder, tensors):
 
 
 @pytest.mark.parametrize("tie", TIES)
-@pytest.mark.parametrize("family", MODEL_TYPES)
+@pytest.mark.parametrize("family", ["llama", "mistral", "ministral", "qwen2", "qwen3"])
 def test_any_config_saved_in_any_way(tmp_path, family, tie):
     for seed in range(2):
         draw, folder = random.Random(f"{family} {tie} {seed}"), tmp_path / str(seed)
@@ -180,7 +180,6 @@ def test_fields_that_the_forward_pass_does_not_read_may_be_sloppy(model):
         ({"layer_types": [FULL, "linear_attention"]}, "linear_attention"),
         ({"layer_types": [FULL]}, "layer_types"),
         ({"rope_parameters": {FULL: {"rope_type": "linear", "factor": 2.0}}}, "rope_parameters"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, "yarn"),
         ({"rope_parameters": {"rope_theta": 0}}, "rope_theta"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"model_type": "mistral", "architectures": None, "sliding_window": 0}, "sliding_window"),

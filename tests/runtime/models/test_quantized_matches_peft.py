@@ -64,7 +64,7 @@ def test_an_fp8_cache_matches_transformers_with_the_same_rounding(zoo):
         rounded = load(model)(torch.tensor([tokens]), past_key_values=RoundedCache()).logits[0].log_softmax(1)
     ours = q.local_logprobs(model, tokens, kv_cache_dtype="fp8")
     assert q.distance(ours, rounded) < 0.05 * q.distance(rounded, all_logprobs(load(model), tokens))
-    assert q.shards(model, 1)[0].cache.dtype == "float32"
+    assert q.shards(model, 1)[0].cache_specs[0].dtype == "float32"
 
 
 @pytest.mark.parametrize(("quantization", "limit"), [("fp8", 9.3e9), ("w4a8", 6e9), ("w4a8-g128", 6e9)])

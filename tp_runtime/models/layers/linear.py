@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,19 @@ from tp_runtime.models.layers.builder import GraphBuilder
 from tp_runtime.models.layers.gemm import GemmOutput, Projection, add_gemm
 from tp_workers.ir.graph import AdapterTarget
 from tp_workers.weights.sources import Range, Slice
+
+
+def fused(name: str, *parts: Projection) -> tuple[Projection, ...]:
+    """The parts as rows of one module, in which they lie one below the other.
+
+    A rank holds a range of each. Every range is an adapter target of that name, with its own copy of A.
+    """
+    firsts = [0, *itertools.accumulate(part.shape[0] for part in parts)]
+    shape = firsts.pop(), parts[0].shape[1]
+    return tuple(
+        Projection(name, shape, Range(first + part.rows.start, first + part.rows.stop))
+        for first, part in zip(firsts, parts, strict=True)
+    )
 
 
 def add_adapters(builder: GraphBuilder, x: str, projections: Sequence[Projection], gemm: GemmOutput) -> str:
@@ -56,6 +70,19 @@ class MergedColumnParallelLinear:
     def __call__(self, builder: GraphBuilder, x: str) -> str:
         y = add_adapters(builder, x, self.projections, add_gemm(builder, x, self.projections))
         return add_bias(builder, y, self.projections) if self.bias else y
+
+
+@dataclass(frozen=True)
+class ReplicatedLinear:
+    """Every rank holds and computes all of it."""
+
+    name: str
+    in_features: int
+    out_features: int
+
+    def __call__(self, builder: GraphBuilder, x: str) -> str:
+        projection = Projection(self.name, (self.out_features, self.in_features), Range(0, self.out_features))
+        return MergedColumnParallelLinear((projection,))(builder, x)
 
 
 @dataclass(frozen=True)

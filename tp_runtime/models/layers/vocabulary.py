@@ -1,4 +1,4 @@
-"""The embedding and the LM head, split by vocabulary."""
+"""Embeddings and the LM head, split by vocabulary."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tp_plugins.embedding import Embedding
 from tp_plugins.gemm import Gemm
+from tp_plugins.soft_cap import SoftCap
 from tp_runtime.models.layers.builder import GraphBuilder
 from tp_runtime.models.layers.gemm import GemmOutput, Projection
 from tp_runtime.models.layers.linear import add_adapters
@@ -16,35 +17,34 @@ from tp_workers.weights.sources import Range, Slice
 
 @dataclass(frozen=True)
 class VocabParallelEmbedding:
+    name: str
     vocab_size: int
-    hidden_size: int
-    tied: bool
-    embedding: str = "model.embed_tokens"
-    head: str = "lm_head"
+    width: int
+    scale: float = 1.0
 
-    def __call__(self, builder: GraphBuilder, tokens: str) -> str:
-        ids, weights = self._ids(builder), {"weight": self._weight(builder, self.embedding)}
-        shape = self.vocab_size, self.hidden_size
+    def __call__(self, builder: GraphBuilder) -> str:
+        shape = self.vocab_size, self.width
+        ids, weights = _shard(builder, self.name, shape)
         module = builder.target(
-            AdapterTarget(self.embedding, "embedding", shape, ids, summed_over=builder.group, weights=weights)
+            AdapterTarget(self.name, "embedding", shape, ids, summed_over=builder.group, weights=weights)
         )
-        return builder.sum_over_ranks(
-            builder.add(Embedding(module, ids.start, ids.stop == self.vocab_size), rows=tokens, **weights)
-        )
+        op = Embedding(module, ids.start, ids.stop == self.vocab_size, self.scale)
+        return builder.sum_over_ranks(builder.add(op, rows="tokens", **weights))
 
-    def add_lm_head(self, builder: GraphBuilder) -> None:
-        """The graphs `head` and `adapted_head`, from hidden states to this rank's logits."""
-        weights = {"weight": self._weight(builder, self.embedding if self.tied else self.head)}
-        builder.close_graph("head", ["hidden"], [builder.add(Gemm(), x="hidden", **weights)])
-        gemm = GemmOutput(builder.add(Gemm(), x="hidden", **weights), Gemm(), weights)
-        projection = Projection(self.head, (self.vocab_size, self.hidden_size), self._ids(builder))
-        builder.close_graph("adapted_head", ["hidden"], [add_adapters(builder, "hidden", [projection], gemm)])
 
-    def _ids(self, builder: GraphBuilder) -> Range:
-        return split(self.vocab_size, len(builder.group))[builder.rank]
+def add_lm_head(builder: GraphBuilder, stored_as: str, shape: tuple[int, int], soft_cap: SoftCap | None) -> None:
+    """The graphs `head` and `adapted_head`, from hidden states to this rank's logits, after and before any cap."""
 
-    def _weight(self, builder: GraphBuilder, module: str) -> str:
-        name = f"{module}.weight"
-        return builder.stack(
-            name, [Slice(builder.source(name, (self.vocab_size, self.hidden_size)), self._ids(builder))]
-        )
+    def close(name: str, logits: str) -> None:
+        builder.close_graph(name, ["hidden"], [builder.add(soft_cap, x=logits), logits] if soft_cap else [logits])
+
+    ids, weights = _shard(builder, stored_as, shape)
+    close("head", builder.add(Gemm(), x="hidden", **weights))
+    gemm = GemmOutput(builder.add(Gemm(), x="hidden", **weights), Gemm(), weights)
+    close("adapted_head", add_adapters(builder, "hidden", [Projection("lm_head", shape, ids)], gemm))
+
+
+def _shard(builder: GraphBuilder, module: str, shape: tuple[int, int]) -> tuple[Range, dict[str, str]]:
+    """This rank's ids, and their rows of the module's weight."""
+    name, ids = f"{module}.weight", split(shape[0], len(builder.group))[builder.rank]
+    return ids, {"weight": builder.stack(name, [Slice(builder.source(name, shape), ids)])}

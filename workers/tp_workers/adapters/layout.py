@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -70,9 +71,14 @@ class Layout:
     def __init__(self, contents: Contents, targets: Sequence[AdapterTarget], dtype: torch.dtype) -> None:
         self.contents, self.targets, self.dtype = contents, targets, dtype
         families: dict[object, Family] = {}
+        # Modules whose siblings have equal shapes are split alike, so every rank forms the same families.
+        siblings: dict[str, tuple[tuple[int, ...], ...]] = defaultdict(tuple)
+        for target in targets:
+            siblings[target.name.rpartition(".")[0]] += (target.shape,)
         for number, sources in sorted(contents.modules.items()):
             target, shapes = targets[number], tuple((role, one.shape) for role, one in sources.tensors.items())
-            key = target.name.rpartition(".")[2], target.rows, target.columns, shapes, sources.scale
+            parent, _, name = target.name.rpartition(".")
+            key = name, siblings[parent], target.rows, target.columns, shapes, sources.scale
             (families.get(key) or families.setdefault(key, Family(target, sources))).modules.append(number)
         self.families = list(families.values())
         self.places = {number: (one, index) for one in self.families for index, number in enumerate(one.modules)}

@@ -63,6 +63,7 @@ class Angles(WeightLoader, frozen=True):
 
     frequencies: tuple[float, ...]
     positions: int
+    factor: float = 1.0  # multiplies both
 
     def specs(self) -> dict[str, TensorSpec]:
         return {"angles": TensorSpec((self.positions, 2 * len(self.frequencies)), torch.float32)}
@@ -70,7 +71,7 @@ class Angles(WeightLoader, frozen=True):
     def load(self, context: Context) -> dict[str, Tensor]:
         positions = torch.arange(self.positions, dtype=torch.float32, device=context.device)
         angles = torch.outer(positions, torch.tensor(self.frequencies, device=context.device))
-        return {"angles": torch.cat([angles.cos(), angles.sin()], dim=1)}
+        return {"angles": torch.cat([angles.cos(), angles.sin()], dim=1).mul_(self.factor)}
 
 
 class _Quantized(WeightLoader, frozen=True):
