@@ -19,7 +19,7 @@ _REFERENCE_ROWS = 4096  # widened to float32 at a time
 
 
 class W4A16Gemm(BaseGemm, frozen=True):
-    """`x` [tokens, features], `weight` [N, K / 8] and `groups` [N, K / group size] -> x W^T.
+    """`x` [tokens, features], `qweight` [N, K / 8] and `groups` [N, K / group size] -> x W^T.
 
     W = (code - zero point) * scale, in groups of 32, 64 or 128 stored columns; packing.py has the layouts. Where a
     group's inputs are not neighbours (act-order) or do not fill it, `order` [K] gives the column of `x` for each stored
@@ -30,7 +30,7 @@ class W4A16Gemm(BaseGemm, frozen=True):
     features: int
 
     def outputs(self, inputs: Specs) -> tuple[TensorSpec, ...]:
-        x, (width, words) = inputs["x"], inputs["weight"].shape
+        x, (width, words) = inputs["x"], inputs["qweight"].shape
         tokens, depth = x.shape[0], 8 * words
         if not self.partials or tokens > tiling.FEW_TOKENS:
             return (TensorSpec((tokens, width), x.dtype),)
@@ -45,21 +45,21 @@ class W4A16Gemm(BaseGemm, frozen=True):
 
     def workspace(self, batch: ForwardBatch, inputs: Specs) -> int:
         """`x` in the weight's order if there is one, then the dequantised weight if cuBLAS is to read it."""
-        x, (width, words) = inputs["x"], inputs["weight"].shape
+        x, (width, words) = inputs["x"], inputs["qweight"].shape
         rows = (x.shape[0] if "order" in inputs else 0) + (width if x.shape[0] > tiling.FUSED_TOKENS else 0)
         return rows * 8 * words * x.dtype.itemsize
 
     def reference(self, batch: ForwardBatch, inputs: Tensors) -> tuple[Tensor, ...]:
         x = inputs["x"]
         ordered = (functional.pad(x, (0, 1))[:, inputs["order"]] if "order" in inputs else x).float()
-        parts = map(_dequantize, inputs["weight"].split(_REFERENCE_ROWS), inputs["groups"].split(_REFERENCE_ROWS))
+        parts = map(_dequantize, inputs["qweight"].split(_REFERENCE_ROWS), inputs["groups"].split(_REFERENCE_ROWS))
         return (torch.cat([ordered @ rows.T for rows in parts], dim=1).to(x.dtype),)
 
     def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
         from tp_plugins.w4a16_gemm.kernels import dequantize, mma_gemm, reorder
         from tp_plugins.w4a16_gemm.vector import gemv
 
-        x, weight, groups = reorder(batch, inputs, workspace), inputs["weight"], inputs["groups"]
+        x, weight, groups = reorder(batch, inputs, workspace), inputs["qweight"], inputs["groups"]
         (tokens, depth), width = x.shape, len(weight)
         if self.takes_vector_kernel(x):
             gemv(batch, x, weight, groups, outputs[0])
@@ -72,7 +72,7 @@ class W4A16Gemm(BaseGemm, frozen=True):
                 torch.mm(x, dense.T, out=outputs[0])
 
     def dense_rows(self, inputs: Tensors, start: int, stop: int) -> Tensor:
-        weight, groups = inputs["weight"][start:stop], inputs["groups"][start:stop]
+        weight, groups = inputs["qweight"][start:stop], inputs["groups"][start:stop]
         if weight.is_cuda:
             from tp_plugins.w4a16_gemm.kernels import dequantize
 

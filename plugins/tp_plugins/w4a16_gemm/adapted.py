@@ -40,7 +40,7 @@ class AdaptedW4A16Gemm(Plugin, frozen=True):
         y = self.gemm.outputs(specs)[0].inside(scratch, self.gemm.workspace(batch, specs))
         if self.gemm.takes_vector_kernel(inputs["x"]) and batch.rank_block <= 32:
             shrink = fused_shrink(batch, inputs["x"], self.epilogue.module, len(self.epilogue.widths), workspace)
-            gemv(batch, reorder(batch, inputs, scratch), inputs["weight"], inputs["groups"], y, shrink)
+            gemv(batch, reorder(batch, inputs, scratch), inputs["qweight"], inputs["groups"], y, shrink)
             self.epilogue.expand(batch, shrink.shrunk, {**inputs, "y": y}, outputs)
         else:
             self.gemm.launch(batch, inputs, [y], scratch)

@@ -48,7 +48,7 @@ class W4A16Shard(msgspec.Struct, frozen=True):
 
     def specs(self) -> dict[str, TensorSpec]:
         width = sum(len(rows) for _, rows in self.parts)
-        shapes = {"weight": (width, self.depth // 8), "groups": (width, self.depth // self.group_size)}
+        shapes = {"qweight": (width, self.depth // 8), "groups": (width, self.depth // self.group_size)}
         order = {"order": TensorSpec((self.depth,), torch.int32)} if self.reordered else {}
         return {role: TensorSpec(shape, torch.int32) for role, shape in shapes.items()} | order
 
@@ -63,7 +63,7 @@ class W4A16Shard(msgspec.Struct, frozen=True):
             for run in matrix.runs(rows, files, device):
                 ours, done = slice(done, done + len(run.codes)), done + len(run.codes)
                 codes = run.codes[:, self.columns.slice]
-                made["weight"][ours] = pack(functional.pad(codes, (0, 1))[:, order] if self.reordered else codes)
+                made["qweight"][ours] = pack(functional.pad(codes, (0, 1))[:, order] if self.reordered else codes)
                 made["groups"][ours] = pack_groups(run.scales, run.zeros)[:, stored_groups]
         return made
 
