@@ -26,14 +26,15 @@ class Bench:
 
     def __init__(
         self, blocks=64, max_tokens=512, max_seqs=256, max_loras=32, gpu_bytes=1 << 20, host_bytes=1 << 20,
-        enable_prefix_caching=True, shared_blocks=0,
+        enable_prefix_caching=True, shared_blocks=0, cache_groups=(),
     ):  # fmt: skip
         """Adapters take a block for each 10 bytes: of the KV cache's last `shared_blocks`, or else of their own."""
         self.sent, self._answered, self.tokens_run, self.outputs = [], 0, 0, defaultdict(list)
-        kv_cache_manager = KVCacheManager(blocks, enable_prefix_caching, self.sent.append)
+        limits = Limits(max_tokens, max_seqs, cache_groups=cache_groups)
+        kv_cache_manager = KVCacheManager(blocks, enable_prefix_caching, self.sent.append, limits)
         adapter_blocks = range(blocks - shared_blocks, blocks if shared_blocks else blocks + 1000)
         self.scheduler = Scheduler(
-            Limits(max_tokens, max_seqs),
+            limits,
             kv_cache_manager,
             AdapterManager(
                 Budget(max_loras, gpu_bytes, host_bytes, adapter_blocks, 10), kv_cache_manager, 2, self.sent.append
@@ -42,10 +43,12 @@ class Bench:
         )
         self.tier = self.scheduler.adapter_manager.tier
 
-    def add(self, version=None, prompt=(1,), tokens=1, stop_token_ids=(), **params):
+    def add(self, version=None, prompt=(1,), tokens=1, stop_token_ids=(), tenant=None, **params):
+        """Requests that name no tenant are one offline job."""
         request = Request(
             list(prompt), SamplingParams(**params), version, len(prompt) + tokens, frozenset(stop_token_ids)
         )
+        request.tenant, request.offline = tenant, True
         self.scheduler.add_request(request)
         return request
 

@@ -18,6 +18,7 @@ from tp_runtime.core.quarantine import Quarantine
 from tp_runtime.core.request import EngineCoreOutput, Request, RequestStatus
 from tp_runtime.core.scheduler import Scheduler
 from tp_runtime.core.stats import EngineCoreStats
+from tp_runtime.core.step_sender import StepSender
 from tp_runtime.core.watchdog import POLL_INTERVAL, Watchdog
 from tp_runtime.executor import Executor
 from tp_runtime.executor.launchers import Launcher
@@ -161,9 +162,9 @@ class EngineCore:
 
     def _step(self, watchdog: Watchdog) -> None:
         """Schedule, execute, update. With two steps in flight, the ranks run one while the other is prepared."""
+        self._sender.flush()
         while scheduler_output := self.scheduler.schedule():
-            self.executor.send(scheduler_output.forward)
-            self.executor.send(scheduler_output.sample)
+            self._sender.send_step(scheduler_output, self.scheduler.in_flight[-1].sampling)
         self._flush_outputs()  # only now, so that the ranks never wait for the frontend
         expected_reply, got_reply = self.scheduler.expects_reply, False
         for _, reply in self.executor.receive(POLL_INTERVAL):
@@ -261,9 +262,11 @@ class EngineCore:
         except BaseException:
             executor.close()
             raise
-        kv_cache_manager = KVCacheManager(executor.pool.num_kv_blocks, options.enable_prefix_caching, executor.send)
+        self._sender = StepSender(executor.send, self._fail)
+        send, num_blocks = self._sender.send, executor.pool.num_kv_blocks
+        kv_cache_manager = KVCacheManager(num_blocks, options.enable_prefix_caching, send, config.limits)
         budget = Budget.of(config, options, executor.pool)
-        adapter_manager = AdapterManager(budget, kv_cache_manager, len(config.ranks), executor.send)
+        adapter_manager = AdapterManager(budget, kv_cache_manager, len(config.ranks), send)
         self.executor, self.scheduler = (
             executor,
             Scheduler(config.limits, kv_cache_manager, adapter_manager, self._emit),

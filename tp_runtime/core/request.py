@@ -14,7 +14,6 @@ from tp_runtime.core.tenant import Tenant
 from tp_runtime.grammar import Grammar
 from tp_runtime.outputs import FinishReason
 from tp_runtime.sampling_params import SamplingParams
-from tp_workers.protocol.messages import Penalties, SamplingMetadata
 
 
 class RequestStatus(enum.Enum):
@@ -65,19 +64,15 @@ class Request:
         self.num_scheduled_prompt_logprobs = 0
         self.num_reported_prompt_logprobs = 0
 
-        self.block_table: list[int] = []
         self.block_tables: list[list[int]] = []  # one for each group of layers
         self.block_hashes: list[bytes] = []
         self.prompt_hash = b""
-        self.num_cached_blocks = 0  # of `block_table`, that the prefix cache has been offered
         self.adapter_slot = 0
         self.blocked_since: int | None = None  # the step at which it came first in the wait for an adapter slot
 
-        self._has_penalties = bool(
-            params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
-        )
+        has_penalties = params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
         self.needs_sampling_metadata = bool(
-            params.temperature or params.logprobs or params.logit_bias or self._has_penalties
+            params.temperature or params.logprobs or params.logit_bias or params.min_tokens or has_penalties
         )
 
     @property
@@ -113,24 +108,6 @@ class Request:
             samples.append(sample)
         return samples
 
-    def sampling_metadata(self) -> SamplingMetadata:
-        """For the next token. The noise depends on the seed and the position alone, so a replay samples the same."""
-        params = self.params
-        digest = hashlib.blake2b(f"{self.seed:x} {len(self.token_ids)}".encode(), digest_size=6).digest()
-        penalties = None
-        if self._has_penalties:
-            amounts = map(float, (params.presence_penalty, params.frequency_penalty, params.repetition_penalty))
-            penalties = Penalties(list(self.token_ids), self.num_prompt_tokens, *amounts)
-        return SamplingMetadata(
-            temperature=float(params.temperature),
-            top_k=max(int(params.top_k), 0),
-            top_p=float(params.top_p),
-            noise=int.from_bytes(digest) / 2**48,
-            num_top_logprobs=int(params.logprobs or 0),
-            logit_bias={int(token): float(bias) for token, bias in (params.logit_bias or {}).items()},
-            penalties=penalties,
-        )
-
     def finish(self) -> None:
         self.status = RequestStatus.FINISHED
         self.adapter = self.grammar = None  # whoever keeps the request must not keep the version's files
@@ -139,5 +116,5 @@ class Request:
         """Go back to what the ranks have reported, because they are gone."""
         del self.token_ids[self.num_tokens :]
         self.num_computed_tokens, self.num_scheduled_prompt_logprobs = 0, self.num_reported_prompt_logprobs
-        self.block_table, self.block_tables, self.blocked_since = [], [], None
+        self.block_tables, self.blocked_since = [], None
         self.status = RequestStatus.HELD

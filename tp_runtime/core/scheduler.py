@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tp_plugins.batch import BLOCK_SIZE
 from tp_plugins.errors import AdapterError
 from tp_plugins.metadata import Limits
 from tp_runtime.adapters.version import AdapterVersion
@@ -134,25 +133,22 @@ class Scheduler:
         token_budget = self._token_budget()
         for request in self.running:  # preemption shortens the list from its end
             if num_tokens := min(request.num_new_tokens, token_budget):
-                has_room = request.num_computed_tokens + num_tokens <= len(request.block_table) * BLOCK_SIZE
-                if not has_room and not self._append_block(request):
+                if not (num_tokens := self._extend(request, num_tokens)):
                     break
                 scheduled[request] = num_tokens
-                if num_tokens > 1:
-                    self.kv_cache_manager.cache_blocks(request, num_tokens)
                 token_budget -= num_tokens
         return token_budget
 
-    def _append_block(self, request: Request) -> bool:
-        """Evict idle adapters, then preempt the newest requests, until a block is free. False if this one had to go."""
-        while not self.kv_cache_manager.append_block(request):
+    def _extend(self, request: Request, num_tokens: int) -> int:
+        """Evict idle adapters, then preempt the newest requests, until there is room. 0 if this one had to go."""
+        while not (granted := self.kv_cache_manager.extend(request, num_tokens)):
             if self.adapter_manager.return_blocks():
                 continue
             newest = self.running[-1]
             self._preempt(newest)
             if newest is request:
-                return False
-        return True
+                break
+        return granted
 
     def _schedule_waiting(self, scheduled: dict[Request, int], token_budget: int) -> None:
         """Requests overtake one whose adapter is on its way and, for a time, one that waits for an adapter slot.
@@ -183,8 +179,7 @@ class Scheduler:
                 continue
             if not self._admit(request, fetches):
                 return
-            scheduled[request] = min(request.num_new_tokens, token_budget)
-            self.kv_cache_manager.cache_blocks(request, scheduled[request])
+            scheduled[request] = self.kv_cache_manager.extend(request, min(request.num_new_tokens, token_budget))
             token_budget -= scheduled[request]
         for request in itertools.islice(queue, _LOOKAHEAD):
             self._fetch_adapter(request, fetches)
@@ -193,7 +188,7 @@ class Scheduler:
         if fetches.blocked or not (adapter := request.adapter):
             return
         if not self.adapter_manager.has_slot(adapter):
-            watermark = self._watermark + -(-request.num_new_tokens // BLOCK_SIZE)
+            watermark = self.kv_cache_manager.blocks_needed(request, self._watermark)
             try:
                 fetches.shortage = self.adapter_manager.fetch(adapter, fetches.needed_earlier, self.running, watermark)
             except AdapterError as error:
@@ -216,7 +211,7 @@ class Scheduler:
         return len(self.running) // 2
 
     def _admit(self, request: Request, fetches: _Fetches) -> bool:
-        while not self.kv_cache_manager.allocate_slots(request, self._watermark):
+        while not self.kv_cache_manager.admit(request, self._watermark):
             if not self.adapter_manager.return_blocks([*fetches.needed_earlier, request.adapter]):
                 return False
         request.adapter_slot = self.adapter_manager.acquire(request.adapter) if request.adapter else 0
