@@ -25,7 +25,7 @@ from tp_plugins.primitives import only_if, opaque, release, wait
 
 _WARPS = 4
 _EVICT = "evict_first"
-_MAXNREG = None
+_OPTIONS = {}
 
 
 class _Window(NamedTuple):
@@ -140,5 +140,5 @@ def decode(batch: ForwardBatch, op: GatedDeltaNet, inputs: Tensors, out: Tensor)
         inputs["conv_weight"], inputs["A_log"], inputs["dt_bias"], inputs["norm_weight"], inputs["conv_state"],
         inputs["recurrent_state"], out, steps, batch.states, batch.positions, batch.adapter_slots,
         batch.adapters.entries, op.norm_module, op.eps, CONFIG=DeltaConfig.of(op, inputs),
-        MODULES=batch.adapters.modules, EVICT=_EVICT, num_warps=_WARPS, maxnreg=_MAXNREG,
+        MODULES=batch.adapters.modules, EVICT=_EVICT, num_warps=_WARPS, **_OPTIONS,
     )  # fmt: skip

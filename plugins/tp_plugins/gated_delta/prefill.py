@@ -36,7 +36,8 @@ from tp_plugins.primitives import only_if, release, wait
 
 _LEVELS = tl.constexpr(CHUNK.value.bit_length() - 1)
 _SOLVE = {"num_warps": 4, "num_stages": 1}
-_SCAN = {"num_warps": 8, "STAGES": 2}
+_SCAN = {"num_warps": 8}
+_STAGES = 2
 
 
 @triton.jit
@@ -59,8 +60,8 @@ def _invert(lower: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     negated = (-lower).to(NARROW)
     for level in tl.static_range(1, _LEVELS):
         blocks, corners = inverse.to(NARROW), tl.where(apart >> level == 1, negated, 0.0).to(NARROW)
-        left = tl.dot(blocks, corners, input_precision="ieee")
-        inverse = tl.dot(left.to(NARROW), blocks, inverse, input_precision="ieee")
+        left = tl.dot(blocks, corners, input_precision="tf32x3")
+        inverse = tl.dot(left.to(NARROW), blocks, inverse, input_precision="tf32x3")
     return inverse
 
 
@@ -85,8 +86,8 @@ def _solve_chunks(
         tl.store(sums_ptr + rows * CONFIG.value_heads + head, g, valid)
         decays = tl.exp(tl.where(t[:, None] >= t[None, :], g[:, None] - g[None, :], float("-inf")))
         out = factors_ptr + (rows[:, None] * CONFIG.value_heads + head) * (2 * CHUNK) + t[None, :]
-        tl.store(out + CHUNK, tl.dot(q, tl.trans(k), input_precision="ieee") * decays, valid[:, None])
-        overlaps = tl.dot(k, tl.trans(k), input_precision="ieee") * decays * beta[:, None]
+        tl.store(out + CHUNK, tl.dot(q, tl.trans(k), input_precision="tf32x3") * decays, valid[:, None])
+        overlaps = tl.dot(k, tl.trans(k), input_precision="tf32x3") * decays * beta[:, None]
         inverse = _invert(tl.where(t[:, None] > t[None, :], overlaps, 0.0), k.dtype)
         tl.store(out, inverse * beta[None, :], valid[:, None])
 
@@ -127,13 +128,13 @@ def _scan_chunks(
             last = tl.load(sums_ptr + (run.first_row + tl.minimum(done + CHUNK, run.left) - 1) * HEADS + head)
 
             narrow, kept = state.to(dtype), tl.exp(g)[None, :]
-            errors = tl.trans(v).to(tl.float32) - kept * tl.dot(narrow, tl.trans(k), input_precision="ieee")
-            out = kept * tl.dot(narrow, tl.trans(q), input_precision="ieee")
-            updates = tl.dot(errors.to(dtype), tl.trans(solved), input_precision="ieee")
+            errors = tl.trans(v).to(tl.float32) - kept * tl.dot(narrow, tl.trans(k), input_precision="tf32x3")
+            out = kept * tl.dot(narrow, tl.trans(q), input_precision="tf32x3")
+            updates = tl.dot(errors.to(dtype), tl.trans(solved), input_precision="tf32x3")
             state = tl.dot(
-                (updates * tl.exp(last - g)[None, :]).to(dtype), k, state * tl.exp(last), input_precision="ieee"
+                (updates * tl.exp(last - g)[None, :]).to(dtype), k, state * tl.exp(last), input_precision="tf32x3"
             )
-            out = tl.trans(tl.dot(updates.to(dtype), tl.trans(scores), out, input_precision="ieee"))
+            out = tl.trans(tl.dot(updates.to(dtype), tl.trans(scores), out, input_precision="tf32x3"))
             # The queries lack their factor of key_dim ** -0.5, which the norm would undo but for its epsilon.
             out *= tl.rsqrt(tl.sum(out * out, 1) / DV + eps * CONFIG.key_dim)[:, None]
             at = out_ptr + (rows[:, None] * HEADS + head) * DV + vs.each[None, :]
@@ -143,6 +144,7 @@ def _scan_chunks(
 
 def prefill(batch: ForwardBatch, op: GatedDeltaNet, inputs: Tensors, out: Tensor, scratch: list[Tensor]) -> None:
     config, runs, (mixed, factors, sums) = DeltaConfig.of(op, inputs), batch.state_lists["runs"], scratch
+    stages = _STAGES if batch.launcher.pdl and mixed.element_size() == 2 else 1  # older cards lack the shared memory
     convolve(batch, config, inputs, mixed)
     batch.launcher(
         _solve_chunks, (op.value_heads, chunk_lanes(batch)), mixed, gates_of(op, inputs), inputs["A_log"],
@@ -151,5 +153,6 @@ def prefill(batch: ForwardBatch, op: GatedDeltaNet, inputs: Tensors, out: Tensor
     batch.launcher(
         _scan_chunks, (op.value_heads, min(len(runs), LANES)), inputs["y"], mixed, factors, sums,
         inputs["norm_weight"], inputs["recurrent_state"], out, runs, batch.states, batch.adapter_slots,
-        batch.adapters.entries, op.norm_module, op.eps, CONFIG=config, MODULES=batch.adapters.modules, **_SCAN,
+        batch.adapters.entries, op.norm_module, op.eps, CONFIG=config, MODULES=batch.adapters.modules,
+        STAGES=stages, **_SCAN,
     )  # fmt: skip
