@@ -18,6 +18,7 @@ from tp_workers.distributed import Communicator, Group
 from tp_workers.weights.matrices.fp8 import Fp8Matrix
 from tp_workers.weights.matrices.reading import Named
 from tp_workers.weights.matrices.w4a8_files import AnyW4A8Matrix
+from tp_workers.weights.matrices.w4a16_shard import W4A16Shard
 from tp_workers.weights.sources import Files, Range, Slice
 
 
@@ -155,10 +156,23 @@ class QServeWeights(_Quantized, frozen=True):
         return made
 
 
+class W4A16Weights(WeightLoader, frozen=True):
+    """Rows of matrices, one below the other, as `W4A16Gemm` reads them."""
+
+    shard: W4A16Shard
+
+    def specs(self) -> dict[str, TensorSpec]:
+        return self.shard.specs()
+
+    def load(self, context: Context) -> dict[str, Tensor]:
+        return self.shard.load(context.files, context.device)
+
+
 AnyWeightLoader = (
     Angles
     | Fp8Weights
     | InputScale
     | QServeWeights
     | Stacked
+    | W4A16Weights
 )  # fmt: skip
