@@ -20,6 +20,7 @@ from msgspec.structs import replace
 
 from tp_plugins.adapter_table import AdapterTable, ModuleWeights
 from tp_plugins.batch import BLOCK_SIZE, ForwardBatch, Sequences
+from tp_plugins.cache import make_block_tables
 from tp_plugins.launcher import compiling
 from tp_plugins.metadata import MetadataBuilder
 from tp_plugins.tensors import dtype_of
@@ -28,6 +29,7 @@ from tp_runtime.loader.executor_config import make_executor_config
 from tp_runtime.options import Options
 from tp_workers import backends
 from tp_workers.distributed import Communicator
+from tp_workers.runner.cache_pool import CachePool
 from tp_workers.runner.model_runner import load_weights
 from tp_workers.weights.loaders import Context
 from tp_workers.weights.sources import Files
@@ -51,13 +53,13 @@ class ShardRunner:
         self.body = backends.build(self.config.engine, shard.graphs["body"], self.stored, self.context)
 
     def load(self, blocks: int, adapters: int, rank: int) -> None:
-        shard, cache = self.config.shard, self.config.shard.cache
-        assert cache is not None
+        """`blocks` is how many a single attention layer needs."""
+        shard, groups = self.config.shard, self.config.limits.groups
         self.stored |= load_weights(shard, self.context, lambda loaded: None)
-        for name in cache.names:
-            self.stored[name] = self._random(blocks, cache.kv_heads, BLOCK_SIZE, cache.head_dim).to(
-                dtype_of(cache.dtype)
-            )
+        pool = CachePool(shard, groups, blocks * sum(group.width for group in groups), self.device)
+        for tensor in pool.tensors.values():
+            tensor.copy_(self._random(*tensor.shape))
+        self.stored |= pool.tensors
         for adapter_slot in range(1, adapters + 1):
             weights = {
                 module: ModuleWeights(
@@ -78,7 +80,7 @@ class ShardRunner:
             query_lens=[tokens] * count,
             num_computed_tokens=[context] * count,
             adapter_slots=sorted(index % adapters + 1 if adapters else 0 for index in range(count)),
-            block_tables=[list(range(index * each, (index + 1) * each)) for index in range(count)],
+            block_tables=make_block_tables(self.config.limits.groups, [context] * count, [tokens] * count, each),
         )
         metadata_builder = MetadataBuilder(self.config.limits, self.table)
         return metadata_builder.build(
