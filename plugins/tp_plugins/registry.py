@@ -22,10 +22,13 @@ from tp_plugins.quantize import Dequantize, Quantize
 from tp_plugins.rope import Rope
 from tp_plugins.sampling import TopKTopPSample
 from tp_plugins.soft_cap import SoftCap
+from tp_plugins.w4a16_gemm import W4A16Gemm
+from tp_plugins.w4a16_gemm.adapted import AdaptedW4A16Gemm
 
 AnyPlugin = (
     ActAndMul
     | AdaptedQServeGemm
+    | AdaptedW4A16Gemm
     | Add
     | Bias
     | Cast
@@ -50,5 +53,6 @@ AnyPlugin = (
     | Rope
     | SoftCap
     | PartialArgmax
+    | W4A16Gemm
     | Zeros
 )  # fmt: skip

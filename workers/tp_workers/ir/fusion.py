@@ -20,11 +20,13 @@ from tp_plugins.qserve_gemm import QServeGemm
 from tp_plugins.qserve_gemm.adapted import AdaptedQServeGemm
 from tp_plugins.quantize import Quantize
 from tp_plugins.rope import Rope
+from tp_plugins.w4a16_gemm import W4A16Gemm
+from tp_plugins.w4a16_gemm.adapted import AdaptedW4A16Gemm
 from tp_workers.ir.graph import Graph, Node
 
 # A rule gets two neighbours, of which the second alone reads the first's output. It returns what replaces them.
 Rule = Callable[[Node, Node], list[Node] | None]
-_UNQUANTIZED_INPUT = Gemm
+_UNQUANTIZED_INPUT = Gemm | W4A16Gemm
 
 
 def _merged(op: Epilogue, first: Node, second: Node) -> list[Node]:
@@ -108,7 +110,7 @@ def fuse(graph: Graph) -> Graph:
             nodes[-2:] = next(filter(None, (rule(*nodes[-2:]) for rule in RULES)), nodes[-2:])
         if len(nodes) > 1:  # this rule keeps the first node's outputs, so they may have other readers
             nodes[-2:] = _quantize_in_norm(nodes[-2], nodes[-1]) or nodes[-2:]
-    return replace(graph, nodes=tuple(_join_w4a8_layers(_defer_norms(nodes, graph.outputs))))
+    return replace(graph, nodes=tuple(_join_4bit_layers(_defer_norms(nodes, graph.outputs))))
 
 
 def _defer_norms(nodes: list[Node], outputs: tuple[str, ...]) -> list[Node]:
@@ -151,7 +153,7 @@ def _as_tail(first: Node, second: Node) -> Node | None:
     return Node(op, second.inputs | first.inputs, (*second.outputs, f"{second.outputs[0]}.mean_squares"))
 
 
-def _join_w4a8_layers(nodes: list[Node]) -> list[Node]:
+def _join_4bit_layers(nodes: list[Node]) -> list[Node]:
     """This comes last, since it needs finished epilogues. `partials` says that only the next node reads a GEMM."""
     joined: list[Node] = []
     for node in nodes:
@@ -160,5 +162,9 @@ def _join_w4a8_layers(nodes: list[Node]) -> list[Node]:
             operands = {"codes" if role == "x" else role: value for role, value in joined.pop().inputs.items()}
             others = {role: value for role, value in node.inputs.items() if role != "y"}
             node = Node(AdaptedQServeGemm(gemm, node.op), operands | others, node.outputs)
+        elif joined and isinstance(gemm := joined[-1].op, W4A16Gemm) and gemm.partials:
+            assert isinstance(node.op, Epilogue)
+            others = {role: value for role, value in node.inputs.items() if role != "y"}
+            node = Node(AdaptedW4A16Gemm(gemm, node.op), joined.pop().inputs | others, node.outputs)
         joined.append(node)
     return joined

@@ -32,6 +32,7 @@ from tp_plugins.metadata import Capacity, MetadataBuilder
 from tp_plugins.qserve_gemm.adapted import AdaptedQServeGemm
 from tp_plugins.sampling import TopKTopPSample
 from tp_plugins.tensors import dtype_of
+from tp_plugins.w4a16_gemm.adapted import AdaptedW4A16Gemm
 from tp_workers.backends import Program
 from tp_workers.backends.overlap import Apply
 from tp_workers.ir.graph import cache_value
@@ -45,7 +46,7 @@ _DECODE_TOKENS, _MIXED_TOKENS = (1, 4, 64), (256,)
 _SEQUENCES, _BLOCKS_EACH = 4, 4
 _LOGITS_ROWS = 4
 _WEIGHT_ROWS = 4096  # widened to float32 at a time
-_ADAPTER_KERNELS = Epilogue | AdaptedQServeGemm | Lora | Dora  # which differ by rank limit
+_ADAPTER_KERNELS = Epilogue | AdaptedQServeGemm | AdaptedW4A16Gemm | Lora | Dora  # which differ by rank limit
 
 
 class Comparison(NamedTuple):
