@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from tp_plugins.errors import ConfigError
+from tp_runtime.vllm_options import advice
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
@@ -22,7 +23,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     tensor_parallel_size: Count = 1
     data_parallel_size: Count = 1
     launcher: Literal["ray", "mpi"] = "ray"
-    quantization: Literal["fp8", "w4a8", "w4a8-g128"] | None = None
+    quantization: Literal["fp8", "w4a8", "w4a8-g128", "w4a16"] | None = None
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     fp8_route: Fp8Route = "auto"
     w4a8_layout: Literal["omniserve", "deepcompressor"] | None = None
@@ -59,7 +60,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         for name, value in given.items():
             if name not in fields:
                 hint = "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(name, fields, 1))
-                raise ConfigError(f"unknown option {name}{hint}")
+                raise ConfigError(advice(name, name) or f"unknown option {name}{hint}")
             try:
                 plain = str(value).removeprefix("torch.") if type(value).__module__ == "torch" else value
                 plain = os.fspath(plain) if isinstance(plain, os.PathLike) else plain

@@ -14,7 +14,7 @@ import typer
 from tp_plugins.errors import TpRuntimeError
 from tp_runtime import __version__
 from tp_runtime.cli import batch, bench, build, doctor, generate, quantize, serve
-from tp_runtime.cli.flags import with_flag_names
+from tp_runtime.cli.flags import Command, with_flag_names
 from tp_runtime.logger import log
 
 _COMMANDS = (
@@ -37,7 +37,7 @@ app = typer.Typer(
 )
 for command in _COMMANDS:
     summary = (command.__doc__ or "").partition(". ")[0].rstrip(".") + "."  # or the list of commands cuts it short
-    app.command(no_args_is_help=command is not doctor.doctor, short_help=summary)(command)
+    app.command(cls=Command, no_args_is_help=command is not doctor.doctor, short_help=summary)(command)
 
 
 def _print_version(asked: bool) -> None:

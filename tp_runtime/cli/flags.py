@@ -9,8 +9,11 @@ from typing import Annotated, Any
 
 import msgspec
 import typer
+from typer.core import TyperCommand
 
+from tp_plugins.errors import ConfigError
 from tp_runtime.options import Options
+from tp_runtime.vllm_options import advice
 
 # A flag's values and default come from `Options`. Where that default is None, the text gives its meaning.
 _HELP = {
@@ -57,6 +60,19 @@ _ARGUMENT = re.compile(
     r"(?:=(?:'(?P<word>[\w.-]+)'|(?P<true>True\b))?|(?P<bare>(?![\w/'\"-]|\.\w)))"
 )
 _RULE = re.compile(r" (must be|(is|to|set to) (fp8|w4a8))")
+
+
+class Command(TyperCommand):
+    """Explains a flag of vLLM's, for which Typer would suggest one that only looks like it."""
+
+    def parse_args(self, context: Any, arguments: list[str]) -> list[str]:
+        try:
+            return super().parse_args(context, arguments)
+        except Exception as error:  # Typer does not export the class of an unknown option's
+            flag = getattr(error, "option_name", "")
+            if message := advice(flag.removeprefix("--").removeprefix("no-").replace("-", "_"), flag):
+                raise ConfigError(message) from None
+            raise
 
 
 def option_parameters() -> list[inspect.Parameter]:
