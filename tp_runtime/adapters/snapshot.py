@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tp_plugins.errors import AdapterError
-from tp_runtime.tokenizer.files import TOKENIZER_FILES
+from tp_runtime.tokenizer.files import OTHER_TEMPLATE_FILES, TOKENIZER_FILES
 
 MAIN_TOKENIZER_FILES = ("tokenizer*.json", "chat_template.jinja")
 _MAIN_FILES = ("adapter_config.json", "adapter_model.*", "model.lora_*.npy", *MAIN_TOKENIZER_FILES)
 _OTHER_FILES = (*TOKENIZER_FILES, "generation_config.json")
-ADAPTER_FILES = (*_MAIN_FILES, *_OTHER_FILES)
+ADAPTER_FILES = (*_MAIN_FILES, *_OTHER_FILES, *OTHER_TEMPLATE_FILES)
 _SAMPLES, _SAMPLE_BYTES = 1024, 4096
 
 

@@ -38,7 +38,7 @@ class AdapterTokenizers:
             files = files.over(TokenizerFiles.read(self._base.folder))
         elif files.vocabulary and not files.settings:  # or a template would find no bos_token or eos_token
             files = files.with_special_tokens(self._base.special_tokens)
-        version.chat_template = files.chat_template
+        version.chat_template, version.tool_template = files.chat_template, files.tool_template
         version.tokenizer = self._shared(files) if files.vocabulary else None
         version.eos_ids = (*_read_eos_ids(folder), *(version.tokenizer.eos_ids if version.tokenizer else ()))
 

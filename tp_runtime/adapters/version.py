@@ -57,7 +57,10 @@ class AdapterVersion:
     origin: File | None
     snapshot: Snapshot | None = None  # None for tensors from memory
     chat_template: str | None = None  # None leaves the model's
-    tokenizer: Tokenizer | None = None  # likewise; adapters share it, so its own `chat_template` may be another's
+    tool_template: str | None = None  # for chats with tools, if it has a second template
+    tokenizer: Tokenizer | None = (
+        None  # None leaves the model's; adapters share it, so its own `chat_template` may be another's
+    )
     eos_ids: tuple[int, ...] = ()  # beside the model's
     from_adapter_dir: bool = False
     pinned: bool = False

@@ -13,6 +13,9 @@ from tp_runtime.logger import log
 ServedNames = Annotated[
     list[str] | None, typer.Option(help="What requests call the base model. May be repeated. [default: MODEL]")
 ]
+SplitReasoning = Annotated[
+    bool, typer.Option("--split-reasoning", help="Return the reasoning apart from the content in every chat reply.")
+]
 
 
 @with_model_arguments
@@ -21,6 +24,7 @@ def batch(
     input_path: Annotated[Path, typer.Option("--input", "-i", help="Requests, in OpenAI's batch JSONL format.")],
     output_path: Annotated[Path, typer.Option("--output", "-o", help="Answers. If it exists, the job resumes.")],
     served_model_name: ServedNames = None,
+    split_reasoning: SplitReasoning = False,
 ) -> None:
     """Answer a file of completion and chat requests. Run it again after a kill, and it does only the rest."""
     from tp_runtime.loader.engine_folder import options_for
@@ -39,5 +43,5 @@ def batch(
             log.info("Resuming: %d of %d lines are finished", output.rows, source.count)
         if output.rows < source.count:
             with arguments.open() as llm:
-                Job(llm, base, source, output).run()
+                Job(llm, base, source, output, split_reasoning).run()
     log.info("%s has %d rows, of which %d are errors", output_path, output.rows, output.errors)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
+from tp_runtime.chat.conversation import ToolChoice, Tools
 from tp_runtime.core.request import Request
 from tp_runtime.frontend.adapter_registry import AdapterSource
 from tp_runtime.frontend.collector import OutputCollector
@@ -36,15 +37,25 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], tensor_parallel_size: int | None = None, **options: Any) -> None:
         self._engine = LLMEngine(model, options_for(model, tensor_parallel_size, options), owner=self)
 
-    def generate(self, prompts: Prompts, sampling_params: Params = None, adapters: Adapters = None) -> list[Completion]:
+    def generate(
+        self, prompts: Prompts, sampling_params: Params = None, adapters: Adapters = None, *,
+        add_special_tokens: bool = True,
+    ) -> list[Completion]:  # fmt: skip
         """An answer for each prompt, in order. Parameters and adapters are one for all, or one for each prompt."""
-        return self._run(make_requests(self._engine, prompts, sampling_params, adapters))
+        return self._run(make_requests(self._engine, prompts, sampling_params, adapters, add_special_tokens))
 
     def chat(
-        self, messages: Conversations, sampling_params: Params = None, adapters: Adapters = None
-    ) -> list[Completion]:
-        """The assistant's next turn in one conversation, or in each of several."""
-        return self._run(make_chat_requests(self._engine, messages, sampling_params, adapters))
+        self, messages: Conversations, sampling_params: Params = None, adapters: Adapters = None, *,
+        tools: Tools | None = None, tool_choice: ToolChoice = "auto", parallel_tool_calls: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None, add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False, add_special_tokens: bool = False,
+    ) -> list[Completion]:  # fmt: skip
+        """The assistant's next turn in one conversation, or in each of several. docs/tools.md describes tools."""
+        requests = make_chat_requests(
+            self._engine, messages, sampling_params, adapters, tools, tool_choice, parallel_tool_calls,
+            chat_template_kwargs, add_generation_prompt, continue_final_message, add_special_tokens,
+        )  # fmt: skip
+        return self._run(requests)
 
     def score(self, prompts: Prompts, adapters: Adapters = None) -> list[list[float]]:
         """For each prompt, the log-probability of every token after the first."""
@@ -72,6 +83,11 @@ class LLM:
 
     def adapters(self) -> list[AdapterInfo]:
         return self._engine.adapter_registry.describe()
+
+    def get_tokenizer(self, adapter: str | None = None) -> Any:
+        """A copy of the transformers tokenizer that the model or an adapter uses, with its chat template."""
+        version = self._engine.resolve_adapter(adapter)
+        return self._engine.tokenizer_for(version).copy(*self._engine.templates_for(version))
 
     def ranks(self) -> list[RankInfo]:
         return self._engine.core_client.ranks()

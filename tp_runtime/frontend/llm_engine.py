@@ -6,20 +6,25 @@ import contextlib
 import functools
 import operator
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tp_plugins.batch import BLOCK_SIZE
+from tp_plugins.cache import blocks_per_entry
 from tp_plugins.errors import RequestError
 from tp_runtime.adapters.folders import AdapterDir
 from tp_runtime.adapters.version import AdapterVersion
+from tp_runtime.chat.conversation import ChatOptions
+from tp_runtime.chat.prompt import ChatPrompt
 from tp_runtime.core.client import EngineCoreClient
 from tp_runtime.core.request import EngineCoreOutput, Request
 from tp_runtime.executor.launchers import with_mpi_size
 from tp_runtime.executor.lifetime import close_with
 from tp_runtime.frontend.adapter_registry import AdapterRegistry
+from tp_runtime.frontend.generation_config import sampling_defaults
 from tp_runtime.frontend.output_processor import OutputProcessor
 from tp_runtime.frontend.prompt_length import check_length
+from tp_runtime.grammar import compile_grammar, preload
 from tp_runtime.loader.engine_folder import open_model, with_plans
 from tp_runtime.loader.executor_config import describe_shards, make_executor_config
 from tp_runtime.logger import log
@@ -41,10 +46,13 @@ class LLMEngine:
         self.checkpoint, prebuilt = open_model(model, options)
         describe_shards(self.checkpoint, options, "cpu")  # finds a bad checkpoint before anything starts
         AdapterDir(options.adapter_dir)  # likewise
-        self.tokenizer = Tokenizer(self.checkpoint.folder)
+        self.tokenizer = Tokenizer(self.checkpoint.tokenizer_folder)
+        preload(self.tokenizer)
         self._eos_ids = frozenset(self.checkpoint.config.eos_token_id) or frozenset(self.tokenizer.eos_ids)
+        self.sampling_defaults = sampling_defaults(self.checkpoint.folder) if options.generation_config else {}
         with contextlib.ExitStack() as stack:
-            stack.enter_context(trusting(self.tokenizer.chat_template))
+            for template in self.templates_for(None):
+                stack.enter_context(trusting(template))
             folder = stack.enter_context(contextlib.closing(Janitor())).folder
             self.core_client = EngineCoreClient(
                 options,
@@ -60,7 +68,8 @@ class LLMEngine:
         self.max_model_len = min(pool.max_model_len for pool in pools)
         if self.max_model_len < self.executor_config.max_model_len:
             log.warning("Memory allows requests of at most %d tokens", self.max_model_len)
-        cached = min(pool.num_kv_blocks for pool in pools) * BLOCK_SIZE
+        per_entry = max(1, blocks_per_entry(self.executor_config.limits.groups))
+        cached = min(pool.num_kv_blocks for pool in pools) // per_entry * BLOCK_SIZE
         log.info(
             "Ready: %d ranks on the %s engine in %s, with a KV cache of %d tokens",
             len(self.executor_config.ranks), self.executor_config.engine, self.executor_config.ranks[0].shard.dtype,
@@ -75,22 +84,41 @@ class LLMEngine:
         """The tokenizer that the adapter was saved with, or else the model's."""
         return (version and version.tokenizer) or self.tokenizer
 
-    def chat_prompt(
-        self, conversation: Conversation, version: AdapterVersion | None, variables: Mapping[str, Any] | None = None
-    ) -> list[int]:
-        tokenizer = self.tokenizer_for(version)
-        tokenizer.require("chat")
-        if not (template := (version and version.chat_template) or self.tokenizer.chat_template):
-            raise RequestError(f"{self.checkpoint.folder} has no chat template")
-        return self.encode(tokenizer, tokenizer.render(conversation, template, variables), special=False)
+    def templates_for(self, version: AdapterVersion | None) -> tuple[str | None, str | None]:
+        """The chat template, and the one for chats with tools if there is another."""
+        owner = version if version and version.chat_template else self.tokenizer
+        return owner.chat_template, (version and version.tool_template) or owner.tool_template
 
-    def make_request(self, prompt: Prompt, params: SamplingParams, version: AdapterVersion | None) -> Request:
+    def render_chat(self, conversation: Conversation, version: AdapterVersion | None, chat: ChatOptions) -> ChatPrompt:
+        tokenizer, (default, for_tools) = self.tokenizer_for(version), self.templates_for(version)
+        tokenizer.require("chat")
+        if not (template := (chat.tools.offered and for_tools) or default):
+            raise RequestError(f"{self.checkpoint.tokenizer_folder} has no chat template")
+        return ChatPrompt(tokenizer, template, conversation, chat, self.options.tool_call_parser)
+
+    def chat_prompt(self, conversation: Conversation, version: AdapterVersion | None) -> list[int]:
+        text = self.render_chat(conversation, version, ChatOptions()).text
+        return self.encode(self.tokenizer_for(version), text, special=False)
+
+    def make_chat_request(
+        self, conversation: Conversation, params: SamplingParams, version: AdapterVersion | None, chat: ChatOptions,
+        parse: bool = True,
+    ) -> Request:  # fmt: skip
+        """With `parse`, its completions have `content`, `reasoning` and `tool_calls`."""
+        _check_params(params)
+        prompt = self.render_chat(conversation, version, chat)
+        request = self.make_request(prompt.text, prompt.sampling_params(params), version, chat.add_special_tokens)
+        request.make_parser = prompt.parser_factory(request.params) if parse else None
+        return request
+
+    def make_request(
+        self, prompt: Prompt, params: SamplingParams, version: AdapterVersion | None, add_special_tokens: bool = True
+    ) -> Request:
         """A checked request, for `add_requests`."""
-        if not isinstance(params, SamplingParams):
-            raise RequestError(f"expected SamplingParams, not {type(params).__name__}")
+        _check_params(params)
         tokenizer = self.tokenizer_for(version)
         size = version.description.vocabulary if version else self.checkpoint.config.vocab_size
-        ids = self.encode(tokenizer, prompt) if isinstance(prompt, str) else _integers(prompt)
+        ids = self.encode(tokenizer, prompt, add_special_tokens) if isinstance(prompt, str) else _integers(prompt)
         if not ids:
             raise RequestError("the prompt is empty")
         if len(ids) + (params.max_tokens != 0) > self.max_model_len:
@@ -103,7 +131,11 @@ class LLMEngine:
         limit = self.max_model_len if params.max_tokens is None else len(ids) + int(params.max_tokens)
         eos_ids = self._eos_ids.union(version.eos_ids if version else ())
         stop_ids = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else eos_ids)
-        return Request(ids, params, version, min(limit, self.max_model_len), stop_ids)
+        request = Request(ids, params, version, min(limit, self.max_model_len), stop_ids)
+        if params.structured_outputs:
+            request.grammar = compile_grammar(params.structured_outputs, tokenizer, stop_ids | eos_ids)
+            request.stop_token_ids = request.grammar.eos_ids  # a complete answer ends even under `ignore_eos`
+        return request
 
     def add_requests(self, requests: Sequence[Request], deliver: Deliver, streaming: bool = False) -> None:
         """`deliver` is given each output with its request's index, usually on the output thread. It must not block."""
@@ -126,6 +158,11 @@ class LLMEngine:
     def encode(self, tokenizer: Tokenizer, text: str, special: bool = True) -> list[int]:
         check_length(tokenizer, text, self.max_model_len)
         return tokenizer.encode(text, special) if text else []
+
+
+def _check_params(params: Any) -> None:
+    if not isinstance(params, SamplingParams):
+        raise RequestError(f"expected SamplingParams, not {type(params).__name__}")
 
 
 def _check_ids(what: str, ids: Sequence[int], size: int) -> None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 from tp_plugins.errors import TpRuntimeError
+from tp_runtime.chat.parser import Parsed, ReplyParser
 from tp_runtime.core.request import EngineCoreOutput, Request
 from tp_runtime.frontend.detokenizer import IncrementalDetokenizer
 from tp_runtime.outputs import Completion, FinishReason
@@ -25,7 +27,15 @@ class OutputProcessor:
         self._prompt, self._params = list(request.token_ids), request.params
         self._tokenizer, self._streaming, self._deliver, self._abort = tokenizer, streaming, deliver, abort
         stops = self._params._stop_strings
-        self._detokenizer = IncrementalDetokenizer(tokenizer, self._prompt, stops) if tokenizer.present else None
+        detokenizer = functools.partial(
+            IncrementalDetokenizer, tokenizer, self._prompt, stops, include_stop=self._params.include_stop_str_in_output
+        )
+        shows = None if self._params.skip_special_tokens else bool
+        self._detokenizer = detokenizer(shows) if tokenizer.present else None
+        self._parser: ReplyParser | None = request.make_parser() if request.make_parser else None
+        self._marked = self._parser and detokenizer(shows or self._parser.reads)  # the text with the parser's markers
+        self._num_tokens = 0
+        self._stop_reason: str | int | None = None
         self._incremental = streaming or bool(stops)
         self._finished = False
         self._prompt_logprobs: list[float] | None = None if self._params.prompt_logprobs is None else []
@@ -67,16 +77,28 @@ class OutputProcessor:
         self._logprobs.append(output.logprob)
         if output.top_logprobs:
             self._top_logprobs.append(output.top_logprobs)
+        self._num_tokens += 1
         reason = output.finish_reason
+        if reason == "stop" and output.token_id in (self._params.stop_token_ids or ()):
+            self._stop_reason = output.token_id
         if not self._detokenizer or not (self._incremental or reason):
             return reason
         new = [output.token_id] if self._incremental else self._token_ids
-        if reason == "stop" and self._tokenizer.token_bytes(output.token_id):
-            new = new[:-1]  # an end token adds no text; a special one has none, and may complete a stop string
-        self._text += self._detokenizer.push(new, reason is not None)
+        arguments = new, reason is not None, reason == "stop", self._num_tokens > self._params.min_tokens
+        self._text += self._detokenizer.push(*arguments)
+        if self._marked:
+            self._marked_text += self._marked.push(*arguments)
+        self._stop_reason = self._detokenizer.stop_string or self._stop_reason
         return "stop" if self._detokenizer.stopped else reason
 
+    def _parse(self, reason: FinishReason | None) -> Parsed | None:
+        if not self._parser:
+            return None
+        end = self._tokenizer.special_spelling(self._token_ids[-1]) if reason == "stop" else ""
+        return self._parser.feed(self._marked_text, reason is not None, end)
+
     def _take_completion(self, reason: FinishReason | None) -> Completion:
+        parsed = self._parse(reason)
         completion = Completion(
             text=self._text,
             token_ids=self._token_ids,
@@ -86,13 +108,17 @@ class OutputProcessor:
             prompt_token_ids=self._prompt,
             prompt_logprobs=self._prompt_logprobs,
             prompt_top_logprobs=self._prompt_top_logprobs,
+            stop_reason=self._stop_reason,
+            content=parsed.content if parsed else None,
+            reasoning=(parsed.reasoning or None) if parsed else None,
+            tool_calls=parsed.tool_calls if parsed else [],
         )
         self._prompt_logprobs = self._prompt_top_logprobs = None
         self._clear()
         return completion
 
     def _clear(self) -> None:
-        self._text = ""
+        self._text = self._marked_text = ""
         self._token_ids: list[int] = []
         self._logprobs: list[float] = []
         self._top_logprobs: list[dict[int, float]] = []

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import codecs
+import copy
 import functools
 import hashlib
 import inspect
+import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,6 +15,7 @@ from typing import Any
 
 from tp_plugins.errors import RequestError
 from tp_runtime.tokenizer.files import TokenizerFiles
+from tp_runtime.tokenizer.sandbox import render_template
 
 Conversation = Sequence[Mapping[str, Any]]
 Utf8Decoder = functools.partial(codecs.getincrementaldecoder("utf-8"), errors="replace")
@@ -31,6 +34,7 @@ class Tokenizer:
     def __init__(self, folder: Path, files: TokenizerFiles | None = None) -> None:
         files = files or TokenizerFiles.read(folder)
         self.folder, self.chat_template, self.files_digest = folder, files.chat_template, files.digest()
+        self.tool_template = files.tool_template
         self._inner: Any = files.parse() if files.vocabulary else None
         self._bytes: dict[int, bytes] = {}
 
@@ -47,19 +51,30 @@ class Tokenizer:
         """By role, such as `eos_token`. A chat template has them as variables."""
         return self._inner.special_tokens_map if self.present else {}
 
+    @property
+    def response_template(self) -> Any:
+        """How transformers is to parse its replies, if it says."""
+        return getattr(self._inner, "response_template", None)
+
     @functools.cached_property
     def parsed_digest(self) -> bytes:
         """Equal for tokenizers that behave alike, however their files were written."""
         inner = self._inner
         if not (self.present and inner.is_fast):
             return self.files_digest
-        settings = sorted(self.special_tokens.items()), inner.split_special_tokens
+        settings = sorted(self.special_tokens.items()), inner.split_special_tokens, json.dumps(self.response_template)
         return hashlib.sha256(f"{settings!a} {inner.backend_tokenizer.to_str()}".encode()).digest()
 
     def require(self, purpose: str) -> Any:
         if not self.present:
             raise RequestError(f"{self.folder} has no tokenizer, which is needed for {purpose}")
         return self._inner
+
+    def copy(self, chat_template: str | None, tool_template: str | None) -> Any:
+        """Transformers' tokenizer, for a user, who may change it."""
+        inner = copy.deepcopy(self.require("get_tokenizer"))
+        inner.chat_template = {"default": chat_template, "tool_use": tool_template} if tool_template else chat_template
+        return inner
 
     def encode(self, text: str, special: bool = True) -> list[int]:
         try:
@@ -83,6 +98,11 @@ class Tokenizer:
         """How a prompt or a stop string writes a special token. It is empty for any other."""
         return "" if self.token_bytes(token) else self.decode([token], special=True)
 
+    def control_token_id(self, spelling: str) -> int | None:
+        """Of a token that a grammar can name only by its id: a special one, or an added one such as `<think>`."""
+        token = self._added_ids.get(spelling)
+        return token if token is not None and (re.fullmatch("<.*>", spelling) or not self.token_bytes(token)) else None
+
     def offsets(self, text: str) -> list[int] | None:
         """The character at which each token of `encode(text)` starts, if this kind of tokenizer can tell."""
         if not self._inner.is_fast:
@@ -94,25 +114,20 @@ class Tokenizer:
             covered = max(covered, end)
         return starts
 
-    def render(self, conversation: Conversation, template: str, variables: Mapping[str, Any] | None = None) -> str:
-        """The prompt for the assistant's next turn. Transformers renders templates in Jinja's sandbox."""
+    def render(
+        self, conversation: Conversation, template: str, variables: Mapping[str, Any] | None = None, **arguments: Any
+    ) -> str:
+        """By default the prompt for the assistant's next turn. `arguments` are those of `apply_chat_template`."""
         inner = self.require("chat")
-        well_formed = isinstance(conversation, Sequence) and all(
-            isinstance(turn, Mapping) and isinstance(turn.get("role"), str) and isinstance(turn.get("content"), str)
-            for turn in conversation
-        )
-        if not conversation or not well_formed:
-            raise RequestError("a conversation is a list of one or more messages, each with a role and content string")
         for name in variables or ():
-            if name in inspect.signature(inner.apply_chat_template).parameters:
+            if name in inspect.signature(inner.apply_chat_template).parameters or name in ("tokenizer", "template"):
                 raise RequestError(f"{name} is not a variable that a request may give to the chat template")
-        try:
-            return inner.apply_chat_template(
-                list(conversation), chat_template=template, add_generation_prompt=True, tokenize=False,
-                **variables or {},
-            )  # fmt: skip
-        except Exception as error:  # a template may raise anything
-            raise RequestError(f"the chat template refused the conversation: {error}") from error
+        given = {"add_generation_prompt": True, **(variables or {}), **arguments}
+        return render_template(inner, template, conversation, **given)
+
+    @functools.cached_property
+    def _added_ids(self) -> dict[str, int]:
+        return self._inner.get_added_vocab() if self.present else {}
 
     @functools.cached_property
     def _anchor(self) -> tuple[list[int], int]:

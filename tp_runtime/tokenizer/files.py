@@ -14,11 +14,13 @@ from tp_plugins.errors import ModelError
 from tp_runtime.checkpoints.files import read_json
 
 _CONFIG, _SPECIAL_TOKENS, _TEMPLATE = "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"
+_PROCESSOR_TEMPLATE, _TOOL_TEMPLATE = "chat_template.json", "additional_chat_templates/tool_use.jinja"
 _SETTINGS = (_CONFIG, _SPECIAL_TOKENS, "added_tokens.json")
 _FAST = ("tokenizer.json", "tokenizer.*.json")  # transformers prefers these to the slow layouts
 _SLOW = ("tokenizer.model", "tiktoken.model", "tekken.json", "vocab.json")
 _MERGES = "merges.txt"
 TOKENIZER_FILES = (*_FAST, *_SLOW, _MERGES, *_SETTINGS, _TEMPLATE)
+OTHER_TEMPLATE_FILES = (_PROCESSOR_TEMPLATE, _TOOL_TEMPLATE)
 
 # Settings that differ from one trainer's copy to the next, and have no effect on a single, untruncated text.
 _UNUSED = frozenset({
@@ -37,21 +39,27 @@ class TokenizerFiles:
     vocabulary: dict[str, bytes]
     settings: dict[str, dict[str, Any]]  # without the chat template
     chat_template: str | None
+    tool_template: str | None = None  # used in its place for a chat with tools
 
     @classmethod
     def read(cls, folder: Path) -> TokenizerFiles:
         paths = _find(folder, *_FAST) or ((slow := _find(folder, *_SLOW)) and slow + _find(folder, _MERGES))
         settings = {path.name: read_json(path, ModelError) for path in _find(folder, *_SETTINGS)}
         config = settings.get(_CONFIG, {})
-        template = _default_template(config.pop("chat_template", None))
-        for path in _find(folder, _TEMPLATE):
-            template = _decode(path, _read(path, _MAX_TEMPLATE_BYTES))
+        templates = _named_templates(config.pop("chat_template", None))
+        for path in _find(folder, _PROCESSOR_TEMPLATE):
+            templates = templates or _named_templates(read_json(path, ModelError).get("chat_template"))
+        for name, file in (("default", _TEMPLATE), ("tool_use", _TOOL_TEMPLATE)):
+            for path in _find(folder, file):
+                templates[name] = _decode(path, _read(path, _MAX_TEMPLATE_BYTES))
+        templates = {name: sys.intern(one) for name, one in templates.items() if isinstance(one, str) and one.strip()}
         settings[_CONFIG] = {name: value for name, value in config.items() if name not in _UNUSED}
         return cls(
             folder,
             vocabulary={path.name: _read(path) for path in paths},
             settings={name: fields for name, fields in settings.items() if fields},
-            chat_template=sys.intern(template) if isinstance(template, str) and template.strip() else None,
+            chat_template=templates.get("default"),
+            tool_template=templates.get("tool_use"),
         )
 
     def over(self, base: TokenizerFiles) -> TokenizerFiles:
@@ -62,14 +70,14 @@ class TokenizerFiles:
             if role.endswith("_token"):  # transformers may take it from either file
                 spelling = token.get("content") if isinstance(token, dict) else token
                 settings[_CONFIG][role] = settings[_SPECIAL_TOKENS][role] = spelling
-        return TokenizerFiles(base.folder, base.vocabulary, settings, self.chat_template)
+        return TokenizerFiles(base.folder, base.vocabulary, settings, self.chat_template, self.tool_template)
 
     def with_special_tokens(self, by_role: dict[str, str]) -> TokenizerFiles:
         """This vocabulary, which was saved without settings."""
         return dataclasses.replace(self, settings={_CONFIG: by_role})
 
     def digest(self) -> bytes:
-        """Of all but the chat template."""
+        """Of all but the chat templates."""
         vocabulary = {name: hashlib.sha256(data).hexdigest() for name, data in self.vocabulary.items()}
         return hashlib.sha256(json.dumps([vocabulary, self.settings], sort_keys=True).encode()).digest()
 
@@ -120,8 +128,8 @@ def _decode(path: Path, data: bytes) -> str:
         raise ModelError(f"{path} is not UTF-8: {error}") from None
 
 
-def _default_template(saved: Any) -> Any:
+def _named_templates(saved: Any) -> dict[str, Any]:
     """tokenizer_config.json holds one template, or several with names."""
     if isinstance(saved, list):
-        saved = {str(entry.get("name")): entry.get("template") for entry in saved if isinstance(entry, dict)}
-    return saved.get("default") if isinstance(saved, dict) else saved
+        return {str(entry.get("name")): entry.get("template") for entry in saved if isinstance(entry, dict)}
+    return saved if isinstance(saved, dict) else {"default": saved} if saved else {}

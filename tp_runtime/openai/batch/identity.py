@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from tp_runtime.checkpoints.files import find_folder
 from tp_runtime.loader.engine_folder import open_model
 from tp_runtime.options import Options
 
-_MODEL_FILES = ("config.json", "generation_config.json", *MAIN_TOKENIZER_FILES)
+_MODEL_FILES = ("config.json", "generation_config.json")
 
 
 class Identity:
@@ -25,8 +26,12 @@ class Identity:
         checkpoint, _ = open_model(model, options)
         weights = {Path(tensor.path) for tensor in (checkpoint.tensors or {}).values() if hasattr(tensor, "path")}
         numerics = f"{options.dtype} {options.quantization} {options.kv_cache_dtype}"
+        if options.hf_overrides:
+            numerics += " " + json.dumps(options.hf_overrides, sort_keys=True, default=str)
         try:
-            self.model = Digests.of(checkpoint.folder, weights | matching(checkpoint.folder, _MODEL_FILES), numerics)
+            files = matching(checkpoint.folder, _MODEL_FILES)
+            files |= matching(checkpoint.tokenizer_folder, MAIN_TOKENIZER_FILES)
+            self.model = Digests.of(checkpoint.tokenizer_folder, weights | files, numerics)
         except OSError as error:
             raise ModelError(f"cannot read the model in {checkpoint.folder}: {error}") from error
         self._given, self._adapter_dir = adapters, AdapterDir(options.adapter_dir)

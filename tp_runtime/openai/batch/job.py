@@ -18,6 +18,7 @@ from tp_runtime.openai.protocol.errors import ApiError
 from tp_runtime.openai.protocol.models import Models
 from tp_runtime.openai.protocol.parsing import MAX_BODY_BYTES, parse_object
 from tp_runtime.openai.protocol.replies import Reply
+from tp_runtime.openai.protocol.routes import make_reply
 from tp_runtime.outputs import Completion
 from tp_runtime.sampling_params import SamplingParams
 
@@ -34,9 +35,11 @@ class _Running:
 
 
 class Job:
-    def __init__(self, llm: LLM, base: Sequence[str], source: Source, output: Output) -> None:
+    def __init__(
+        self, llm: LLM, base: Sequence[str], source: Source, output: Output, split_reasoning: bool = False
+    ) -> None:
         self._llm, self._engine, self._source, self._output = llm, llm._engine, source, output
-        self._models = Models(self._engine, base)
+        self._models = Models(self._engine, base, split_reasoning)
         self._results: queue.SimpleQueue[tuple[int, int, Completion | Exception]] = queue.SimpleQueue()
         self._running: dict[int, _Running] = {}
         self._sequences = 0  # of the running lines
@@ -78,9 +81,11 @@ class Job:
         except (ApiError, RequestError, AdapterError) as error:
             self._output.write_error(number, custom_id, ApiError.of(error))
             return
-        reply = Reply(self._models, body, requests)
+        reply = make_reply(self._models, body, requests)
         self._running[number] = _Running(custom_id, self._models.adapter(body.model), reply, requests)
         self._sequences += len(requests)
+        for request in requests:
+            request.offline = True
         self._engine.add_requests(requests, functools.partial(self._deliver, number))
 
     def _deliver(self, number: int, index: int, result: Completion | Exception) -> None:

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from tp_plugins.errors import ConfigError
-from tp_runtime.openai.protocol.bodies import ROUTES, ChatBody, CompletionBody
+from tp_runtime.openai.protocol.bodies import ChatBody, CompletionBody
 from tp_runtime.openai.protocol.errors import ApiError
 from tp_runtime.openai.protocol.parsing import MAX_BODY_BYTES, parse_object, unsupported
+from tp_runtime.openai.protocol.routes import ROUTES
 
 MAX_ID_LENGTH = 1024
 
@@ -94,7 +95,7 @@ def body_of(line: dict[str, Any]) -> CompletionBody | ChatBody:
         raise ApiError(f"url must be {' or '.join(ROUTES)}, not {url!r:.80}", param="url")
     if not isinstance(line.get("body"), dict):
         raise ApiError("body must be a JSON object", param="body")
-    body = kind.parse(line["body"])
+    body = kind.parse(line["body"]).generation()
     if body.stream:
         raise unsupported("stream", " in a batch")
     return body

@@ -8,18 +8,27 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from tp_plugins.errors import RequestError
-from tp_runtime.openai.protocol.errors import ApiError
+from tp_runtime.chat.conversation import ChatOptions, ToolUse
+from tp_runtime.openai.protocol.errors import ApiError, naming_field
+from tp_runtime.openai.protocol.messages import Message, declared_messages
 from tp_runtime.openai.protocol.parsing import Body, unsupported
-from tp_runtime.sampling_params import SamplingParams
+from tp_runtime.sampling_params import SamplingParams, StructuredOutputsParams
 
 MAX_N = 128
 MAX_SEQUENCES = 1024  # prompts times n
 MAX_TOP_LOGPROBS = 20
 MAX_LISTED_TOKENS = 1024  # in logit_bias and in stop_token_ids
 
+# What clients and gateways add for their own records and caches.
+IGNORED = frozenset({
+    "cache_control", "cache_prompt", "client_metadata", "keep_alive", "metadata", "prediction", "prompt_cache_key",
+    "prompt_cache_options", "prompt_cache_retention", "request_id", "safety_identifier", "service_tier", "session_id",
+    "store", "trace_id", "usage", "user",
+})  # fmt: skip
+
 TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 Count = Annotated[int, Meta(ge=0)]
+Share = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 
@@ -28,38 +37,48 @@ class StreamOptions(msgspec.Struct):
     continuous_usage_stats: bool | None = None
 
 
+class JsonSchema(msgspec.Struct):
+    schema: dict[str, Any]
+
+
+class ResponseFormat(msgspec.Struct):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
+
+
 class GenerationBody(Body, kw_only=True):
     model: str = ""
     n: Annotated[int, Meta(ge=1, le=MAX_N)] = 1
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     echo: bool = False
-    temperature: Annotated[float, Meta(ge=0)] = 1.0
-    top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
-    top_k: Annotated[int, Meta(ge=-1)] = 0
+    temperature: Annotated[float, Meta(ge=0)] | None = None
+    top_p: Share | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    min_p: Share | None = None
+    min_tokens: Count = 0
     seed: int | None = None
     stop: str | list[str] = ""
     stop_token_ids: Annotated[list[Count], Meta(max_length=MAX_LISTED_TOKENS)] = []
     ignore_eos: bool = False
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
-    repetition_penalty: Annotated[float, Meta(gt=0)] = 1.0
+    repetition_penalty: Annotated[float, Meta(gt=0)] | None = None
     logit_bias: Annotated[dict[int, float], Meta(max_length=MAX_LISTED_TOKENS)] = {}
+    response_format: ResponseFormat = msgspec.field(default_factory=ResponseFormat)
+    structured_outputs: dict[str, Any] = {}
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
     return_token_ids: bool = False
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
 
-    ignored = frozenset({
-        "metadata", "parallel_tool_calls", "prediction", "prompt_cache_key", "prompt_cache_retention", "request_id",
-        "safety_identifier", "service_tier", "store", "user",
-    })  # fmt: skip
+    ignored = IGNORED | {"parallel_tool_calls"}
     neutral = {
         "add_generation_prompt": (True,), "allowed_token_ids": ([],), "bad_words": ([],), "best_of": (1,),
         "continue_final_message": (False,), "function_call": ("none", "auto"), "functions": ([],),
-        "include_reasoning": (True,), "include_stop_str_in_output": (False,), "length_penalty": (1,), "min_p": (0,),
-        "min_tokens": (0,), "modalities": (["text"],), "priority": (0,), "response_format": ({"type": "text"},),
-        "return_tokens_as_token_ids": (False,), "skip_special_tokens": (True,),
-        "spaces_between_special_tokens": (True,), "suffix": ("",), "tool_choice": ("none", "auto"), "tools": ([],),
-        "use_beam_search": (False,),
+        "include_reasoning": (True,), "length_penalty": (1,), "modalities": (["text"],), "priority": (0,),
+        "return_tokens_as_token_ids": (False,), "spaces_between_special_tokens": (True,), "suffix": ("",),
+        "tool_choice": ("none", "auto"), "tools": ([],), "use_beam_search": (False,), "verbosity": ("medium",),
     }  # fmt: skip
 
     @property
@@ -75,16 +94,29 @@ class GenerationBody(Body, kw_only=True):
     def token_limit(self) -> int | None:
         raise NotImplementedError
 
-    def sampling_params(self) -> SamplingParams:
+    def generation(self) -> Any:
+        """What the engine is to answer. A body of the Responses API gives a chat."""
+        return self
+
+    def sampling_params(self, defaults: Mapping[str, Any] | None = None) -> SamplingParams:
+        """`defaults` are the model's, for the fields that the body leaves out."""
         prompt_logprobs = self.num_top_logprobs if self.echo else None
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        try:
+        given = {
+            "max_tokens": self.token_limit,
+            "temperature": 0 if self.top_p == 0 else self.temperature,
+            "top_k": self.top_k,
+            "top_p": 1 if self.top_p == 0 else self.top_p,
+            "min_p": self.min_p,
+            "repetition_penalty": self.repetition_penalty,
+        }
+        chosen = {name: value for name, value in given.items() if value is not None}
+        structured_outputs = self._structured_outputs()
+        with naming_field():
             return SamplingParams(
-                max_tokens=self.token_limit,
-                temperature=self.temperature if self.top_p else 0,
-                top_k=self.top_k,
-                top_p=self.top_p or 1,
+                **{"max_tokens": None, **(defaults or {}), **chosen},
                 n=self.n,
+                min_tokens=self.min_tokens,
                 seed=self.seed,
                 stop=[stop for stop in stops if stop],
                 stop_token_ids=self.stop_token_ids,
@@ -93,16 +125,37 @@ class GenerationBody(Body, kw_only=True):
                 prompt_logprobs=(prompt_logprobs or 0) if self.token_limit == 0 else prompt_logprobs,
                 presence_penalty=self.presence_penalty,
                 frequency_penalty=self.frequency_penalty,
-                repetition_penalty=self.repetition_penalty,
                 logit_bias=self.logit_bias,
+                structured_outputs=structured_outputs,
+                skip_special_tokens=self.skip_special_tokens,
+                include_stop_str_in_output=self.include_stop_str_in_output,
             )
-        except RequestError as error:
-            raise ApiError(str(error), param=str(error).split()[0]) from None
+
+    def _structured_outputs(self) -> StructuredOutputsParams | None:
+        given = {name: value for name, value in self.structured_outputs.items() if value not in (None, False)}
+        for name in given.keys() - StructuredOutputsParams.__dataclass_fields__:
+            raise unsupported(f"structured_outputs.{name:.80}")
+        kind, schema = self.response_format.type, self.response_format.json_schema
+        if kind == "text":
+            with naming_field("structured_outputs"):
+                return StructuredOutputsParams(**given) if given else None
+        if given:
+            raise ApiError("response_format and structured_outputs cannot both be given", param="response_format")
+        if kind == "json_object":
+            return StructuredOutputsParams(json_object=True)
+        if not schema:
+            raise ApiError("response_format of type json_schema needs json_schema", param="response_format")
+        with naming_field("response_format"):
+            return StructuredOutputsParams(json=schema.schema)
 
     @classmethod
     def declared(cls, given: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         if given.get("best_of") == given.get("n"):
             given = {**given, "best_of": None}
+        for name in ("json", "regex", "choice", "grammar"):
+            if given.get(f"guided_{name}") is not None:
+                message = f"guided_{name} is not supported; send it as {name} in structured_outputs"
+                raise ApiError(message, code="unsupported_parameter", param=f"guided_{name}")
         return super().declared(given, prefix)
 
 
@@ -110,8 +163,7 @@ class CompletionBody(GenerationBody, kw_only=True):
     prompt: str | list[str | int | list[int]]
     max_tokens: Count | None = 16
     logprobs: TopLogprobs | None = None
-
-    neutral = {**GenerationBody.neutral, "add_special_tokens": (True,)}
+    add_special_tokens: bool = True
 
     def __post_init__(self) -> None:
         if isinstance(self.prompt, list) and len(set(map(type, self.prompt))) > 1:
@@ -143,46 +195,23 @@ class CompletionBody(GenerationBody, kw_only=True):
         return super().declared(given, prefix) | {"max_tokens": given.get("max_tokens", 16)}
 
 
-class TextPart(msgspec.Struct):
-    type: Literal["text"]
-    text: str
-
-
-class Message(Body, kw_only=True):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart] = ""
-    name: str = ""
-
-    ignored = frozenset({"annotations", "cache_control", "parsed"})
-    neutral = {"tool_calls": ([],), "refusal": ("",), "reasoning": ("",), "reasoning_content": ("",)}
-
-    def turn(self) -> dict[str, str]:
-        """As chat templates expect it. They know OpenAI's `developer` as `system`."""
-        content = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
-        turn = {"role": "system" if self.role == "developer" else self.role, "content": content}
-        return turn | {"name": self.name} if self.name else turn
-
-    @classmethod
-    def declared(cls, given: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-        if given.get("role") in ("tool", "function"):
-            raise unsupported(f"{prefix}role", f" {given['role']!r}")
-        if given.get("content") is None and given.get("role") != "assistant":
-            raise ApiError(f"{prefix}content is missing", param=f"{prefix}content")
-        for index, part in enumerate(given["content"] if isinstance(given.get("content"), list) else ()):
-            if isinstance(part, dict) and part.get("type", "text") != "text":
-                raise unsupported(f"{prefix}content[{index}]", f" of type {part['type']!r:.80}")
-        return super().declared(given, prefix)
-
-
 class ChatBody(GenerationBody, kw_only=True):
     messages: Annotated[list[Message], Meta(min_length=1)]
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
+    tools: list[dict[str, Any]] = []
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Annotated[str, Meta(max_length=64)] = ""
+    include_reasoning: bool = True
     chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
 
-    neutral = {**GenerationBody.neutral, "add_special_tokens": (False,)}
+    ignored = IGNORED
 
     def __post_init__(self) -> None:
         if self.top_logprobs and not self.logprobs:
@@ -198,15 +227,26 @@ class ChatBody(GenerationBody, kw_only=True):
     def token_limit(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
 
+    @property
+    def needs_parsing(self) -> bool:
+        """A chat that uses none of these gets the reply's whole text as its content, unless the server splits all."""
+        schema = self.structured_outputs or self.response_format.type != "text"
+        tools = self.tools or any(message.tool_calls or message.role == "tool" for message in self.messages)
+        return bool(schema or tools or self.reasoning_effort or not self.include_reasoning)
+
+    def chat_options(self) -> ChatOptions:
+        variables, effort = self.chat_template_kwargs, self.reasoning_effort
+        if effort:  # most templates know only whether to think
+            variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
+        with naming_field():
+            return ChatOptions(
+                ToolUse.of(self.tools, self.tool_choice, self.parallel_tool_calls), variables,
+                self.add_generation_prompt, self.continue_final_message, self.add_special_tokens,
+            )  # fmt: skip
+
     @classmethod
     def declared(cls, given: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-        fields = super().declared(given, prefix)
-        if isinstance(fields.get("messages"), list):
-            fields["messages"] = [
-                Message.declared(message, f"messages[{index}].") if isinstance(message, dict) else message
-                for index, message in enumerate(fields["messages"])
-            ]
-        return fields
+        return declared_messages(super().declared(given, prefix))
 
 
 ROUTES: dict[str, type[CompletionBody] | type[ChatBody]] = {

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import re
+from collections.abc import Iterator
 from typing import Any
 
 from tp_plugins.errors import AdapterError, RequestError, TpRuntimeError, UnknownAdapterError
@@ -35,3 +38,13 @@ class ApiError(TpRuntimeError):
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+
+
+@contextlib.contextmanager
+def naming_field(param: str | None = None) -> Iterator[None]:
+    """For checks whose errors begin with the field at fault, or that are all about `param`."""
+    try:
+        yield
+    except RequestError as error:
+        message = f"{param}: {error}" if param else str(error)
+        raise ApiError(message, param=re.split("[ :=]", message)[0]) from None

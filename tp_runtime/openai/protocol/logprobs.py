@@ -28,12 +28,12 @@ def chat_logprobs(tokenizer: Tokenizer, output: Completion) -> dict[str, Any]:
 class CompletionLogprobs:
     """For the outputs of one choice, in order, since offsets count characters from the start of its text.
 
-    An echoed prompt spells its special tokens. Generated text omits them, so there they have no width.
+    An echoed prompt spells its special tokens. Where generated text omits them, they have no width.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
-        self._tokenizer, self._detokenizer = tokenizer, IncrementalDetokenizer(tokenizer, prompt, ())
-        self._offset = 0
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool = True) -> None:
+        self._detokenizer = IncrementalDetokenizer(tokenizer, prompt, (), None if skip_special_tokens else bool)
+        self._tokenizer, self._offset = tokenizer, 0
 
     def __call__(self, output: Completion, echoed: str | None, was_text: bool) -> dict[str, Any]:
         """`was_text` says that the prompt's ids were encoded from `echoed`, and not the other way round."""

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 
 from tp_plugins.errors import ConfigError, RequestError, UnknownAdapterError
+from tp_runtime.adapters.version import AdapterVersion
 from tp_runtime.core.request import Request
 from tp_runtime.frontend.llm_engine import LLMEngine
 from tp_runtime.openai.protocol.bodies import ChatBody, CompletionBody
@@ -20,8 +22,8 @@ def base_names(model: str, given: Sequence[str] | None, adapters: Iterable[str])
 
 
 class Models:
-    def __init__(self, engine: LLMEngine, base: Sequence[str]) -> None:
-        self.engine, self.base = engine, base
+    def __init__(self, engine: LLMEngine, base: Sequence[str], split_reasoning: bool = False) -> None:
+        self.engine, self.base, self.split_reasoning = engine, base, split_reasoning
 
     def names(self) -> list[str]:
         return list(dict.fromkeys([*self.base, *self.engine.adapter_registry.names()]))
@@ -33,25 +35,28 @@ class Models:
         message = f"the model {model!r:.80} does not exist: it is neither {self.base[0]!r} nor an adapter"
         return ApiError(message, 404, "model_not_found", "model")
 
+    def resolve(self, model: str) -> AdapterVersion | None:
+        """It may read an adapter."""
+        try:
+            return self.engine.resolve_adapter(self.adapter(model))
+        except UnknownAdapterError:
+            raise self.not_found(model) from None
+
     def requests(self, body: CompletionBody | ChatBody) -> list[Request]:
         """One for each choice, checked but not submitted. This may take long: it tokenises, and may read an adapter."""
-        engine, chat = self.engine, isinstance(body, ChatBody)
-        params = body.sampling_params()
+        engine, params = self.engine, body.sampling_params(self.engine.sampling_defaults)
         requests: list[Request] = []
         try:
-            version = engine.resolve_adapter(self.adapter(body.model))
+            version = self.resolve(body.model)
             if body.num_top_logprobs is not None:
                 engine.tokenizer_for(version).require("logprobs")
             if isinstance(body, ChatBody):
-                turns = [message.turn() for message in body.messages]
-                prompts = [engine.chat_prompt(turns, version, body.chat_template_kwargs)]
-            else:
-                prompts = body.prompts
-            for prompt in prompts:
-                requests += engine.make_request(prompt, params, version).fork()
-        except UnknownAdapterError:
-            raise self.not_found(body.model) from None
+                turns, parse = [message.turn() for message in body.messages], self.split_reasoning or body.needs_parsing
+                return engine.make_chat_request(turns, params, version, body.chat_options(), parse).fork()
+            for prompt in body.prompts:
+                requests += engine.make_request(prompt, params, version, body.add_special_tokens).fork()
         except RequestError as error:
-            which = "" if chat or body.sequences == body.n else f"prompt {len(requests) // body.n}: "
-            raise ApiError(f"{which}{error}") from None
+            which = "" if body.sequences == body.n else f"prompt {len(requests) // body.n}: "
+            field = re.match(r"(tools|messages)\S*", str(error))
+            raise ApiError(f"{which}{error}", param=field[0] if field else None) from None
         return requests

@@ -66,7 +66,7 @@ def test_each_bad_line_becomes_an_error_row_and_the_rest_go_on(run, tmp_path):
         (completion_line("model", "nobody", "Hi"), "model", "'nobody' does not exist"),
         (completion_line("long", "base", "x" * 600), "long", "max_model_len"),
         (completion_line("stream", "base", "Hi", stream=True), "stream", "stream"),
-        (chat_line("tools", "base", "Hi", tools=[{}]), "tools", "tools is not supported"),
+        (chat_line("tools", "base", "Hi", tools=[{"name": "f"}]), "tools", "tools is not supported"),
     ]
     write_lines(tmp_path / "in.jsonl", [good, b"", *(line for line, _, _ in bad), good | {"custom_id": "last"}])
     rows = {row["tp_runtime"]["line"]: row for row in run()}

@@ -18,21 +18,31 @@ MINIMAL = {CompletionBody: {"prompt": "Hi"}, ChatBody: {"messages": [USER]}}
 def parse(kind, **fields):
     body = kind.parse(parse_object(json.dumps(MINIMAL[kind] | fields).encode()))
     body.sampling_params()
+    if kind is ChatBody:
+        body.chat_options()
     return body
 
 
 @pytest.mark.parametrize(
     "kind, fields, param",
     [
-        (ChatBody, dict(tools=[{"type": "function"}]), "tools"),
+        (ChatBody, dict(tools=[{"type": "function"}]), "tools[0]"),
+        (ChatBody, dict(tools=[{"type": "web_search"}]), "tools[0]"),
+        (ChatBody, dict(tools=[{"name": "f", "parameters": {"type": "string"}}]), "tools[0]"),
+        (ChatBody, dict(tools=[{"name": "f"}] * 2), "tools"),
+        (ChatBody, dict(tools=[{"name": "f"}], tool_choice={"function": {"name": "g"}}), "tool_choice"),
+        (ChatBody, dict(continue_final_message=True, add_generation_prompt=True), "continue_final_message"),
+        (ChatBody, dict(structured_outputs={"regex": "a", "choice": ["a"]}), "structured_outputs"),
+        (ChatBody, dict(structured_outputs={"structural_tag": "a"}), "structured_outputs.structural_tag"),
+        (ChatBody, dict(structured_outputs={"regex": "a"}, response_format={"type": "json_object"}), "response_format"),
         (ChatBody, dict(tool_choice="required"), "tool_choice"),
-        (ChatBody, dict(response_format={"type": "json_object"}), "response_format"),
+        (ChatBody, dict(response_format={"type": "json_schema"}), "response_format"),
         (ChatBody, dict(modalities=["audio"]), "modalities"),
         (ChatBody, dict(chat_template="{{ 1 }}"), "chat_template"),
         (ChatBody, dict(echo=True), "echo"),
         (ChatBody, dict(messages=[USER | {"content": [{"type": "image_url"}]}]), "messages[0].content[0]"),
-        (ChatBody, dict(messages=[USER, {"role": "assistant", "tool_calls": [{}]}]), "messages[1].tool_calls"),
-        (ChatBody, dict(messages=[USER | {"role": "tool"}]), "messages[0].role"),
+        (ChatBody, dict(messages=[USER, {"role": "assistant", "tool_calls": [{}]}]), "messages"),
+        (ChatBody, dict(messages=[USER | {"role": "function"}]), "messages[0].role"),
         (ChatBody, dict(messages=[{"role": "user"}]), "messages[0].content"),
         (ChatBody, dict(messages=[]), "messages"),
         (ChatBody, dict(messages=None), "messages"),
@@ -41,7 +51,7 @@ def parse(kind, **fields):
         (CompletionBody, dict(suffix="end"), "suffix"),
         (CompletionBody, dict(best_of=3), "best_of"),
         (CompletionBody, dict(guided_json={}), "guided_json"),
-        (CompletionBody, dict(min_p=0.1), "min_p"),
+        (CompletionBody, dict(min_p=1.1), "min_p"),
         (CompletionBody, dict(temprature=0), "temprature"),
         (CompletionBody, dict(n=129), "n"),
         (CompletionBody, dict(n=128, prompt=["a"] * 9), "prompt"),

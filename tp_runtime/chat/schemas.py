@@ -1,0 +1,60 @@
+"""What keyed formats need to know of a parameter's JSON schema, since they write a string with no quotes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+Json = dict[str, Any]
+
+ANNOTATIONS = frozenset({
+    "$comment", "$defs", "$schema", "default", "definitions", "deprecated", "description", "examples", "nullable",
+    "title",
+})  # fmt: skip
+_MAX_BRANCHES = 64
+
+
+def branches(schema: Any, root: Json) -> list[Json]:
+    """The alternatives of a schema, each with at most one type. What is not plainly a union stays whole."""
+    found, pending = [], [schema]
+    for _ in range(_MAX_BRANCHES):
+        if not pending:
+            return found
+        given = pending.pop()
+        one = {key: value for key, value in given.items() if key not in ANNOTATIONS} if isinstance(given, dict) else {}
+        if one.keys() == {"anyOf"} and isinstance(one["anyOf"], list):
+            pending += one["anyOf"]
+        elif one.keys() == {"$ref"} and (target := _definition(one["$ref"], root)) is not None:
+            pending.append(target)
+        elif isinstance(one.get("type"), list):
+            pending += [one | {"type": name} for name in one["type"]]
+        else:
+            found.append(one)
+    return [{}]
+
+
+def is_text(alternatives: list[Json]) -> bool:
+    """Whether the value is any string at all, or perhaps null."""
+    return {"type": "string"} in alternatives and all(one in ({"type": "string"}, _NULL) for one in alternatives)
+
+
+def text_choices(alternatives: list[Json]) -> list[str] | None:
+    """The strings that the value may be, if it is one of a list, or perhaps null."""
+    choices: list[Any] = []
+    for one in alternatives:
+        if one.keys() - {"type"} == {"enum"} and one.get("type", "string") == "string" and type(one["enum"]) is list:
+            choices += one["enum"]
+        elif one != _NULL:
+            return None
+    return choices if choices and all(isinstance(choice, str) for choice in choices) else None
+
+
+def has_type(alternatives: list[Json], name: str) -> bool:
+    return any(one.get("type") == name for one in alternatives)
+
+
+_NULL = {"type": "null"}
+
+
+def _definition(reference: Any, root: Json) -> Any:
+    section, _, name = str(reference).removeprefix("#/").partition("/")
+    return root[section].get(name) if isinstance(root.get(section), dict) else None
