@@ -40,6 +40,11 @@ _GEMMA4_E = dict(
     _GEMMA4, num_hidden_layers=4, layer_types=[_SLIDING, _FULL] * 2, num_kv_shared_layers=2, use_double_wide_mlp=True,
     hidden_size_per_layer_input=16, vocab_size_per_layer_input=VOCABULARY,
 )  # fmt: skip
+_QWEN3_5 = dict(
+    num_hidden_layers=3, layer_types=["linear_attention", _FULL, "linear_attention"], head_dim=32,
+    num_key_value_heads=2, linear_num_key_heads=2, linear_num_value_heads=6, linear_key_head_dim=16,
+    linear_value_head_dim=24,
+)  # fmt: skip
 _GRANITE = dict(embedding_multiplier=3.0, attention_multiplier=0.1, residual_multiplier=0.4, logits_scaling=2.0)
 # A line here puts a family through tests/runtime/models/test_conformance.py, and through its twin in tests/gpu.
 FAMILIES = {
@@ -56,6 +61,7 @@ FAMILIES = {
     "ministral3": ("ministral3", dict(head_dim=16, rope_parameters=dict(_YARN, llama_4_scaling_beta=0.5))),
     "olmo3": ("olmo3", dict(_HYBRID, num_key_value_heads=2, rope_scaling=_YARN)),
     "phi3": ("phi3", dict(sliding_window=40, original_max_position_embeddings=256, rope_parameters=_LONGROPE)),
+    "qwen3_5": ("qwen3_5_text", _QWEN3_5),
     "smollm3": ("smollm3", dict(no_rope_layers=[1, 0], use_sliding_window=True, sliding_window=24)),
 }
 ADAPTERS = {
@@ -92,7 +98,9 @@ def tiny_config(kind, **settings):
 def random_model(config, auto_class=transformers.AutoModelForCausalLM):
     torch.manual_seed(0)
     model = auto_class.from_config(config)
-    for tensor in model.state_dict().values():
+    for name, tensor in model.state_dict().items():
+        if name.endswith("A_log"):  # most heads would forget within a token, which would hide a lost state
+            tensor.copy_(torch.linspace(-5, 0, len(tensor)))
         if tensor.dim() == 1:  # biases, norms and scalars start as constants, which would hide mistakes
             tensor += 0.1 * torch.randn_like(tensor)
     return model.eval()

@@ -10,7 +10,7 @@ from tp_plugins.errors import ModelError
 
 MODEL_TYPES = (
     "gemma3_text", "gemma4_text", "gemma4_unified_text", "granite", "llama", "ministral", "ministral3", "mistral",
-    "olmo3", "phi3", "qwen2", "qwen3", "smollm3",
+    "olmo3", "phi3", "qwen2", "qwen3", "qwen3_5_text", "smollm3",
 )  # fmt: skip
 # Of these, only the language model runs. Each has the types that its `text_config` may have, the default first.
 MULTIMODAL = {

@@ -1,6 +1,19 @@
 """The model families, by the `model_type` of the language model."""
 
-from tp_runtime.models import gemma3, gemma4, granite, llama, ministral3, mistral, olmo3, phi3, qwen2, qwen3, smollm3
+from tp_runtime.models import (
+    gemma3,
+    gemma4,
+    granite,
+    llama,
+    ministral3,
+    mistral,
+    olmo3,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    smollm3,
+)
 
 FAMILIES = {
     "gemma3_text": gemma3.describe,
@@ -15,5 +28,6 @@ FAMILIES = {
     "phi3": phi3.describe,
     "qwen2": qwen2.describe,
     "qwen3": qwen3.describe,
+    "qwen3_5_text": qwen3_5.describe,
     "smollm3": smollm3.describe,
 }

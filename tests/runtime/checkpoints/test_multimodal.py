@@ -32,6 +32,7 @@ WRAPPERS = {
     "gemma4_unified": ("gemma4-unified", {}),
     "llava": ("llama", dict(vision_config=dict(_IMAGES, model_type="clip_vision_model"))),
     "mistral3": ("ministral3", dict(vision_config=dict(_IMAGES, model_type="pixtral", head_dim=8))),
+    "qwen3_5": ("qwen3_5", dict(vision_config=dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=2))),
 }
 # The prefixes of the decoder and the head: in a text model, in a multimodal one, and there before transformers 4.52.
 FORMS = [("model.", ""), ("model.language_model.", ""), ("language_model.model.", "language_model.")]
