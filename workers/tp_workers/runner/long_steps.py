@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from tp_plugins.batch import ForwardBatch, Sequences
+from tp_plugins.attention import PagedAttention
+from tp_plugins.batch import Sequences, first_visible_block
+from tp_plugins.gated_delta import GatedDeltaNet
 from tp_plugins.metadata import Capacity, MetadataBuilder
 from tp_plugins.tensors import to_device
 from tp_workers.backends import Program
@@ -17,8 +19,15 @@ from tp_workers.ir.graph import Graph, without_adapters
 
 
 def cut_after_last_attention(graph: Graph) -> tuple[Graph, Graph]:
-    """Or after the last recurrent layer, if that is later. In the second part no token sees another."""
-    cut = 1 + max(index for index, node in enumerate(graph.nodes) if hasattr(node.op, "cache"))
+    """After the last attention or recurrent layer with a cache of its own.
+
+    Later layers can only share KV that is complete by then, so in the second part no row needs another to run.
+    """
+    first_use: dict[int, int] = {}
+    for index, node in enumerate(graph.nodes):
+        if isinstance(node.op, PagedAttention | GatedDeltaNet):
+            first_use.setdefault(node.op.cache, index)
+    cut = 1 + max(first_use.values())
     front, back = graph.nodes[:cut], graph.nodes[cut:]
     read = {value for node in back for value in node.inputs.values()}
     made = (*graph.inputs, *(value for node in front for value in node.outputs))
@@ -27,7 +36,7 @@ def cut_after_last_attention(graph: Graph) -> tuple[Graph, Graph]:
 
 
 class LongSteps:
-    """Runs the rest of the last layer on the wanted rows alone, and a batch with no adapter without their nodes.
+    """Runs what follows the cut on the wanted rows alone, and a batch with no adapter without their nodes.
 
     `capacities` are those of decode steps, in rising order, whose kernels have been compiled.
     """
@@ -41,6 +50,7 @@ class LongSteps:
     ) -> None:
         front, back = cut_after_last_attention(body)
         self.fronts, self._back = (build(without_adapters(front)), build(front)), build(back)
+        self._back_attends = any(isinstance(node.op, PagedAttention) for node in back.nodes)
         self._metadata_builder, self._capacities = metadata_builder, capacities
 
     def __call__(self, sequences: Sequences, rows: Sequence[int]) -> Tensor:
@@ -51,17 +61,23 @@ class LongSteps:
         index = bisect.bisect_left(self._capacities, len(wanted), key=lambda capacity: capacity.tokens)
         if index == len(self._capacities):
             return self._back(batch, *crossing)[0]
-        few = self._plan(
-            np.repeat(sequences.adapter_slots, sequences.query_lens)[wanted].tolist(), self._capacities[index]
-        )
-        picked = to_device(wanted + [0] * (len(few.tokens) - len(wanted)), torch.int64, batch.tokens.device)
-        (result,) = self._back(few, *(value[picked] for value in crossing))
+        capacity = self._capacities[index]
+        picked = to_device(wanted + [0] * (capacity.tokens - len(wanted)), torch.int64, batch.tokens.device)
+        inputs = [value[picked] for value in crossing]  # before the next batch overwrites this one's tokens
+        (result,) = self._back(self._metadata_builder.build(self._alone(sequences, wanted), capacity), *inputs)
         hidden = result.new_empty(len(sequences.tokens), result.shape[1])
         hidden[picked[: len(wanted)]] = result[: len(wanted)]
         return hidden
 
-    def _plan(self, adapter_slots: list[int], capacity: Capacity) -> ForwardBatch:
-        count = len(adapter_slots)
-        return self._metadata_builder.build(
-            Sequences([0] * count, [1] * count, [0] * count, adapter_slots, [[]] * count), capacity
-        )
+    def _alone(self, sequences: Sequences, rows: Sequence[int]) -> Sequences:
+        """Each of these rows as a sequence that decodes."""
+        starts, firsts = sequences.num_computed_tokens, [0, *itertools.accumulate(sequences.query_lens)]
+        owners = [bisect.bisect_right(firsts, row) - 1 for row in rows]
+        positions = [starts[owner] + row - firsts[owner] for row, owner in zip(rows, owners, strict=True)]
+        tables = []
+        for number, group in enumerate(self._metadata_builder.limits.groups if self._back_attends else ()):
+            for owner, position in zip(owners, positions, strict=True):
+                behind = first_visible_block(position, group.window) - first_visible_block(starts[owner], group.window)
+                tables.append(sequences.block_tables[number * len(starts) + owner][behind * group.width :])
+        tokens, adapter_slots = [sequences.tokens[row] for row in rows], [sequences.adapter_slots[at] for at in owners]
+        return Sequences(tokens, [1] * len(rows), positions, adapter_slots, tables or [[]] * len(rows))
