@@ -2,7 +2,7 @@
 
 from tp_plugins.adapter_table import AdapterTable
 from tp_plugins.batch import Sequences
-from tp_plugins.cache import blocks_per_sequence, group_caches, make_block_tables
+from tp_plugins.cache import blocks_per_sequence, make_block_tables
 from tp_plugins.metadata import MetadataBuilder
 from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.loader.executor_config import make_executor_config
@@ -20,7 +20,7 @@ class LocalRank:
         checkpoint = Checkpoint.open(model, dummy=options.get("load_format") == "dummy")
         (self.build,) = make_executor_config(checkpoint, Options.parse(options), device.type).ranks
         shard, self._blocks = self.build.shard, blocks
-        groups = self.build.limits.cache_groups or group_caches([shard.cache_specs], 1)[0]
+        groups = self.build.limits.groups
         self.context = Context(device, Files(), {(0,): Communicator()})
         self.stored = load_weights(shard, self.context, lambda loaded: None)
         self.pool = CachePool(shard, groups, 4 * blocks_per_sequence(groups, blocks), device)

@@ -19,11 +19,7 @@ class KVCacheManager:
     """A `watermark` is a number of requests that must still be able to grow by BLOCK_SIZE tokens."""
 
     def __init__(
-        self,
-        num_blocks: int,
-        enable_caching: bool,
-        send: Callable[[CopyBlocks], None],
-        limits: Limits = Limits(1, 1),  # noqa: B008
+        self, num_blocks: int, enable_caching: bool, send: Callable[[CopyBlocks], None], limits: Limits
     ) -> None:
         self.num_blocks, self._enable_caching, self._send = num_blocks, enable_caching, send
         self.num_hit_tokens = self._num_lent_blocks = 0
@@ -77,7 +73,6 @@ class KVCacheManager:
         for table in tables:
             self._pool.ref(table)
         request.block_tables = [table + self._pool.take(count) for table, count in zip(tables, counts, strict=True)]
-        request.block_table = request.block_tables[0]
         for attention in self._attention:
             attention.admit(request, hit)
         for recurrent in self._recurrent:
@@ -123,16 +118,7 @@ class KVCacheManager:
             self._pool.unref(reversed(manager.table(request)))  # a prefix outlives what follows it
             manager.forget(request)
         del self._num_offered[request], self._next_change[request]
-        request.block_tables, request.block_table = [], []
-
-    def allocate_slots(self, request: Request, watermark: int) -> bool:
-        return self.admit(request, watermark)
-
-    def append_block(self, request: Request) -> bool:
-        return self.extend(request, 1) > 0
-
-    def cache_blocks(self, request: Request, num_tokens: int) -> None:
-        self.extend(request, num_tokens)
+        request.block_tables = []
 
     def overlap(self, blocks: range) -> range:
         """Those of the pool's blocks that the KV cache may use."""
@@ -145,7 +131,6 @@ class KVCacheManager:
             self._send(CopyBlocks(moves))
             for request in running:
                 request.block_tables = [[moves.get(block, block) for block in table] for table in request.block_tables]
-                request.block_table = request.block_tables[0]
 
     def take_back(self, blocks: range) -> None:
         self._num_lent_blocks -= len(blocks := self.overlap(blocks))

@@ -62,7 +62,7 @@ def make_executor_config(checkpoint: Checkpoint, options: Options, device: str) 
     limits = Limits(tokens, min(options.max_num_seqs, tokens), -(-length // BLOCK_SIZE))
     ranks_per_device = ranks * options.data_parallel_size if options.share_gpus or device == "cpu" else 1
     shards = describe_shards(checkpoint, options, device)
-    groups = group_caches([shard.cache_specs for shard in shards], 1)
+    groups = group_caches([shard.cache_specs for shard in shards], length)
     rank_16, largest = map(max, zip(*(_adapter_sizes(shard, options) for shard in shards), strict=True))
     usual = max(options.max_loras * rank_16, largest)
     most = usual if options.num_gpu_blocks_override else options.max_loras * largest

@@ -42,9 +42,10 @@ def test_blocks_in_use_move_out_of_an_adapters_way():
     bench.add(prompt=prompt(6))
     staying = bench.add(prompt=[9], tokens=20)
     bench.step()
-    assert staying.block_table == [6]
+    assert staying.block_tables == [[6]]
     bench.run(adapter(40))
-    assert bench.sent[0] == CopyBlocks({6: staying.block_table[0]}) and staying.block_table[0] < 4
+    ((moved,),) = staying.block_tables
+    assert bench.sent[0] == CopyBlocks({6: moved}) and moved < 4
 
 
 def test_nothing_overtakes_an_adapter_that_waits_for_kv_blocks(caplog):

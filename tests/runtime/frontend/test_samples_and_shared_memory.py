@@ -42,7 +42,7 @@ def test_answers_survive_blocks_that_pass_between_adapters_and_requests(ray_sess
         return MemoryPool(total, range(4, total), block_bytes, 256)
 
     def lend(manager, blocks, running):
-        moved.extend(block for request in running for block in request.block_table if block in blocks)
+        moved.extend(block for request in running for block in request.block_tables[0] if block in blocks)
         original(manager, blocks, running)
 
     moved, original = [], KVCacheManager.lend

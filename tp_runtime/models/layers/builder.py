@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from tp_plugins import cache as caches
 from tp_plugins.cache import CacheSpec
 from tp_plugins.registry import AnyPlugin
 from tp_runtime.checkpoints.quantization import Quantization
 from tp_workers.distributed import Group
-from tp_workers.ir.graph import AdapterTarget, AllGather, AllReduce, Graph, KVCacheSpec, Node, Shard, cache_value
+from tp_workers.ir.graph import AdapterTarget, AllGather, AllReduce, Graph, Node, Shard, cache_value
 from tp_workers.weights.loaders import AnyWeightLoader, Stacked
 from tp_workers.weights.sources import Slice, Source
 
@@ -24,7 +23,6 @@ class GraphBuilder:
     dtype: str
     source: Callable[[str, tuple[int, ...]], Source]  # a tensor, by its name and whole shape
     quantization: Quantization = field(default_factory=Quantization)
-    cache: KVCacheSpec | None = None
     targets: list[AdapterTarget] = field(default_factory=list)
     _weights: dict[str, AnyWeightLoader] = field(default_factory=dict)
     _caches: dict[str, CacheSpec] = field(default_factory=dict)
@@ -69,9 +67,4 @@ class GraphBuilder:
         self._nodes = []
 
     def shard(self) -> Shard:
-        if old := self.cache:
-            for name in old.names[::2]:
-                self.declare_cache(
-                    name.removesuffix(".keys"), caches.KVCacheSpec(old.kv_heads, old.head_dim, old.dtype)
-                )
         return Shard(self.dtype, self._graphs, self._weights, tuple(self.targets), (self.group,), self._caches)

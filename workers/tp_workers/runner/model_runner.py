@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tp_plugins.adapter_table import GENERAL
-from tp_plugins.cache import blocks_per_sequence, group_caches
+from tp_plugins.cache import blocks_per_sequence
 from tp_plugins.errors import ConfigError
 from tp_plugins.fp8_gemm import has_fp8
 from tp_plugins.metadata import Capacity, MetadataBuilder
@@ -54,12 +54,11 @@ class ModelRunner:
     def __init__(self, config: LoadModel, rank: int, context: Context, progress: Callable[[int], None]) -> None:
         shard, limits, device = config.shard, config.limits, context.device
         self._config, self._device = config, device
-        self._groups = limits.cache_groups or group_caches([shard.cache_specs], 1)[0]
         if any(spec.dtype.itemsize == 1 for spec in shard.cache_tensors().values()) and not has_fp8(device):
             raise ConfigError(f"kv_cache_dtype=fp8 needs FP8, which {torch.cuda.get_device_name(device)} lacks")
         memory.require(device, config.memory_share, shard.weight_bytes)
         self._stored = load_weights(shard, context, progress)
-        self._allocate_pool(blocks_per_sequence(self._groups, 1))  # for dummy batches
+        self._allocate_pool(blocks_per_sequence(limits.groups, 1))  # for dummy batches
         self.adapters = AdapterStore(config, self._stored, context)
         builder = self._metadata_builder = MetadataBuilder(limits, self.adapters.table)
 
@@ -99,7 +98,7 @@ class ModelRunner:
 
     def check_kernels(self, capacities: Sequence[Capacity]) -> list[Comparison]:
         """Raises `ConfigError` if a kernel differs from its reference."""
-        check = KernelCheck(self._config, self._groups, self._stored, self._metadata_builder)
+        check = KernelCheck(self._config, self._config.limits.groups, self._stored, self._metadata_builder)
         unadapted = self._long_steps.fronts[0] if self._long_steps else None
         check.run(self._body, unadapted, capacities, self._lm_head, self._sampler.partial_argmax)
         return check.comparisons
@@ -151,6 +150,6 @@ class ModelRunner:
             yield DummyRun(program, batch, batch.tokens, self.adapters.table.possible_rank_limits)
 
     def _allocate_pool(self, num_blocks: int) -> None:
-        pool = CachePool(self._config.shard, self._groups, num_blocks, self._device)
+        pool = CachePool(self._config.shard, self._config.limits.groups, num_blocks, self._device)
         self._pool = pool.blocks
         self._stored.update(pool.tensors)
