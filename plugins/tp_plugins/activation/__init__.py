@@ -50,9 +50,6 @@ class ActAndMul(Plugin, frozen=True):
         act_and_mul(batch, args, self.activation, outputs[0])
 
 
-SiluMul = ActAndMul
-
-
 class Gate(Plugin, frozen=True):
     """`y` [tokens, N] and `up` [tokens, M] -> activation(y) * the N columns of `up` from `column` on."""
 

@@ -1,9 +1,10 @@
+import re
+
 import pytest
 import torch
 
 from tests.support.local import LocalRank
 from tp_plugins.adapter_table import ModuleWeights
-from tp_plugins.batch import Sequences
 from tp_workers.ir.fusion import fuse
 
 
@@ -16,6 +17,14 @@ def test_a_layer_becomes_four_gemms_each_with_one_epilogue(zoo):
 def test_float16_keeps_its_norms_before_the_gemms(zoo):
     body = LocalRank(zoo.model("llama"), torch.device("cpu"), dtype="float16").build.shard.graphs["body"]
     assert [type(node.op).__name__ for node in fuse(body).nodes].count("RmsNorm") == 5
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "gemma4-unified", "granite", "ministral3", "phi3", "smollm3"])
+def test_what_sets_a_family_apart_adds_no_node_between_its_gemms(zoo, family):
+    body = LocalRank(zoo.model(family), torch.device("cpu"), dtype="float16").build.shard.graphs["body"]
+    names = " ".join(type(node.op).__name__ for node in fuse(body).nodes)
+    layers = names.partition("Gemm Epilogue PagedAttention ")[2]
+    assert re.fullmatch(r"(Gemm Epilogue( PagedAttention| RmsNorm)? ?)+", layers)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
@@ -35,6 +44,6 @@ def test_the_fused_kernels_give_the_unfused_references_answer(kernel_device, zoo
         rank.table.assign(adapter_slot, weights)
     for counts, starts in (([5, 70, 2], [0, 0, 0]), ([1, 1, 1], [5, 70, 2])):
         tokens = torch.randint(300, (sum(counts),)).tolist()
-        batch = rank.metadata_builder.build(Sequences(tokens, counts, starts, [0, 1, 2], [[3], [1, 0], [2]]))
+        batch = rank.metadata_builder.build(rank.sequences(tokens, counts, starts, [0, 1, 2]))
         fused, unfused = (rank.program(engine)(batch, batch.tokens)[0] for engine in ("cuda", "cpu"))
         torch.testing.assert_close(fused, unfused, atol=1e-4, rtol=1e-4)

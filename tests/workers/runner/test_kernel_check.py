@@ -1,11 +1,13 @@
 import gc
 import logging
+import re
 from pathlib import Path
 
 import pytest
 import torch
 
 from tests.support.kernels import model_dtype
+from tests.support.models import FAMILIES
 from tp_plugins.attention import PagedAttention
 from tp_plugins.contract import Plugin
 from tp_plugins.embedding import Embedding
@@ -23,8 +25,9 @@ from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.loader.executor_config import make_executor_config
 from tp_runtime.options import Options
 from tp_workers.distributed import Communicator
+from tp_workers.ir.fusion import fuse
 from tp_workers.runner.cuda_graphs import CudaGraphRunner
-from tp_workers.runner.kernel_check import TOLERANCE, relative_error
+from tp_workers.runner.kernel_check import TOLERANCE, _name, relative_error
 from tp_workers.runner.model_runner import ModelRunner
 from tp_workers.weights.loaders import Context
 from tp_workers.weights.sources import Files
@@ -144,6 +147,17 @@ def test_each_fault_is_blamed_on_its_plugin_alone(zoo, monkeypatch, kind, fault,
 )
 def test_its_batches_fit_any_limits(zoo, references_as_kernels, options):
     assert max(check(model_runner(zoo.model("qwen2"), CPU, **options))).error < TOLERANCE / 5
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_it_reaches_every_kind_of_layer(zoo, references_as_kernels, family):
+    runner = model_runner(zoo.model(family), CPU, max_num_seqs=2, max_num_batched_tokens=4, max_lora_rank=16)
+    comparisons = runner.check_kernels([runner._metadata_builder.capacity(4, prefill=True)])
+    assert max(comparisons).error < TOLERANCE / 5
+    checked = {found.plugin for found in comparisons}
+    graphs = map(runner._config.shard.graphs.get, ("body", "adapted_head"))
+    assert {_name(node.op) for graph in graphs for node in fuse(graph).nodes} <= checked
+    assert not re.search("module=|cache=|column=", "".join(checked))
 
 
 def test_rounding_is_forgiven_where_an_outlier_rules_the_row():

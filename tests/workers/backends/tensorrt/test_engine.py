@@ -8,6 +8,7 @@ import torch
 
 from tests.support.kernels import adapter_table, assert_close, make_batch, randn
 from tests.support.local import LocalRank
+from tests.support.models import FAMILIES
 from tp_plugins.activation import ActAndMul
 from tp_plugins.adapter_table import ModuleWeights
 from tp_plugins.batch import Sequences
@@ -39,8 +40,8 @@ def assign_random_adapter(rank, adapter_slot, device, dtype):
     weights = {
         module: ModuleWeights(
             a=0.1 * torch.randn(8, target.shape[1], device=device, dtype=dtype),
-            b=0.1 * torch.randn(target.shape[0], 8, device=device, dtype=dtype),
-            gain=torch.rand(target.shape[0], device=device) + 0.5 if adapter_slot == 2 else None,
+            b=0.1 * torch.randn(len(target.rows), 8, device=device, dtype=dtype),
+            gain=torch.rand(len(target.rows), device=device) + 0.5 if adapter_slot == 2 else None,
         )
         for module, target in enumerate(rank.build.shard.targets)
         if target.kind == "linear"
@@ -56,11 +57,12 @@ def programs_of(rank, engine):
     return rank.program(engine), rank.program(engine, "adapted_head")
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "mistral"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_gives_the_references_answer_with_the_plans_that_build_foresees(kernel_device, plans, zoo, family):
     rank = adapted_rank(zoo.model(family), kernel_device)
     ours, theirs = programs_of(rank, "tensorrt"), programs_of(rank, "cpu")
-    for sequences in (PREFILL, DECODE):
+    for step in (PREFILL, DECODE):
+        sequences = rank.sequences(step.tokens, step.query_lens, step.num_computed_tokens, step.adapter_slots)
         batch = rank.metadata_builder.build(sequences)
         torch.testing.assert_close(logits(ours, batch), logits(theirs, batch), atol=2e-4, rtol=1e-4)
     assert set(plans._loaded) <= set(needed_plans(rank.build))
