@@ -14,6 +14,7 @@ excludes:
 pip:
   - huggingface-hub
   - jinja2
+  - llguidance>=1.9
   - msgspec>=0.19
   - numpy
   - protobuf

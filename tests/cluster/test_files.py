@@ -4,11 +4,13 @@ import re
 import subprocess
 import tomllib
 
+import typer
 import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.runtime_env import RuntimeEnv
 
 from tests.support.sandbox import ROOT
+from tp_runtime.cli import app
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 PACKAGES = PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
@@ -43,6 +45,18 @@ def test_the_ray_job_runs_what_the_dockerfile_builds():
     assert set(re.findall("^!(.*)", (ROOT / "cluster/Dockerfile.dockerignore").read_text(), re.MULTILINE)) == set(
         copied
     )
+
+
+def test_the_deployment_runs_a_valid_command_and_probes_routes_that_need_no_key():
+    deployment, _ = yaml.safe_load_all((ROOT / "cluster/serve.yaml").read_text())
+    pod = deployment["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    _, name, *arguments = container["command"] + container["args"]
+    given = typer.main.get_command(app).commands[name].make_context(name, arguments).params
+    assert given["port"] == container["ports"][0]["containerPort"]
+    assert given["drain_timeout"] < pod["terminationGracePeriodSeconds"]
+    probes = [container[f"{kind}Probe"]["httpGet"]["path"] for kind in ("startup", "liveness", "readiness")]
+    assert probes == ["/live", "/live", "/ready"]
 
 
 def test_the_slurm_script_starts_a_rank_for_each_task_with_its_arguments(tmp_path):

@@ -5,13 +5,14 @@ from __future__ import annotations
 import asyncio
 import os
 import re
+import signal
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from tp_plugins.errors import ConfigError
-from tp_runtime.cli.batch import ServedNames
+from tp_runtime.cli.batch import ServedNames, SplitReasoning
 from tp_runtime.cli.shared import ModelArguments, with_model_arguments
 from tp_runtime.openai.server.settings import DRAIN_TIMEOUT, MAX_QUEUE, Settings
 
@@ -33,7 +34,11 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     api_key: ApiKey = None,
+    tenants: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Tenants' keys, models and weights, in TOML. SIGHUP reloads it.")
+    ] = None,
     served_model_name: ServedNames = None,
+    split_reasoning: SplitReasoning = False,
     enable_adapter_loading: Annotated[
         bool, typer.Option("--enable-adapter-loading", help="Let clients load and unload adapters from --adapter-dir.")
     ] = False,
@@ -47,6 +52,7 @@ def serve(
     """Serve OpenAI's API, in which the name of the model picks the adapter."""
     from tp_runtime.frontend.async_llm import AsyncLLM
     from tp_runtime.openai.protocol.models import base_names
+    from tp_runtime.openai.server.accounts import Accounts
 
     try:
         from tp_runtime.openai.server import listening
@@ -61,10 +67,15 @@ def serve(
     settings = Settings(
         base_names=base_names(arguments.model, served_model_name, adapters),
         api_key=api_key_from(api_key),
+        tenants=tenants and tenants.expanduser(),
+        split_reasoning=split_reasoning,
         max_queue=max_queue,
         drain_timeout=drain_timeout,
         loadable=Path(adapter_dir) if enable_adapter_loading and adapter_dir else None,
     )
+    if settings.tenants:
+        Accounts(settings.api_key, settings.tenants, settings.base_names)  # finds a bad file before the model loads
+        signal.signal(signal.SIGHUP, lambda number, frame: None)  # the file is read again once it has
 
     async def run(llm: AsyncLLM) -> None:
         async with llm:

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ from tp_runtime.tokenizer import Tokenizer
 AdapterSource = str | os.PathLike[str] | Mapping[str, Tensor]
 
 _MAX_NAME = 255
+_POLL_SECONDS, _MAX_POLL_SECONDS = 0.002, 0.25
 _TIERS: tuple[Tier, ...] = ("gpu", "host", "disk")
 
 
@@ -59,12 +60,13 @@ class AdapterRegistry:
         self._disk.close()
 
     def load(
-        self, name: str, source: AdapterSource, replace: bool = False, config: Any = None, pin: bool | None = None
-    ) -> None:
+        self, name: str, source: AdapterSource, replace: bool = False, config: Any = None, pin: bool | None = None,
+        revision: str | None = None,
+    ) -> None:  # fmt: skip
         """The name changes hands last, so a failure changes nothing."""
         check_name(name)
         self._check_free(name, replace)
-        version = self._read(name, source, config)
+        version = self._read(name, source, config, revision)
         old = self._versions.get(name)
         if old is not None and old.pinned if pin is None else pin:
             with self._pinning:
@@ -73,18 +75,22 @@ class AdapterRegistry:
             self._publish(version, replace)
 
     def unload(self, name: str) -> None:
-        """Return once no request uses the name, under this version or an earlier one."""
+        for seconds in self.begin_unload(name):
+            time.sleep(seconds)
+
+    def begin_unload(self, name: str) -> Iterator[float]:
+        """Take the name away. Gives how long to sleep, until no request uses it, under this version or an earlier one.
+
+        The iterator never blocks, so that an event loop can wait with no thread.
+        """
         if not isinstance(name, str) or not (name in self._versions or self._dir.find(name)):
-            raise _unknown(name)
+            raise unknown_adapter(name)
         if version := self._versions.get(name):
             self._remove(version)
         with self._lock:
             retired = [old for old in self._retired if old.name == name]
-        self._synchronize()
-        for request in [request for old in retired for request in self._requests(old)]:
-            while not request.is_finished:
-                time.sleep(0.005)
-        self._synchronize()
+        start = time.monotonic()
+        return (min(_POLL_SECONDS + (time.monotonic() - start) / 20, _MAX_POLL_SECONDS) for _ in self._drain(retired))
 
     def names(self) -> list[str]:
         return list(dict.fromkeys([*self._versions, *self._dir.names()]))
@@ -108,16 +114,19 @@ class AdapterRegistry:
                 AdapterInfo(
                     name=name, kind=description.kind, rank=description.rank, modules=description.modules,
                     size=description.size, tier=min(tiers, key=_TIERS.index), pinned=version.pinned,
+                    unused=description.unused,
                 )
             )  # fmt: skip
         return infos
 
-    def _read(self, name: str, source: AdapterSource, config: Any) -> AdapterVersion:
+    def _read(self, name: str, source: AdapterSource, config: Any, revision: str | None) -> AdapterVersion:
         if isinstance(source, Mapping):
+            if revision is not None:
+                raise AdapterError("revision= goes with a hub id")
             return self._reader.from_memory(name, source, config)
         if config is not None:
             raise AdapterError("config= goes with tensors in memory; a folder has its own adapter_config.json")
-        return self._read_folder(name, find_adapter(source))
+        return self._read_folder(name, find_adapter(source, revision))
 
     def _read_folder(self, name: str, folder: Path, lazily: bool = False) -> AdapterVersion:
         snapshot = Snapshot(folder)
@@ -132,7 +141,7 @@ class AdapterRegistry:
 
     def _find(self, name: str) -> AdapterVersion:
         if not isinstance(name, str):
-            raise _unknown(name)
+            raise unknown_adapter(name)
         if version := self._versions.get(name):
             if version.file.intact() and not (version.failed and version.from_adapter_dir):
                 return version
@@ -143,7 +152,7 @@ class AdapterRegistry:
                 )
             self._remove(version)
         if (folder := self._dir.find(name)) is None:
-            raise _unknown(name)
+            raise unknown_adapter(name)
         self._dir.check_links(folder)
         version = self._read_folder(name, folder, lazily=True)
         with self._lock:
@@ -206,9 +215,17 @@ class AdapterRegistry:
     def _requests(self, version: AdapterVersion) -> list[Request]:
         return [request for core in self._cores for request in core.requests_using(version)]
 
-    def _synchronize(self) -> None:
-        for core in self._cores:
-            core.synchronize()
+    def _drain(self, versions: list[AdapterVersion]) -> Iterator[None]:
+        yield from self._synchronize()
+        for request in [request for version in versions for request in self._requests(version)]:
+            while not request.is_finished:
+                yield
+        yield from self._synchronize()
+
+    def _synchronize(self) -> Iterator[None]:
+        for reached in [core.barrier() for core in self._cores]:
+            while not reached.is_set():
+                yield
 
 
 def check_name(name: object) -> None:
@@ -216,5 +233,5 @@ def check_name(name: object) -> None:
         raise AdapterError(f"an adapter's name is 1 to {_MAX_NAME} printable characters, not {name!r:.80}")
 
 
-def _unknown(name: object) -> UnknownAdapterError:
+def unknown_adapter(name: object) -> UnknownAdapterError:
     return UnknownAdapterError(f"unknown adapter {name!r:.80}; load it with load_adapter, or put it in adapter_dir")

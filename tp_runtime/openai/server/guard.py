@@ -1,72 +1,86 @@
-"""What every request passes through: the key, the limit on its size, and the shape of errors."""
+"""What every request passes through: the key, its claims on what tenants share, and the shape of errors."""
 
 from __future__ import annotations
 
-import hashlib
-import hmac
+import contextlib
 import traceback
 
 from starlette.datastructures import Headers
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tp_plugins.errors import TpRuntimeError
 from tp_runtime.logger import log
 from tp_runtime.openai.protocol.errors import ApiError
-from tp_runtime.openai.protocol.parsing import MAX_BODY_BYTES
-from tp_runtime.openai.server.metrics import Metrics
-from tp_runtime.openai.server.responses import error_response
+from tp_runtime.openai.server.accounts import Account
+from tp_runtime.openai.server.responses import error_response, refusal_for
+from tp_runtime.openai.server.shares import Claim
+from tp_runtime.openai.server.state import ServingState
+
+_PROBES = ("/health", "/ready", "/live")
+_PIECE_BYTES = 64 << 10
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, api_key: str | None, metrics: Metrics) -> None:
-        self._app, self._metrics = app, metrics
-        self._key = None if api_key is None else _digest(api_key)
+    """A route finds the key's `account` in the request's state, and the `memory` that the request has claimed."""
+
+    def __init__(self, app: ASGIApp, serving: ServingState) -> None:
+        self._app, self._serving = app, serving
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        begun = False
+        begun, state = False, scope["state"]
 
         async def counting(message: Message) -> None:
             nonlocal begun
             if not begun:
-                begun = True
-                self._metrics.responses.labels(getattr(scope.get("route"), "path", "other"), message["status"]).inc()
-            await send(message)
+                begun, route = True, getattr(scope.get("route"), "path", "other")
+                self._serving.metrics.responses.labels(route, message["status"]).inc()
+            if len(message.get("body", b"")) > _PIECE_BYTES and "memory" in state:
+                await _send_in_pieces(message, send, state["memory"])
+            else:
+                await send(message)
 
         try:
-            self._check_key(scope)
-            await self._app(scope, receive, counting)
+            with contextlib.ExitStack() as stack:
+                self._admit(scope, stack)
+                await self._app(scope, receive, counting)
             return
         except ClientDisconnect:
             return
         except TpRuntimeError as error:
-            refusal = ApiError.of(error)
+            refusal = refusal_for(state.get("account"), error)
         except Exception as error:  # its text may quote a prompt, so only its type and place are logged
             log.error("%s in the server\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
             refusal = ApiError("the server failed; its log says where", 500, "internal_error")
         if not begun:
             await error_response(refusal)(scope, receive, counting)
 
-    def _check_key(self, scope: Scope) -> None:
-        if self._key is None or scope["path"] == "/health":
+    def _admit(self, scope: Scope, stack: contextlib.ExitStack) -> None:
+        """Probes and scrapes are never refused for load."""
+        serving, state = self._serving, scope["state"]
+        serving.connections.count_requests(state["transport"], 0)
+        if scope["path"] in _PROBES:
             return
+        state["account"] = account = self._authenticate(scope)
+        if scope["path"] != "/metrics":
+            stack.enter_context(Claim(serving.open_requests, account.tenant).take(1))
+            state["memory"] = stack.enter_context(Claim(serving.memory, account.tenant).take(0))
+        elif not account.is_operator:
+            raise ApiError("a tenant's key cannot read /metrics", 403, "forbidden")
+        stack.enter_context(serving.connections.in_use(state["transport"]))
+
+    def _authenticate(self, scope: Scope) -> Account:
         scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        if not hmac.compare_digest(_digest(key.strip()), self._key) or scheme.lower() != "bearer":
-            raise ApiError("the API key is missing or wrong; send it as a bearer token", 401, "invalid_api_key")
+        if account := self._serving.accounts.find(key.strip() if scheme.lower() == "bearer" else ""):
+            return account
+        raise ApiError("the API key is missing or wrong; send it as a bearer token", 401, "invalid_api_key")
 
 
-async def read_body(request: Request) -> bytes:
-    too_large = ApiError(f"the body is larger than {MAX_BODY_BYTES >> 20} MiB", 413, "too_large")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    data = bytearray()
-    async for piece in request.stream():
-        data += piece
-        if len(data) > MAX_BODY_BYTES:
-            raise too_large
-    return bytes(data)
-
-
-def _digest(key: str) -> bytes:
-    """Digests have one length, so the time of a comparison does not give away the key's."""
-    return hashlib.sha256(key.encode()).digest()
+async def _send_in_pieces(message: Message, send: Send, memory: Claim) -> None:
+    """uvicorn would buffer it whole and end the request, and then nobody would answer for the bytes."""
+    body = message["body"]
+    memory.add(len(body))
+    for start in range(0, len(body), _PIECE_BYTES):
+        more = start + _PIECE_BYTES < len(body) or message.get("more_body", False)
+        await send({"type": "http.response.body", "body": body[start : start + _PIECE_BYTES], "more_body": more})
+    memory.add(-len(body))

@@ -16,27 +16,44 @@ from tp_plugins.errors import ConfigError
 from tp_runtime.frontend.async_llm import AsyncLLM
 from tp_runtime.logger import log
 from tp_runtime.openai.server.app import make_app
+from tp_runtime.openai.server.connections import IDLE_SECONDS
 from tp_runtime.openai.server.settings import Settings
+from tp_runtime.openai.server.state import ServingState
 
-_KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep idle connections, so that they close first
 _GRACE_SECONDS = 5  # after the drain timeout, for clients to read their errors
+_TICKS_A_SECOND = 10  # uvicorn's
 
 
 class Server(uvicorn.Server):
     """There is no access log, because a client may put its key or its prompt in the URL."""
 
     def __init__(self, llm: AsyncLLM, settings: Settings) -> None:
-        app = make_app(llm, settings)
-        self._serving, self._drain_timeout = app.state.serving, settings.drain_timeout
+        self.serving, self._drain_timeout = ServingState(llm._engine, settings), settings.drain_timeout
+        self._should_reload = False
         config = uvicorn.Config(
-            app, lifespan="off", ws="none", log_level="warning", access_log=False, server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS, timeout_graceful_shutdown=self._drain_timeout + _GRACE_SECONDS,
+            make_app(llm, self.serving), http=self.serving.connections.protocol(), lifespan="off", ws="none",
+            log_level="warning", access_log=False, server_header=False, timeout_keep_alive=IDLE_SECONDS,
         )  # fmt: skip
         super().__init__(config)
 
+    def handle_hangup(self, *signal_and_frame: object) -> None:
+        self._should_reload = True
+
+    async def on_tick(self, counter: int) -> bool:
+        if self._should_reload:
+            self._should_reload = False
+            await self.serving.reload_tenants()
+        if not counter % _TICKS_A_SECOND:
+            self.serving.connections.close_overdue()
+        return await super().on_tick(counter) or self.serving.engine.core_client.failed.done()
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        log.info("Shutting down: %d sequences get %d s to finish", self._serving.accepted, self._drain_timeout)
-        asyncio.get_running_loop().call_later(self._drain_timeout, self._serving.abort_all)
+        failed = self.serving.engine.core_client.failed.done()
+        timeout = 0 if failed else self._drain_timeout
+        self.config.timeout_graceful_shutdown = timeout + _GRACE_SECONDS
+        log.info("Shutting down: %d sequences get %d s to finish", self.serving.queue.total, timeout)
+        if not failed:  # or they have their error already
+            asyncio.get_running_loop().call_later(timeout, self.serving.abort_all)
         await super().shutdown(sockets)
 
 
@@ -60,10 +77,15 @@ def url_of(listener: socket.socket) -> str:
 
 
 async def serve(llm: AsyncLLM, settings: Settings, listener: socket.socket) -> None:
-    """Returns after SIGTERM or SIGINT, once the requests that were accepted have ended."""
-    server = Server(llm, settings)
+    """Returns after SIGTERM or SIGINT, once the requests that were accepted have ended.
+
+    If the ranks can never serve again, it raises the cause.
+    """
     with contextlib.suppress(ValueError, OSError):  # each stream is an open file
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    server = Server(llm, settings)
+    if settings.tenants:
+        signal.signal(signal.SIGHUP, server.handle_hangup)
     gc.freeze()  # a full collection over torch and transformers would pause every stream
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, server.handle_exit)  # uvicorn raises the signal again when it has drained
@@ -71,7 +93,11 @@ async def serve(llm: AsyncLLM, settings: Settings, listener: socket.socket) -> N
         listener.listen(server.config.backlog)
     except OSError as error:
         raise ConfigError(f"cannot listen on {url_of(listener)}: {error}") from error
-    if settings.api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+    if server.serving.accounts.is_open and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
         log.warning("There is no API key, so anyone who can reach this machine can use the server")
+    if settings.tenants and settings.api_key is None:
+        log.warning("There is no API key beside the tenants' keys, so nobody can read /metrics")
     log.info("Serving %s at %s", settings.base_names[0], url_of(listener))
     await server.serve([listener])
+    if (failed := llm._engine.core_client.failed).done():
+        raise failed.result()

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from tp_runtime.frontend.llm_engine import LLMEngine
+from tp_runtime.openai.server.shares import Shares
 
 _PREFIX = "tp_runtime"
 _SECONDS = (0.002, 0.004, 0.007, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -31,8 +33,13 @@ _COUNTERS = {
 }
 
 
+class Bill(NamedTuple):
+    prompt_tokens: Counter
+    generated_tokens: Counter
+
+
 class Metrics:
-    def __init__(self, engine: LLMEngine) -> None:
+    def __init__(self, engine: LLMEngine, queue: Shares) -> None:
         self.registry = CollectorRegistry()
         common: dict[str, Any] = {"namespace": _PREFIX, "registry": self.registry}
         self.first_token = Histogram(
@@ -43,10 +50,29 @@ class Metrics:
         )
         self.prompt_tokens = Counter("prompt_tokens", "Tokens in the prompts of sequences that began.", **common)
         self.generated_tokens = Counter("generated_tokens", "Tokens generated.", **common)
-        self.accepted = Gauge("requests_accepted", "Unfinished sequences, which --max-queue limits.", **common)
+        accepted = Gauge("requests_accepted", "Unfinished sequences, which --max-queue limits.", **common)
+        accepted.set_function(lambda: queue.total)
         self.responses = Counter("http_responses", "Responses that began.", ["route", "status"], **common)
         self.registry.register(_Groups(engine))
         ProcessCollector(registry=self.registry)
+
+        self.bills: dict[str, Bill] = {}  # by tenant
+        self._queue, by_tenant = queue, common | {"labelnames": ["tenant"]}
+        self._billed = Bill(
+            Counter("tenant_prompt_tokens", "Tokens in a tenant's prompts, as `usage` counts them.", **by_tenant),
+            Counter("tenant_generated_tokens", "Tokens generated for a tenant.", **by_tenant),
+        )
+        self._accepted = Gauge("tenant_requests_accepted", "A tenant's unfinished sequences.", **by_tenant)
+
+    def set_tenants(self, names: set[str]) -> None:
+        """Only these have series. Those that stay keep their counts."""
+        for name in self.bills.keys() - names:
+            del self.bills[name]
+            for family in (*self._billed, self._accepted):
+                family.remove(name)
+        for name in names - self.bills.keys():
+            self.bills[name] = Bill(*(family.labels(name) for family in self._billed))
+            self._accepted.labels(name).set_function(functools.partial(self._queue.held_by, name))
 
 
 class _Groups(Collector):

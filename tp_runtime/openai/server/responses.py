@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import functools
 from typing import Any
 
 import msgspec
@@ -10,10 +12,14 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tp_plugins.errors import TpRuntimeError
+from tp_runtime.logger import log
 from tp_runtime.openai.protocol.bodies import ChatBody, CompletionBody
 from tp_runtime.openai.protocol.errors import ApiError
-from tp_runtime.openai.protocol.replies import Reply
-from tp_runtime.openai.server.serving import ServingRequest, ServingState
+from tp_runtime.openai.protocol.routes import AnyReply
+from tp_runtime.openai.server.accounts import Account
+from tp_runtime.openai.server.serving import ServingRequest
+from tp_runtime.openai.server.state import ServingState
+from tp_runtime.outputs import Completion
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -32,12 +38,21 @@ def error_response(error: ApiError) -> Response:
     return json_response(error.body(), error.status, _ERROR_HEADERS.get(error.status))
 
 
+def refusal_for(account: Account | None, error: Exception) -> ApiError:
+    """Why the ranks failed may name another tenant's adapter, so only the operator is told."""
+    refusal = ApiError.of(error)
+    if refusal.status == 503 and refusal is not error and not (account and account.is_operator):
+        log.warning("A tenant's request failed: %s", refusal.message)
+        return ApiError("the ranks could not run the request; the server's log says why", 503, "unavailable")
+    return refusal
+
+
 class ServingResponse(Response):
     """Nothing is sent before the first token, so that a request which fails early gets a status that says so."""
 
-    def __init__(self, serving: ServingState, body: CompletionBody | ChatBody) -> None:
+    def __init__(self, serving: ServingState, account: Account, body: CompletionBody | ChatBody) -> None:
         super().__init__()
-        self._serving, self._body = serving, body
+        self._serving, self._account, self._body = serving, account, body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         responding = asyncio.ensure_future(self._respond(scope, receive, send))
@@ -51,40 +66,30 @@ class ServingResponse(Response):
             responding.result()
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = ServingRequest(self._serving, self._body)
-        try:
+        with contextlib.closing(ServingRequest(self._serving, self._account, self._body)) as request:
             reply = await request.start()
             if self._body.stream:
-                await self._stream(request, reply, send)
-            else:
-                await (await self._full_response(request, reply))(scope, receive, send)
-        finally:
-            request.close()
+                return await self._stream(request, reply, send)
+            data = await request.take_outputs(functools.partial(_whole, reply))
+        await Response(data, media_type="application/json")(scope, receive, send)
 
-    async def _full_response(self, request: ServingRequest, reply: Reply) -> Response:
-        outputs = [output for _, output in sorted((await request.get_outputs()).items())]
-        if self._body.num_top_logprobs is None:
-            return json_response(reply.whole(outputs))
-        return json_response(await asyncio.to_thread(reply.whole, outputs))  # log-probabilities are bulky
-
-    async def _stream(self, request: ServingRequest, reply: Reply, send: Send) -> None:
-        events = await _events(request, reply)
+    async def _stream(self, request: ServingRequest, reply: AnyReply, send: Send) -> None:
+        encode = functools.partial(_events, reply)
+        events = await request.take_outputs(encode)
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             while not request.is_finished:
                 await send({"type": "http.response.body", "body": events, "more_body": True})
-                events = await _events(request, reply)
-            if self._body.stream_options.include_usage:
-                events += _event(reply.usage_chunk())
+                events = await request.take_outputs(encode)
+            events += reply.end()
         except TpRuntimeError as error:
-            events = _event(ApiError.of(error).body())
-        await send({"type": "http.response.body", "body": events + b"data: [DONE]\n\n"})
+            events = reply.failure(refusal_for(self._account, error))
+        await send({"type": "http.response.body", "body": events})
 
 
-async def _events(request: ServingRequest, reply: Reply) -> bytes:
-    outputs = await request.get_outputs()
-    return b"".join([_event(chunk) for index, output in outputs.items() for chunk in reply.chunks(index, output)])
+def _whole(reply: AnyReply, outputs: dict[int, Completion]) -> bytes:
+    return _encode(reply.whole([output for _, output in sorted(outputs.items())]))
 
 
-def _event(value: Any) -> bytes:
-    return b"data: %b\n\n" % _encode(value)
+def _events(reply: AnyReply, outputs: dict[int, Completion]) -> bytes:
+    return b"".join([reply.events(index, output) for index, output in outputs.items()])

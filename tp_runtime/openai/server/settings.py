@@ -14,6 +14,8 @@ DRAIN_TIMEOUT = 300
 class Settings:
     base_names: Sequence[str]
     api_key: str | None = field(default=None, repr=False)
+    tenants: Path | None = None
+    split_reasoning: bool = False
     max_queue: int = MAX_QUEUE
     drain_timeout: int = DRAIN_TIMEOUT
     loadable: Path | None = None  # the folder from which clients may load adapters; None turns those routes off

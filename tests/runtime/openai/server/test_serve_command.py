@@ -11,7 +11,7 @@ import pytest
 from typer.testing import CliRunner
 
 from tests.support.commands import command_running, ranks_of, survivors
-from tests.support.serving import KEY, Served, wait_until
+from tests.support.serving import KEY, Served, wait_until, write_tenants
 from tp_runtime import ConfigError
 from tp_runtime.cli import app
 
@@ -59,12 +59,34 @@ def test_it_survives_a_killed_rank_in_mid_stream_and_drains_on_sigterm(zoo, tmp_
     assert KEY not in log.read_text() and SECRET_PROMPT not in log.read_text()
 
 
+def test_sighup_reloads_the_tenants_and_a_dead_raylet_ends_it_with_the_cause(zoo, tmp_path):
+    log, file = tmp_path / "log", write_tenants(tmp_path / "tenants.toml", acme=dict(models=["base"]))
+    arguments = ["serve", zoo.model("llama"), "--engine", "cpu", "--port", "0", "--tenants", file]
+    with command_running(arguments, log) as process, contextlib.ExitStack() as stack:
+        found = wait_until(lambda: re.search(r"at (http://\S+)\n", log.read_text()) or process.poll(), timeout=180)
+        assert process.poll() is None, log.read_text()
+        server = stack.enter_context(contextlib.closing(Served(found[1])))
+        globex = stack.enter_context(server.as_tenant("globex"))
+        assert globex.get("/v1/models").status_code == 401
+        write_tenants(file, globex=dict(models=["base"]))
+        process.send_signal(signal.SIGHUP)
+        wait_until(lambda: globex.post("/v1/completions", json=dict(prompt="a", max_tokens=1)).status_code == 200)
+
+        children = process.children(recursive=True)
+        (raylet,) = (child for child in survivors(children) if child.name() == "raylet")
+        raylet.kill()
+        assert process.wait(180) == 1
+        wait_until(lambda: not survivors(children))
+    assert "died" in log.read_text().rpartition("\nerror: ")[2]
+
+
 @pytest.mark.parametrize(
     "arguments, words",
     [
         (["--enable-adapter-loading"], "needs --adapter-dir"),
         (["--api-key", ""], "API key must be"),
         (["--adapter", "a=b", "--served-model-name", "a"], "both the base model and an adapter"),
+        (["--tenants", "absent.toml"], "cannot read the tenants file"),
         ([], "cannot listen on 127.0.0.1"),
     ],
 )

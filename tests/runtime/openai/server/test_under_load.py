@@ -11,17 +11,11 @@ import openai
 import pytest
 from typer.testing import CliRunner
 
-from tests.support.serving import KEY, running_server, wait_until
+from tests.support.serving import KEY, raw_post, running_server, wait_until
 from tp_runtime import RankError, SamplingParams, TpRuntimeError
 from tp_runtime.cli import app
 
 LONG = dict(prompt="a", max_tokens=500, ignore_eos=True)
-
-
-def raw_post(body):
-    data = json.dumps(body)
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {KEY}\r\nConnection: close\r\n"
-    return f"{head}Content-Length: {len(data)}\r\n\r\n{data}".encode()
 
 
 def assert_nothing_is_held(server, llm):
