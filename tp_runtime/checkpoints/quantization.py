@@ -7,17 +7,9 @@ from dataclasses import dataclass
 
 from tp_plugins.errors import ConfigError
 from tp_runtime.checkpoints import Checkpoint
-from tp_runtime.checkpoints.formats.base import Matrix, Shape, Stored
+from tp_runtime.checkpoints.formats.base import AT_LOAD, Matrix, Shape, Stored
 from tp_runtime.options import Fp8Route, Options
-from tp_workers.weights.matrices.fp8 import Fp8Matrix
 from tp_workers.weights.matrices.reading import Named
-from tp_workers.weights.matrices.w4a8 import Unrounded
-
-_AT_LOAD: dict[str, Callable[[Named, Shape], Matrix]] = {
-    "fp8": lambda weight, shape: Fp8Matrix(weight),
-    "w4a8": lambda weight, shape: Unrounded(shape, False, weight),
-    "w4a8-g128": lambda weight, shape: Unrounded(shape, True, weight),
-}
 
 
 @dataclass(frozen=True)
@@ -42,6 +34,7 @@ class Quantization:
                 return found.matrix(Stored(checkpoint.folder, checkpoint.tensors), name, shape, options.w4a8_layout)
             if scheme is None:
                 return None
-            return _AT_LOAD[scheme](Named(f"{name}.weight", checkpoint.source(f"{name}.weight", shape)), shape)
+            weight = Named(f"{name}.weight", checkpoint.source(f"{name}.weight", shape))
+            return found.dummy_matrix(name, weight, shape) if found else AT_LOAD[scheme](weight, shape)
 
         return cls(matrix, options.fp8_route, options.kv_cache_dtype == "fp8")

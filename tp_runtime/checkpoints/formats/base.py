@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from tp_plugins.errors import ModelError
+from tp_plugins.quantize import GROUP
 from tp_workers.weights.matrices.fp8 import Fp8Matrix
 from tp_workers.weights.matrices.reading import Named
+from tp_workers.weights.matrices.w4a8 import Unrounded
 from tp_workers.weights.matrices.w4a8_files import AnyW4A8Matrix
+from tp_workers.weights.matrices.w4a16 import AnyW4A16Matrix, RoundedToNearest
 from tp_workers.weights.sources import Source
 
 FLOATS = ("float64", "float32", "float16", "bfloat16")
-Matrix = Fp8Matrix | AnyW4A8Matrix
+Matrix = Fp8Matrix | AnyW4A8Matrix | AnyW4A16Matrix
 Shape = tuple[int, int]
+# How each value of the option `quantization` quantises floats.
+AT_LOAD: dict[str, Callable[[Named, Shape], Matrix]] = {
+    "fp8": lambda weight, shape: Fp8Matrix(weight),
+    "w4a8": lambda weight, shape: Unrounded(shape, False, weight),
+    "w4a8-g128": lambda weight, shape: Unrounded(shape, True, weight),
+    "w4a16": lambda weight, shape: RoundedToNearest(shape, GROUP, weight),
+}
 
 
 @dataclass(frozen=True)
@@ -44,6 +54,10 @@ class Stored:
             raise ModelError(f"{name} in {self.folder} belongs to a quantisation scheme that is not supported")
 
 
+def unsupported(name: str, folder: Path, scheme: str) -> ModelError:
+    return ModelError(f"{name} in {folder} uses {scheme}, which is not supported")
+
+
 def squeezed(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(size for size in shape if size != 1)
 
@@ -57,3 +71,7 @@ class Format:
     def matrix(self, stored: Stored, module: str, shape: Shape, layout: str | None) -> Matrix | None:
         """The module's weight, or None if it was left unquantised. `layout` is the option `w4a8_layout`."""
         raise NotImplementedError
+
+    def dummy_matrix(self, module: str, weight: Named, shape: Shape) -> Matrix:
+        """Random floats, quantised so that they run as fast as the module's stored weight would."""
+        return AT_LOAD[self.quantization](weight, shape)

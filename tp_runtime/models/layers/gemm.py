@@ -12,11 +12,14 @@ from tp_plugins.gemm import Gemm
 from tp_plugins.qserve_gemm import QServeGemm
 from tp_plugins.quantize import GROUP, Quantize
 from tp_plugins.registry import AnyPlugin
+from tp_plugins.w4a16_gemm import W4A16Gemm
 from tp_runtime.models.layers.builder import GraphBuilder
-from tp_workers.weights.loaders import Fp8Weights, InputScale, QServeWeights
+from tp_workers.weights.loaders import Fp8Weights, InputScale, QServeWeights, W4A16Weights
 from tp_workers.weights.matrices.fp8 import Fp8Matrix
 from tp_workers.weights.matrices.w4a8 import W4A8Matrix
 from tp_workers.weights.matrices.w4a8_files import AnyW4A8Matrix
+from tp_workers.weights.matrices.w4a16 import AnyW4A16Matrix, W4A16Matrix
+from tp_workers.weights.matrices.w4a16_shard import W4A16Shard
 from tp_workers.weights.sources import Range, Slice
 
 
@@ -89,6 +92,16 @@ def _w4a8(
     )
 
 
+def _w4a16(
+    builder: GraphBuilder, x: str, projections: Sequence[Projection], matrices: Sequence[AnyW4A16Matrix]
+) -> GemmOutput:
+    columns, _ = _columns(projections[0], grouped=False)
+    parts = tuple((matrix, projection.rows) for matrix, projection in zip(matrices, projections, strict=True))
+    weights = builder.store(f"{projections[0].name}.weight", W4A16Weights(W4A16Shard.plan(parts, columns)))
+    op = W4A16Gemm(builder.dtype, len(columns))
+    return GemmOutput(builder.add(op, x=x, **weights), op, weights)
+
+
 def _columns(projection: Projection, grouped: bool) -> tuple[Range, int]:
     """This rank's input columns, and how far into a quantisation group they start."""
     columns = projection.columns or Range(0, projection.shape[1])
@@ -103,4 +116,5 @@ _SCHEMES: dict[type, Callable[[GraphBuilder, str, Sequence[Projection], Any], Ge
     type(None): _unquantized,
     Fp8Matrix: _fp8,
     W4A8Matrix: _w4a8,
+    W4A16Matrix: _w4a16,
 }
