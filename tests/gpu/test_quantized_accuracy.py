@@ -62,7 +62,7 @@ def test_mixed_adapters_are_as_accurate_as_peft_with_the_same_rounding(
         assert q.distance(ours, exact) <= 1.5 * q.distance(rounded, exact)
 
 
-@pytest.mark.parametrize(("quantization", "limit"), [("fp8", 9.3e9), ("w4a8", 6e9), ("w4a8-g128", 6e9)])
+@pytest.mark.parametrize(("quantization", "limit"), [("fp8", 9.3e9), ("w4a8", 6e9), ("w4a8-g128", 6e9), ("w4a16", 6e9)])
 def test_the_8b_model_is_never_whole_in_16_bits(quantization, limit):
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()

@@ -9,8 +9,7 @@ from peft import PeftModel
 from safetensors.torch import save_file
 
 from tests.support.local import LocalRank
-from tests.support.models import ALL, VOCABULARY, load
-from tp_plugins.batch import Sequences
+from tests.support.models import VOCABULARY, load
 from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.loader.executor_config import describe_shards
 from tp_runtime.options import Options
@@ -33,7 +32,11 @@ def write_model(folder, hidden, inner):
 
 
 def linears(model):
-    return {name: module for name, module in model.named_modules() if name.endswith(tuple(ALL))}
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear) and name != "lm_head"
+    }
 
 
 def fp8(values, scale):
@@ -115,7 +118,7 @@ def held_weights(folder, ranks, **options):
     whole = {}
     for shard in shards(folder, ranks, **options):
         stored = load_weights(shard, Context(CPU, Files(), {}), lambda loaded: None)
-        for target in filter(lambda target: target.name.endswith(tuple(ALL)), shard.targets):
+        for target in filter(lambda target: target.kind == "linear" and target.name != "lm_head", shard.targets):
             inputs = {role: stored[value] for role, value in target.weights.items()}
             rows = target.gemm.dense_rows(inputs, target.first_row, target.first_row + len(target.rows))
             columns = target.columns.slice if target.columns else slice(None)
@@ -126,7 +129,7 @@ def held_weights(folder, ranks, **options):
 def local_logprobs(folder, tokens, engine="cpu", device=CPU, **options):
     """[len(tokens), vocabulary], on one rank in this process."""
     rank = LocalRank(folder, device, **{"dtype": "float32"} | options)
-    batch = rank.metadata_builder.build(Sequences(tokens, [len(tokens)], [0], [0], [[0, 1]]))
+    batch = rank.metadata_builder.build(rank.sequences(tokens, [len(tokens)], [0], [0]))
     (hidden,) = rank.program(engine)(batch, batch.tokens)
     return rank.program(engine, "head")(batch, hidden)[0].float().log_softmax(1).cpu()
 
@@ -146,7 +149,7 @@ def save_checkpoint(folder, original, modules, settings=None, file="model.safete
         del state[f"{name}.weight"]
         state |= {f"{name}.{role}": tensor for role, tensor in tensors.items()}
     if file.endswith(".safetensors"):
-        save_file({name: tensor.contiguous() for name, tensor in state.items()}, folder / file)
+        save_file({name: tensor.contiguous().clone() for name, tensor in state.items()}, folder / file)
     else:
         torch.save(state, folder / file)
     return folder

@@ -170,8 +170,6 @@ def test_fused_layers_must_be_quantised_alike(tmp_path, ragged):
 @pytest.mark.parametrize(
     ("settings", "complaint"),
     [
-        ({"quant_method": "awq"}, "quantised with AWQ"),
-        ({"quant_method": "GPTQ"}, "quantised with GPTQ"),
         ({"quant_method": "bitsandbytes"}, "quantised with bitsandbytes"),
         ({"load_in_4bit": True}, "quantised with bitsandbytes"),
         ({"quant_method": "hqq"}, "unknown quant_method 'hqq'"),

@@ -12,11 +12,14 @@ from tp_plugins.errors import ModelError
 from tp_runtime.checkpoints.formats.base import Matrix, Shape, Stored, unsupported
 from tp_runtime.checkpoints.formats.fp8 import PER_CHANNEL, PER_TENSOR, Fp8Format, Scheme, in_blocks
 from tp_runtime.checkpoints.formats.w4a16 import INDICES, MIN_GROUP_SIZE, WORDS, refuse_quantized_head, words
+from tp_runtime.checkpoints.names import Naming
 from tp_runtime.logger import log
 from tp_workers.weights.matrices.fp8 import Activations
 from tp_workers.weights.matrices.reading import Named
 from tp_workers.weights.matrices.w4a16 import PackQuantizedMatrix, RoundedToNearest
 
+# Targets name modules as the model that was quantised did, which may have been multimodal.
+_NAMINGS = Naming(), Naming("model.language_model."), Naming("language_model.model.", "language_model.")
 _UNLISTED = "a scheme that config_groups does not list"
 
 
@@ -111,7 +114,8 @@ class CompressedTensors(Fp8Format):
         return super().dummy_matrix(module, weight, shape)
 
     def _group(self, module: str) -> _Group | None:
-        return next((group for pattern, group in self._targets if pattern.match(module)), None)
+        names = [naming.spell(module) for naming in _NAMINGS]
+        return next((group for pattern, group in self._targets if any(map(pattern.match, names))), None)
 
     def _int4_weights(self, module: str) -> _QuantizationArgs:
         """The settings of a module whose weight is packed."""
