@@ -73,7 +73,7 @@ def lark_expression(params: StructuredOutputsParams) -> str:
         schema = json.loads(text, object_hook=_refuse_min_properties)
         return f"%json {json.dumps(schema | _JSON_OPTIONS, ensure_ascii=False)}"
     if kind == "regex":
-        return f"/{llguidance.regex_to_lark(text)}/"
+        return f"/{llguidance.regex_to_lark(text, use_ascii='d')}/"
     if kind == "choice":
         return " | ".join(json.dumps(choice, ensure_ascii=False) for choice in json.loads(text))
     try:
