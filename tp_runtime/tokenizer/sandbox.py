@@ -36,7 +36,7 @@ class _Renderers:
         self._idle: list[Connection] = []
         self._parent: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
-    def render(self, job: bytes) -> bytes:
+    def render(self, job: bytes) -> str:
         connection = self._take()
         try:
             connection.send_bytes(job)
@@ -44,8 +44,12 @@ class _Renderers:
         except (EOFError, OSError):
             limits = f"{_MAX_SECONDS:g} s of CPU time or {template_process.MAX_MEMORY >> 20} MiB of memory"
             raise RequestError(f"the chat template took more than {limits}") from None
-        self._idle.append(connection)
-        return reply
+        refused, reusable, text = reply[0], reply[1], reply[2:].decode(errors="surrogatepass")
+        if reusable:
+            self._idle.append(connection)
+        if refused:
+            raise RequestError(f"the chat template refused the conversation: {text}")
+        return text
 
     def close(self) -> None:
         """Each process ends when its socket closes."""
@@ -113,11 +117,7 @@ def render_template(tokenizer: Any, template: str, conversation: Sequence[Mappin
             return tokenizer.apply_chat_template(chat_template=template, tokenize=False, **arguments)
     except Exception as error:  # a template may raise anything
         raise RequestError(f"the chat template refused the conversation: {error}") from error
-    reply = _renderers.render(f"[{_MAX_SECONDS}, {json.dumps(template)}, {encoded}]".encode())
-    text = reply[1:].decode(errors="surrogatepass")
-    if reply.startswith(template_process.REFUSED):
-        raise RequestError(f"the chat template refused the conversation: {text}")
-    return text
+    return _renderers.render(f"[{_MAX_SECONDS}, {json.dumps(template)}, {encoded}]".encode())
 
 
 def _plain(value: Any) -> Any:

@@ -18,25 +18,28 @@ import psutil
 
 MAX_MEMORY = 512 << 20
 MAX_PROMPT_BYTES = 32 << 20
-RENDERED, REFUSED = b"+", b"-"  # the first byte of a reply
+_MAX_GROWTH = 64 << 20  # a compiled template stays cached, and must not use up the memory of the next one
 
 
 def _render_each(connection: Connection, tokenizer: Any) -> None:
-    limit = psutil.Process().memory_info().vms + MAX_MEMORY
-    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    """A reply is a byte that says whether it is an error, a byte that says whether to send more jobs, and the text."""
+    process = psutil.Process()
+    full = process.memory_info().vms + _MAX_GROWTH
+    resource.setrlimit(resource.RLIMIT_AS, (full + MAX_MEMORY, full + MAX_MEMORY))
     while True:
         seconds, template, arguments = json.loads(connection.recv_bytes())
         signal.setitimer(signal.ITIMER_PROF, seconds)  # it counts CPU time, and its signal kills
         try:
             text = tokenizer.apply_chat_template(chat_template=template, tokenize=False, **arguments)
-            reply = RENDERED + text.encode(errors="surrogatepass")
+            refused, reply = False, text.encode(errors="surrogatepass")
             if len(reply) > MAX_PROMPT_BYTES:
                 raise ValueError(f"it made more than {MAX_PROMPT_BYTES >> 20} MiB of text")
         except MemoryError:
-            return  # a new renderer has its whole allowance
+            return
         except Exception as error:  # a template may raise anything
-            reply = REFUSED + str(error)[:1000].encode(errors="surrogatepass")
-        connection.send_bytes(reply)
+            refused, reply = True, str(error)[:1000].encode(errors="surrogatepass")
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        connection.send_bytes(bytes([refused, process.memory_info().vms < full]) + reply)
 
 
 def _main() -> None:

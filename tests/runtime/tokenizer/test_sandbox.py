@@ -47,6 +47,14 @@ def test_too_much_text_stays_out_of_the_driver():
         render_template(TOKENIZER, "{{ messages[0].role * 9000000 }}", CHAT)
 
 
+def test_a_renderer_that_has_grown_serves_nobody_else():
+    render_template(TOKENIZER, "a", CHAT)
+    before = len(sandbox._renderers._idle)
+    with pytest.raises(RequestError):
+        render_template(TOKENIZER, "{{ messages[0].role * 30000000 }}", CHAT)
+    assert len(sandbox._renderers._idle) == before - 1
+
+
 def test_only_a_short_chat_on_the_models_template_is_rendered_in_the_driver(monkeypatch):
     jobs, render = [], sandbox._renderers.render
     monkeypatch.setattr(sandbox._renderers, "render", lambda job: jobs.append(job) or render(job))
