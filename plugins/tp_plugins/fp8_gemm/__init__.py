@@ -46,7 +46,7 @@ class Fp8Gemm(BaseGemm, frozen=True):
         x = inputs["x"].float()
         if "act_scales" in inputs:
             x = self._real(x, inputs["act_scales"])
-        return ((x @ self.dense_rows(inputs, 0, len(inputs["weight"])).T).to(getattr(torch, self.dtype)),)
+        return ((x @ self._real(inputs["weight"].float(), inputs["weight_scales"].T).T).to(getattr(torch, self.dtype)),)
 
     def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
         from tp_plugins.fp8_gemm.kernels import fp8_gemm
@@ -62,7 +62,14 @@ class Fp8Gemm(BaseGemm, frozen=True):
             torch._scaled_mm(x, weight.T, *scales, out_dtype=y.dtype, use_fast_accum=True, out=y)
 
     def dense_rows(self, inputs: Tensors, start: int, stop: int) -> Tensor:
-        return self._real(inputs["weight"][start:stop].float(), inputs["weight_scales"][:, start:stop].T)
+        weight = inputs["weight"][start:stop]
+        if not weight.is_cuda:
+            return self._real(weight.float(), inputs["weight_scales"][:, start:stop].T)
+        from tp_plugins.fp8_gemm.kernels import dense_rows
+
+        rows = torch.empty_like(weight, dtype=getattr(torch, self.dtype))
+        dense_rows(inputs, start, rows)
+        return rows[:, self.offset : self.offset + self.features]
 
     def _real(self, codes: Tensor, scales: Tensor) -> Tensor:
         real = codes.unflatten(1, (scales.shape[1], -1)) * scales[..., None]

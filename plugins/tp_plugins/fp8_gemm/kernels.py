@@ -10,9 +10,11 @@ from torch import Tensor
 from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Tensors
 from tp_plugins.gemm.tiling import Tiling
+from tp_plugins.launcher import Launcher
 from tp_plugins.quantize.kernels import GROUP, decode_fp8
 from tp_plugins.quantize.tiles import start_tile, store_tile
 
+_DENSE_BLOCK = 2048
 _TYPES = {None: None, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 
@@ -76,4 +78,26 @@ def fp8_gemm(
         X_WIDTH=x.shape[1], X_OFFSET=offset if act_scales is None else 0,
         X_GROUPS=0 if act_scales is None else act_scales.shape[1], W_GROUPS=len(inputs["weight_scales"]),
         WIDE=_TYPES[wide], **tiling.constants(*weight.shape),
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["start"])
+def _fp8_dense_rows(
+    weight_ptr: tl.tensor, scales_ptr: tl.tensor, dense_ptr: tl.tensor, start: tl.int32, N: tl.constexpr,
+    K: tl.constexpr, GROUPED: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Rows of weight [N, K] from `start` -> dense [rows, K]."""
+    row, group = tl.program_id(0).to(tl.int64), tl.program_id(1) * (BK // GROUP) + tl.arange(0, BK // GROUP)[:, None]
+    k, mask = group * GROUP + tl.arange(0, GROUP), group < K // GROUP
+    scales = tl.load(scales_ptr + GROUPED * group * N + start + row, mask)
+    codes = tl.load(weight_ptr + (start + row) * K + k, mask)
+    tl.store(dense_ptr + row * K + k, decode_fp8(codes, tl.float32, PDL) * scales, mask)
+
+
+def dense_rows(inputs: Tensors, start: int, dense: Tensor) -> None:
+    weight, scales = inputs["weight"].view(torch.int8), inputs["weight_scales"]
+    width, depth = weight.shape
+    Launcher()(
+        _fp8_dense_rows, (len(dense), triton.cdiv(depth, _DENSE_BLOCK)), weight, scales, dense, start, N=width, K=depth,
+        GROUPED=int(len(scales) > 1), BK=_DENSE_BLOCK,
     )  # fmt: skip

@@ -59,9 +59,16 @@ class QServeGemm(BaseGemm, frozen=True):
             qserve_gemm(batch, inputs, outputs[0], qserve_tiling(tokens, len(inputs["weight"]), depth, self.partials))
 
     def dense_rows(self, inputs: Tensors, start: int, stop: int) -> Tensor:
-        rows = _integers(inputs, slice(start, stop)) * inputs["s1_scales"][start:stop, None]
-        if "s1_szeros" in inputs:
-            rows -= inputs["s1_szeros"][start:stop, None]
+        weight = inputs["weight"][start:stop]
+        if weight.is_cuda:
+            from tp_plugins.qserve_gemm.kernels import dense_rows
+
+            rows = weight.new_empty(len(weight), 2 * weight.shape[1], dtype=getattr(torch, self.dtype))
+            dense_rows(inputs, start, rows)
+        else:
+            rows = _integers(inputs, slice(start, stop)) * inputs["s1_scales"][start:stop, None]
+            if "s1_szeros" in inputs:
+                rows -= inputs["s1_szeros"][start:stop, None]
         return rows[:, self.offset : self.offset + self.features]
 
 

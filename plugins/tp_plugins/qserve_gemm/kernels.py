@@ -7,11 +7,13 @@ from torch import Tensor
 from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Tensors
 from tp_plugins.gemm.tiling import Tiling
+from tp_plugins.launcher import Launcher
 from tp_plugins.quantize.kernels import GROUP
 from tp_plugins.quantize.tiles import start_tile, store_tile
 
 OPERANDS = "x", "act_scales", "act_sums", "weight", "s1_scales", "s1_szeros", "groups"
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter has no assembler
+_DENSE_BLOCK = 4096
 _NIBBLES = tl.constexpr("shr.u32 $0, $1, {0}; and.b32 $0, $0, 0x0f0f0f0f;")
 # With 128 added, the four sums stay within their bytes; flipping the top bits takes it off again.
 _SCALED = tl.constexpr(
@@ -98,4 +100,31 @@ def qserve_gemm(batch: ForwardBatch, inputs: Tensors, y: Tensor, tiling: Tiling)
     batch.launcher(
         _qserve_gemm, tiling.grid(tokens, width), *map(inputs.get, OPERANDS), y, batch.flags, tokens,
         **tiling.constants(width, depth),
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["start"])
+def _qserve_dense_rows(
+    weight_ptr: tl.tensor, scales_ptr: tl.tensor, zeros_ptr: tl.tensor, groups_ptr: tl.tensor, dense_ptr: tl.tensor,
+    start: tl.int32, K: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Rows of weight [N, K / 2] from `start` -> dense [rows, K]."""
+    row, group = tl.program_id(0).to(tl.int64), tl.program_id(1) * (BK // GROUP) + tl.arange(0, BK // GROUP)[:, None]
+    n, j, mask = start + row, tl.arange(0, GROUP // 2), group < K // GROUP
+    packed, scale = tl.load(weight_ptr + n * (K // 2) + group * (GROUP // 2) + j, mask), tl.load(scales_ptr + n)
+    if groups_ptr is not None:
+        entry = tl.load(groups_ptr + n * (K // GROUP) + group, mask).to(tl.int32)
+        step, floor = (entry & 255) * scale, (entry >> 8) * scale
+    else:
+        step, floor = scale, -tl.load(zeros_ptr + n)
+    at = dense_ptr + row * K + group * GROUP + j
+    tl.store(at, (packed & 15) * step + floor, mask)
+    tl.store(at + GROUP // 2, (packed >> 4) * step + floor, mask)
+
+
+def dense_rows(inputs: Tensors, start: int, dense: Tensor) -> None:
+    rows, depth = dense.shape
+    Launcher()(
+        _qserve_dense_rows, (rows, triton.cdiv(depth, _DENSE_BLOCK)), *map(inputs.get, OPERANDS[3:]), dense, start,
+        K=depth, BK=_DENSE_BLOCK,
     )  # fmt: skip
