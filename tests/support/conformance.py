@@ -5,10 +5,8 @@ import torch
 from tests.support.faults import PHASES, sabotage, strike
 from tests.support.models import all_logprobs, load, random_prompts
 from tests.support.variants import variant_prompt, variant_reference, write_variant
+from tp_plugins.batch import BLOCK_SIZE
 from tp_runtime import LLM, SamplingParams
-from tp_runtime.checkpoints import Checkpoint
-from tp_runtime.loader.executor_config import make_executor_config
-from tp_runtime.options import Options
 
 # LoRA and DoRA on every linear module, and between the others on the embedding, the head, norms and biases.
 ADAPTERS = ("rslora", "rslora-dora", "ends-no-copies-dora", "saved-every-norm", "tokens-and-head", "lora-bias-and-all")
@@ -32,7 +30,7 @@ class Conformance:
         prompts = [
             variant_prompt(name, max(length, 8))[-length:] for name, length in zip(_NAMES, _LENGTHS, strict=True)
         ]
-        with LLM(self._model, ranks, num_gpu_blocks_override=self._few_blocks(ranks, options), **options) as llm:
+        with LLM(self._model, ranks, num_gpu_blocks_override=_MAX_MODEL_LEN // BLOCK_SIZE, **options) as llm:
             for name, folder in self._adapters.items():
                 llm.load_adapter(name, folder, pin=True)
             core = llm._engine.core_client.cores[0]
@@ -74,12 +72,6 @@ class Conformance:
 
     def _generate(self, llm, prompts, params, names):
         self._answers += zip(names, llm.generate(prompts, params, names), strict=True)
-
-    def _few_blocks(self, ranks, options):
-        """A few more than the longest request needs."""
-        parsed = Options(tensor_parallel_size=ranks, **options)
-        groups = make_executor_config(Checkpoint.open(self._model), parsed, "cpu").limits.groups
-        return sum(group.max_blocks(_MAX_MODEL_LEN, _CHUNK) + group.width for group in groups)
 
 
 def _logprobs(answer):

@@ -9,10 +9,10 @@ from peft import PeftModel
 from safetensors.torch import load_file
 
 from tests.support import quantized as q
-from tests.support.models import FAMILIES, all_logprobs, byte_tokenizer, load, random_prompts
+from tests.support.models import FAMILIES, all_logprobs, byte_tokenizer, load, random_prompts, reference, write_adapter
 from tests.support.scoring import score
 from tests.support.variants import write_variant
-from tp_runtime import ModelError
+from tp_runtime import AdapterError, ModelError
 from tp_runtime.benchmarking.adapters import write_random_adapter
 from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.loader.executor_config import describe_shards
@@ -20,6 +20,10 @@ from tp_runtime.options import Options
 from tp_runtime.quantizer import Job, quantize
 
 (TOKENS,) = random_prompts([30])
+PER_LAYER = "embed_tokens_per_layer"
+OWN_OPERATORS = [
+    name for name in FAMILIES if name not in ("llama", "llama-tied", "ministral", "mistral", "qwen2", "qwen3")
+]
 # The others differ from Llama only in ways that quantisation does not see.
 OWN_LINEAR_LAYERS = [name for name in FAMILIES if name.startswith(("gemma4", "olmo", "phi", "qwen3_5"))]
 
@@ -41,7 +45,7 @@ def _with_rounding(model, quantization, adapter):
     return PeftModel.from_pretrained(base, adapter).eval()
 
 
-@pytest.mark.parametrize("family", [name for name in FAMILIES if not name.startswith(("llama", "mistral", "qwen2"))])
+@pytest.mark.parametrize("family", OWN_OPERATORS)
 def test_the_fused_kernels_give_the_references_answer(kernel_device, zoo, dora, family):
     fused, unfused = (
         score(zoo.model(family), TOKENS, dora(family), engine, kernel_device, decoded=1) for engine in ("cuda", "cpu")
@@ -82,6 +86,22 @@ def test_random_weights_take_a_benchmarks_adapter_on_every_linear_module(zoo, tm
     assert saved == {f"base_model.model.{name}" for name in linear if name != "lm_head"}
     base, adapted = (score(zoo.model(family), TOKENS, adapter, load_format="dummy") for adapter in (None, tmp_path))
     assert 0 < q.distance(base, adapted) < 1
+
+
+@pytest.mark.parametrize(
+    "config",
+    [dict(target_modules=[PER_LAYER], use_dora=True), dict(target_modules=["o_proj"], modules_to_save=[PER_LAYER])],
+)
+def test_adapters_on_gemma_4s_second_embedding(zoo, tmp_path, config):
+    model, adapter = zoo.model("gemma4"), write_adapter(zoo.model("gemma4"), tmp_path, **config)
+    theirs = all_logprobs(reference(model, adapter), TOKENS)
+    torch.testing.assert_close(score(model, TOKENS, adapter), theirs, atol=1e-3, rtol=0)
+
+
+def test_added_tokens_without_rows_in_that_embedding_are_refused(zoo, tmp_path):
+    """PEFT would draw the rows at random whenever it loads them."""
+    with pytest.raises(AdapterError, match=f"{PER_LAYER} in modules_to_save"):
+        score(zoo.model("gemma4"), TOKENS, write_variant(zoo.model("gemma4"), tmp_path, "saved-added"))
 
 
 @pytest.mark.parametrize(
