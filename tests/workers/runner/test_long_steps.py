@@ -3,10 +3,21 @@ import torch
 
 from tests.support.local import LocalRank
 from tp_plugins.adapter_table import ModuleWeights
-from tp_plugins.batch import Sequences
+from tp_plugins.attention import PagedAttention
+from tp_plugins.gated_delta import GatedDeltaNet
+from tp_plugins.rope import Rope
 from tp_workers import backends
 from tp_workers.runner.cuda_graphs import decode_capacities
-from tp_workers.runner.long_steps import LongSteps
+from tp_workers.runner.long_steps import LongSteps, cut_after_last_attention
+
+
+def long_steps(rank, engine):
+    return LongSteps(
+        rank.build.shard.graphs["body"],
+        lambda graph: backends.build(engine, graph, rank.stored, rank.context),
+        rank.metadata_builder,
+        decode_capacities(rank.metadata_builder, rank.build.limits),
+    )
 
 
 @pytest.mark.parametrize(
@@ -25,13 +36,31 @@ def test_the_wanted_rows_are_those_of_the_whole_graph(kernel_device, zoo, adapte
         if target.kind == "linear"
     }
     rank.table.assign(1, weights)
-    sequences = Sequences(torch.randint(300, (14,)).tolist(), [5, 9], [0, 0], adapter_slots, [[0], [1]])
+    sequences = rank.sequences(torch.randint(300, (14,)).tolist(), [5, 9], [0, 0], adapter_slots)
     batch = rank.metadata_builder.build(sequences)
     (expected,) = rank.program("cpu")(batch, batch.tokens)
-    long = LongSteps(
-        shard.graphs["body"],
-        lambda graph: backends.build("cuda", graph, rank.stored, rank.context),
-        rank.metadata_builder,
-        decode_capacities(rank.metadata_builder, rank.build.limits),
+    torch.testing.assert_close(long_steps(rank, "cuda")(sequences, rows)[rows], expected[rows], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("family", "after_cut"), [("gemma4", [Rope, PagedAttention] * 2), ("qwen3_5", [])])
+def test_only_layers_that_share_kv_follow_the_cut(kernel_device, zoo, family, after_cut):
+    rank = LocalRank(zoo.model(family), kernel_device, dtype="float32", max_num_seqs=8)
+    _, back = cut_after_last_attention(rank.build.shard.graphs["body"])
+    assert [
+        type(node.op) for node in back.nodes if isinstance(node.op, Rope | PagedAttention | GatedDeltaNet)
+    ] == after_cut
+
+    torch.manual_seed(0)
+    whole, rows = rank.program("cpu"), [2, 3, 60, 72]
+    earlier = rank.metadata_builder.build(
+        rank.sequences(torch.randint(300, (130,)).tolist(), [30, 100], [0, 0], [0, 0])
     )
-    torch.testing.assert_close(long(sequences, rows)[rows], expected[rows], atol=1e-4, rtol=1e-4)
+    whole(earlier, earlier.tokens)
+    sequences, before = (
+        rank.sequences(torch.randint(300, (73,)).tolist(), [3, 70], [30, 100], [0, 0]),
+        rank.pool.blocks.clone(),
+    )
+    ours = long_steps(rank, "cuda" if kernel_device.type == "cuda" else "cpu")(sequences, rows)
+    rank.pool.blocks.copy_(before)
+    batch = rank.metadata_builder.build(sequences)
+    torch.testing.assert_close(ours[rows], whole(batch, batch.tokens)[0][rows], atol=1e-4, rtol=1e-4)
