@@ -2,10 +2,11 @@ import random
 
 import torch
 
+from tests.support import kernels
 from tp_plugins.adapter_table import AdapterTable
 from tp_plugins.batch import BLOCK_SIZE, Sequences
 from tp_plugins.decode_items import FIRST_PARTIAL, MEMBER_FIELDS, MEMBERS, NUM_MEMBERS, PARTIAL, ROW
-from tp_plugins.metadata import Limits, MetadataBuilder
+from tp_plugins.metadata import MetadataBuilder
 from tp_workers.runner.cuda_graphs import decode_capacities
 
 
@@ -21,10 +22,7 @@ def rows_of(items):
 
 
 def test_any_sorted_batch_fits_its_graph_and_every_row_is_worked_on_once():
-    generator, limits = (
-        random.Random(0),
-        Limits(tokens=2048, sequences=40, blocks_each=64, kv_heads=2, queries_per_kv_head=4),
-    )
+    generator, limits = random.Random(0), kernels.limits(2048, 40, 64, kv_heads=2, queries_per_kv_head=4)
     table = AdapterTable(12, 1, 200, torch.device("cpu"))
     table.ranks[1:] = [200] * 12
     metadata_builder = MetadataBuilder(limits, table)

@@ -6,6 +6,7 @@ import torch
 
 from tp_plugins.adapter_table import RANK_ALIGNMENT, AdapterTable, ModuleWeights
 from tp_plugins.batch import BLOCK_SIZE, Sequences
+from tp_plugins.cache import CacheGroup, KVCacheSpec
 from tp_plugins.metadata import Limits, MetadataBuilder
 
 # The rank of each slot's adapter, and whether it has DoRA's gain. The third skips a layer's first module.
@@ -56,13 +57,19 @@ def adapter_table(device, depth=8, widths=(8,), dtype=None):
     return table
 
 
+def limits(tokens, sequences, blocks_each, kv_heads, queries_per_kv_head=16):
+    """With one group of full attention."""
+    spec = KVCacheSpec(kv_heads, 1, "float32", queries_per_kv_head)
+    return Limits(tokens, sequences, blocks_each, cache_groups=(CacheGroup(spec),))
+
+
 def make_batch(shape, table, kv_heads=1, padded=False):
     """The batch, whose blocks are scattered, and the number of blocks that it needs."""
     counts, starts, adapter_slots = map(list, zip(*(SHAPES | USUAL_SHAPES)[shape], strict=True))
     sizes = [-(-(start + count) // BLOCK_SIZE) for count, start in zip(counts, starts, strict=True)]
     blocks = [part.tolist() for part in torch.randperm(sum(sizes)).split(sizes)]
     sequences = Sequences(torch.randint(50, (sum(counts),)).tolist(), counts, starts, adapter_slots, blocks)
-    metadata_builder = MetadataBuilder(Limits(1024, 16, 16, kv_heads), table)
+    metadata_builder = MetadataBuilder(limits(1024, 16, 16, kv_heads), table)
     capacity = metadata_builder.capacity(sum(counts) + 3, prefill=max(counts) > 1) if padded else None
     return metadata_builder.build(sequences, capacity), sum(sizes)
 

@@ -70,15 +70,6 @@ class AdapterTarget(msgspec.Struct, frozen=True):
     first_row: int = 0
 
 
-class KVCacheSpec(msgspec.Struct, frozen=True):
-    """The shape of each key or value cache."""
-
-    names: tuple[str, ...]
-    kv_heads: int
-    head_dim: int
-    dtype: str
-
-
 def cache_value(name: str, role: str) -> str:
     return f"{name}.{role}"
 
@@ -92,11 +83,6 @@ class Shard(msgspec.Struct, frozen=True):
     targets: tuple[AdapterTarget, ...]
     groups: tuple[Group, ...]  # that this rank belongs to, in an order that all members share
     caches: dict[str, CacheSpec] = {}  # plugins know them by their place here
-
-    @property
-    def cache(self) -> KVCacheSpec:
-        _, (kv_heads, _, head_dim), dtype = msgspec.structs.astuple(self.cache_specs[0].tensors[0])
-        return KVCacheSpec(tuple(self.cache_tensors()), kv_heads, head_dim, dtype)
 
     @property
     def cache_specs(self) -> tuple[CacheSpec, ...]:

@@ -20,7 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tp_plugins.adapter_table import GENERAL, GENERAL_BLOCK, RANK_ALIGNMENT, USUAL_RANK, ModuleWeights
 from tp_plugins.batch import BLOCK_SIZE, ForwardBatch, Sequences
-from tp_plugins.cache import CacheGroup, blocks_per_sequence, make_block_tables
+from tp_plugins.cache import blocks_per_sequence, make_block_tables
 from tp_plugins.contract import Plugin, Tensors
 from tp_plugins.dora import Dora
 from tp_plugins.epilogue import Epilogue
@@ -64,18 +64,11 @@ class KernelCheck:
     Every rank runs the same batches to their end whatever it finds, which keeps the collectives in step.
     """
 
-    def __init__(
-        self,
-        config: LoadModel,
-        groups: Sequence[CacheGroup],
-        stored: dict[str, Tensor],
-        metadata_builder: MetadataBuilder,
-    ) -> None:
+    def __init__(self, config: LoadModel, stored: dict[str, Tensor], metadata_builder: MetadataBuilder) -> None:
         self._config, self._stored, self._metadata_builder = config, stored, metadata_builder
         self._table, self._dtype = metadata_builder.adapters, dtype_of(config.shard.dtype)
         self._device = self._table.entries.device
         self._generator = torch.Generator(self._device).manual_seed(0)
-        self._groups = groups
         self._cache_of: dict[int, int] = {}  # by the id of a tensor, its cache's number
         self._seen: set[object] = set()
         self.comparisons: list[Comparison] = []
@@ -221,7 +214,7 @@ class KernelCheck:
 
     def _random_caches(self) -> dict[str, Tensor]:
         """Groups overlap in the pool, so each is filled only at the blocks that `_batch` gives it."""
-        shard, groups = self._config.shard, self._groups
+        shard, groups = self._config.shard, self._config.limits.groups
         pool = CachePool(shard, groups, _SEQUENCES * blocks_per_sequence(groups, _BLOCKS_EACH), self._device)
         tables = make_block_tables(groups, [0] * _SEQUENCES, [_BLOCKS_EACH * BLOCK_SIZE] * _SEQUENCES, _BLOCKS_EACH)
         names = list(shard.caches)

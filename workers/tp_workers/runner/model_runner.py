@@ -98,7 +98,7 @@ class ModelRunner:
 
     def check_kernels(self, capacities: Sequence[Capacity]) -> list[Comparison]:
         """Raises `ConfigError` if a kernel differs from its reference."""
-        check = KernelCheck(self._config, self._config.limits.groups, self._stored, self._metadata_builder)
+        check = KernelCheck(self._config, self._stored, self._metadata_builder)
         unadapted = self._long_steps.fronts[0] if self._long_steps else None
         check.run(self._body, unadapted, capacities, self._lm_head, self._sampler.partial_argmax)
         return check.comparisons
