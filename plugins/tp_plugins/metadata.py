@@ -19,6 +19,8 @@ from tp_plugins.cache import CacheGroup, KVCacheSpec
 from tp_plugins.cache_lists import AttentionLists, Lists, Rows, Shapes, StateLists
 from tp_plugins.launcher import Launcher
 
+_ONE_GROUP = (CacheGroup(KVCacheSpec(kv_heads=1, head_dim=1, dtype="float32", queries_per_kv_head=16)),)
+
 
 def tile_size(tokens: int) -> int:
     """Decode steps have a few tokens for each adapter, and prefill steps have hundreds."""
@@ -42,13 +44,12 @@ class Limits:
     tokens: int
     sequences: int
     blocks_each: int = 0  # the longest sequence's tokens, over BLOCK_SIZE
-    kv_heads: int = 1
-    queries_per_kv_head: int = 16
     cache_groups: tuple[CacheGroup, ...] = ()
 
     @property
     def groups(self) -> tuple[CacheGroup, ...]:
-        return self.cache_groups or (CacheGroup(KVCacheSpec(self.kv_heads, 1, "float32", self.queries_per_kv_head)),)
+        """With no `cache_groups`, every layer reads one table."""
+        return self.cache_groups or _ONE_GROUP
 
     def max_blocks(self, length: int) -> int:
         """The most that a sequence of up to `length` tokens holds at a time."""

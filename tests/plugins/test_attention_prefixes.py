@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from tests.support.kernels import adapter_table, assert_close, check, randn
+from tests.support.kernels import adapter_table, assert_close, check, limits, randn
 from tp_plugins import cache_lists, decode_items
 from tp_plugins.attention import PagedAttention, prefix
 from tp_plugins.batch import BLOCK_SIZE, Sequences
-from tp_plugins.metadata import Limits, MetadataBuilder
+from tp_plugins.metadata import MetadataBuilder
 
 
 def pool(blocks, kv_heads, head_dim, device):
@@ -22,7 +22,7 @@ def test_sequences_that_share_a_prefix_read_it_together(kernel_device, heads, kv
     tables = [[*system, 10], [*question, 11], [20, 21, 22], [*question, 12, 13], [*system, 14], [*question, 15]]
     tables += [[7, 16, 17], [*system, 18]]
     starts = [192, 330, 150, 400, 255, 320, 130, 200]
-    builder = MetadataBuilder(Limits(64, 16, 16, kv_heads, heads // kv_heads), adapter_table(kernel_device))
+    builder = MetadataBuilder(limits(64, 16, 16, kv_heads, heads // kv_heads), adapter_table(kernel_device))
     batch = builder.build(Sequences([0] * 8, [1] * 8, starts, [0] * 8, tables), builder.capacity(8, prefill=False))
     assert batch.decodes[:, decode_items.NUM_MEMBERS].max() == min(4, 16 // heads * kv_heads)
     for _ in range(2):  # the kernel must leave its counters as it found them
@@ -33,7 +33,7 @@ def test_sequences_that_share_a_prefix_read_it_together(kernel_device, heads, kv
 def chunks(query_lens, starts, kv_heads, device):
     sizes = [-(-(start + count) // BLOCK_SIZE) for count, start in zip(query_lens, starts, strict=True)]
     tables = [part.tolist() for part in torch.randperm(sum(sizes)).split(sizes)]
-    builder = MetadataBuilder(Limits(sum(query_lens), 4, max(sizes), kv_heads), adapter_table(device))
+    builder = MetadataBuilder(limits(sum(query_lens), 4, max(sizes), kv_heads), adapter_table(device))
     return builder.build(Sequences([0] * sum(query_lens), query_lens, starts, [0] * len(sizes), tables)), sum(sizes)
 
 

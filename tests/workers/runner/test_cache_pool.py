@@ -36,6 +36,14 @@ def hybrid(device, blocks):
     return pool, MetadataBuilder(Limits(256, 4, blocks, cache_groups=groups), adapter_table(device))
 
 
+def test_kernels_that_were_compiled_on_one_block_suit_any_pool():
+    spec = KVCacheSpec(2, 16, "float16")
+    shard, (groups,) = Shard("float16", {}, {}, (), (), {"a": spec, "b": spec}), group_caches([[spec, spec]], 64)
+    for num_blocks in (1, 5):
+        tensors = CachePool(shard, groups, num_blocks, torch.device("cpu")).tensors.values()
+        assert {tensor.stride() for tensor in tensors} == {(4 * 2 * 64 * 16, 64 * 16, 16, 1)}
+
+
 def test_no_two_tensors_of_a_batch_share_memory():
     pool, builder = hybrid(torch.device("cpu"), 6)
     tables = make_block_tables(builder.limits.groups, [300, 0], [1, 70], 6)

@@ -26,6 +26,8 @@ class CachePool:
                 offset = index % group.layers_per_block * group.layer_bytes
                 for tensor in group.spec.tensors:
                     spec = specs[value := cache_value(names[layer], tensor.role)]
-                    own = self.blocks[:, offset : offset + spec.nbytes]
-                    self.tensors[value] = own.view(spec.dtype).unflatten(1, spec.shape)
+                    first = self.blocks[0, offset : offset + spec.nbytes].view(spec.dtype).view(spec.shape)
+                    # Kernels are compiled for the stride between blocks, which a view of a single block would lose.
+                    strides = self.blocks.shape[1] // spec.dtype.itemsize, *first.stride()
+                    self.tensors[value] = first.as_strided((num_blocks, *spec.shape), strides)
                     offset += tensor.padded_bytes
