@@ -15,6 +15,7 @@ from tp_plugins.launcher import MULTIPROCESSORS, Launcher
 BLOCK_SIZE = 64  # tokens in one block of the KV cache
 QUERY_BLOCK = 64  # queries in one item of prefill attention
 PREFIX_TILE = 2048  # queries that attend to their earlier keys in one dense call
+MIN_CAUSAL_TILES, MAX_CAUSAL_TILES = 2, 8  # at the start of a sequence, that attend in one causal call
 FLAGS = MULTIPROCESSORS, 32  # a cache line for each
 
 
@@ -79,12 +80,16 @@ class Sequences(msgspec.Struct, frozen=True, array_like=True):
 
 @dataclass(frozen=True)
 class PrefixTile:
-    """Items of prefill attention, of one sequence and within PREFIX_TILE rows, that all see its first `num_keys`."""
+    """Items of prefill attention, of one sequence and within PREFIX_TILE rows, that all see its first `num_keys`.
+
+    A `causal` tile is those first `num_keys` tokens themselves, whose attention then needs no further work.
+    """
 
     first_row: int
     num_keys: int
     block_table_offset: int
-    items: slice  # of `prefills`, which has the items of no tile first
+    items: slice  # of `prefills`, which has the items of no tile first and those of causal tiles last
+    causal: bool = False
 
 
 @dataclass(frozen=True)
@@ -113,7 +118,7 @@ class ForwardBatch:
     slot_mapping: Tensor  # [tokens] block * BLOCK_SIZE + offset
     decodes: Tensor  # see decode_items.py
     prefills: Tensor  # [n, 4] first row, rows, first position, offset in `block_table`
-    prefix_tiles: tuple[PrefixTile, ...]  # in the order of their rows; none under a CUDA graph
+    prefix_tiles: tuple[PrefixTile, ...]  # by sequence, and then by keys; none under a CUDA graph
     states: Tensor  # [sequences, 2] the blocks that a recurrent layer reads (-1 for zeros) and writes
     state_lists: Mapping[str, Tensor]  # see state_items.py
     by_cache: Mapping[int, Mapping[str, Any]]  # those fields for each cache; empty if they are the same for all

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tp_plugins import decode_items, state_items
-from tp_plugins.batch import BLOCK_SIZE, PREFIX_TILE, QUERY_BLOCK, PrefixTile
+from tp_plugins.batch import BLOCK_SIZE, MAX_CAUSAL_TILES, MIN_CAUSAL_TILES, PREFIX_TILE, QUERY_BLOCK, PrefixTile
 from tp_plugins.cache import KVCacheSpec
 
 _MIN_TILE_ITEMS = 3 * PREFIX_TILE // (4 * QUERY_BLOCK)  # a dense call costs the same however few of its rows count
@@ -73,19 +73,25 @@ class AttentionLists:
         """Reorders the prefill items, so that those of each tile are together at the end."""
         if self._window or tokens < PREFIX_TILE or not len(items := lists["prefills"]):
             return ()
-        groups: dict[tuple[int, int], list[int]] = {}
+        causal_keys = {}  # by sequence
+        for offset in items[items[:, 2] == 0, 3].tolist():
+            count = min(int(items[items[:, 3] == offset, 1].sum()), MAX_CAUSAL_TILES * PREFIX_TILE)
+            causal_keys[offset] = count // PREFIX_TILE * PREFIX_TILE if count >= MIN_CAUSAL_TILES * PREFIX_TILE else 0
+        groups: dict[tuple[bool, int, int], list[int]] = {}
         for index, (_, _, position, offset) in enumerate(items.tolist()):
-            if position >= PREFIX_TILE:
-                groups.setdefault((offset, position // PREFIX_TILE * PREFIX_TILE), []).append(index)
+            if position < causal_keys.get(offset, 0):
+                groups.setdefault((True, offset, causal_keys[offset]), []).append(index)
+            elif position >= PREFIX_TILE:
+                groups.setdefault((False, offset, position // PREFIX_TILE * PREFIX_TILE), []).append(index)
         groups = {key: group for key, group in sorted(groups.items()) if len(group) >= _MIN_TILE_ITEMS}
         order = sorted(set(range(len(items))).difference(*groups.values()))
         tiles = []
-        for (offset, num_keys), group in groups.items():
+        for (causal, offset, num_keys), group in groups.items():
             first_row = min(int(items[group, 0].min()), tokens - PREFIX_TILE)
-            tiles.append(PrefixTile(first_row, num_keys, offset, slice(len(order), len(order) + len(group))))
+            tiles.append(PrefixTile(first_row, num_keys, offset, slice(len(order), len(order) + len(group)), causal))
             order += group
         lists["prefills"] = items[order]
-        return tuple(tiles)
+        return tuple(sorted(tiles, key=lambda tile: (tile.block_table_offset, tile.num_keys)))
 
     def fields(self, views: Mapping[str, Tensor], part: int) -> dict[str, Any]:
         """Of `ForwardBatch`, for the layers in one block of each entry."""

@@ -44,10 +44,11 @@ def test_the_prefill_kernel_goes_on_from_dense_attention_over_earlier_keys(kerne
         (prefix, "attend_dense", prefix.attend_dense_reference),
     ):  # fmt: skip
         monkeypatch.setattr(module, name, value)
-    batch, blocks = chunks([270, 1, 215], [0, 70, 300], 1, kernel_device)
-    assert [(tile.first_row, tile.num_keys) for tile in batch.prefix_tiles] == [(128, 128), (271, 256), (358, 384)]
+    batch, blocks = chunks([340, 1, 215, 9], [0, 70, 300, 150], 1, kernel_device)
+    tiles = [(tile.first_row, tile.num_keys, tile.causal) for tile in batch.prefix_tiles]
+    assert tiles == [(256, 256, False), (0, 256, True), (341, 256, False), (437, 384, False)]
     check(
-        PagedAttention(scale=0.3), batch, q=randn(486, 64, device=kernel_device), **pool(blocks, 1, 32, kernel_device)
+        PagedAttention(scale=0.3), batch, q=randn(565, 64, device=kernel_device), **pool(blocks, 1, 32, kernel_device)
     )
 
 
@@ -60,7 +61,7 @@ def test_long_prefills_through_cudnn(head_dim, cache_dtype):
     batch, blocks = chunks([4100, 1, 3900], [0, 70, 32700], 8, device)
     caches = {role: cache.to(cache_dtype) for role, cache in pool(blocks, 8, head_dim, device).items()}
     q = randn(8001, 32 * head_dim, device=device, scale=3)
-    assert [tile.num_keys for tile in batch.prefix_tiles] == [2048, 32768, 34816]
+    assert [tile.num_keys for tile in batch.prefix_tiles] == [4096, 32768, 34816]
     (ours,) = PagedAttention(scale=0.1).run(batch, {"q": q, **caches})
     for span in batch.sequences.spans():
         k, v = (cache.bfloat16()[span.block_table].transpose(1, 2).flatten(0, 1) for cache in caches.values())

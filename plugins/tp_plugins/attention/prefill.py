@@ -5,27 +5,37 @@ import triton.language as tl
 from torch import Tensor
 
 from tp_plugins.attention import prefix
-from tp_plugins.attention.kernels import LOG2_E, AttentionConfig, attend, empty_softmax, has_small_tiles, head_cache
+from tp_plugins.attention.kernels import (
+    LOG2_E,
+    NO_SCORE,
+    AttentionConfig,
+    attend,
+    empty_softmax,
+    has_small_tiles,
+    head_cache,
+)
 from tp_plugins.batch import QUERY_BLOCK, ForwardBatch
 from tp_plugins.contract import Tensors
-from tp_plugins.primitives import release, wait
+from tp_plugins.primitives import only_if, release, wait
 
 # Triton spends two on the block table, which leaves three KV blocks in flight and room for two thread blocks an SM.
 _STAGES = 5
 _MAX_COLUMNS = 256  # of the output, whose sums must fit the registers
 
 
-@triton.jit(do_not_specialize=["prefix_row", "prefix_keys"], do_not_specialize_on_alignment=["block_table_ptr"])
+@triton.jit(
+    do_not_specialize=["prefix_item", "prefix_row", "prefix_keys"], do_not_specialize_on_alignment=["block_table_ptr"]
+)
 def _prefill(
     q_ptr: tl.tensor, key_cache_ptr: tl.tensor, value_cache_ptr: tl.tensor, out_ptr: tl.tensor, items_ptr: tl.tensor,
-    block_table_ptr: tl.tensor, prefix_out_ptr: tl.tensor, prefix_log_sums_ptr: tl.tensor, prefix_row: tl.int32,
-    prefix_keys: tl.int32, CONFIG: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr,
-    PDL: tl.constexpr,
+    block_table_ptr: tl.tensor, prefix_out_ptr: tl.tensor, prefix_log_sums_ptr: tl.tensor, prefix_item: tl.int32,
+    prefix_row: tl.int32, prefix_keys: tl.int32, CONFIG: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    TILE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A thread block takes ROWS queries of one head, and COLUMNS of their output.
 
-    KV blocks that all of them see whole go through without masks. With a prefix, the TILE rows from `prefix_row` on
-    have attended to their first `prefix_keys` keys already.
+    KV blocks that all of them see whole go through without masks. With a prefix, the items from `prefix_item` on,
+    which lie in the TILE rows from `prefix_row` on, have attended to their first `prefix_keys` keys already.
     """
     release(PDL)
     head, item = tl.program_id(0), items_ptr + tl.program_id(1) * 4
@@ -43,10 +53,12 @@ def _prefill(
         if prefix_out_ptr is None:
             softmax, first_block = empty_softmax(ROWS, COLUMNS), 0
         else:
-            done = tl.load(prefix_out_ptr - prefix_row.to(tl.int64) * WIDTH + offset, mask, 0.0).to(tl.float32)
-            log_sum = tl.load(prefix_log_sums_ptr + head * TILE + first - prefix_row + t, t < count, 0.0)
-            softmax = done, log_sum * LOG2_E, tl.full((ROWS,), 1.0, tl.float32)
-            first_block = prefix_keys // CONFIG.block_size
+            begun = tl.program_id(1) >= prefix_item
+            done = tl.load(prefix_out_ptr - prefix_row.to(tl.int64) * WIDTH + offset, only_if(mask, begun), 0.0)
+            log_sum_ptrs = prefix_log_sums_ptr + head * TILE + first - prefix_row + t
+            log_sum = tl.load(log_sum_ptrs, only_if(t < count, begun), NO_SCORE)
+            softmax = done.to(tl.float32), log_sum * LOG2_E, tl.full((ROWS,), 1.0, tl.float32)
+            first_block = tl.where(begun, prefix_keys // CONFIG.block_size, 0)
         length = start + count
         if CONFIG.window > 0:
             masked_from = tl.maximum(start + 1 - CONFIG.window, 0) // CONFIG.block_size
@@ -61,11 +73,11 @@ def _prefill(
 def prefill(batch: ForwardBatch, inputs: Tensors, out: Tensor, config: AttentionConfig) -> None:
     columns = min(config.padded_dim, _MAX_COLUMNS)
 
-    def launch(items: Tensor, partial: prefix.Partial | None = None, first_row: int = 0, num_keys: int = 0) -> None:
+    def launch(items: Tensor, partial: prefix.Partial | None = None, place: tuple[int, ...] = (0, 0, 0)) -> None:
         batch.launcher(
             _prefill, (config.kv_heads * config.group, len(items), config.padded_dim // columns),
             inputs["q"], inputs["keys"], inputs["values"], out, items, batch.block_table, *(partial or (None, None)),
-            first_row, num_keys, CONFIG=config, ROWS=QUERY_BLOCK, COLUMNS=columns, TILE=prefix.PREFIX_TILE,
+            *place, CONFIG=config, ROWS=QUERY_BLOCK, COLUMNS=columns, TILE=prefix.PREFIX_TILE,
             num_warps=4, num_stages=_STAGES if has_small_tiles(inputs) else 1,
         )  # fmt: skip
 
@@ -74,7 +86,15 @@ def prefill(batch: ForwardBatch, inputs: Tensors, out: Tensor, config: Attention
         if batch.launcher.compile_only:
             launch(items, prefix.warm_up(batch, inputs, config))
         else:
+            # The items of no tile go with the first tile's. Alone, a few long ones would leave most SMs idle.
+            loose = first_tiled = min(tile.items.start for tile in batch.prefix_tiles)
             for tile, partial in prefix.attend_to_prefixes(batch, inputs, config):
-                launch(items[tile.items], partial, tile.first_row, tile.num_keys)
-            items = items[: batch.prefix_tiles[0].items.start]
+                if tile.causal:
+                    out[tile.first_row : tile.first_row + tile.num_keys] = partial.out.flatten(1)
+                elif tile.items.start == first_tiled:
+                    launch(items[: tile.items.stop], partial, (first_tiled, tile.first_row, tile.num_keys))
+                    loose = 0
+                else:
+                    launch(items[tile.items], partial, (0, tile.first_row, tile.num_keys))
+            items = items[:loose]
     launch(items)

@@ -1,7 +1,8 @@
 """Long prefills attend to their earlier keys through cuDNN, which on Hopper is a third faster than our kernel.
 
 cuDNN compiles for each shape, so it gets only a few: PREFIX_TILE queries against a multiple of PREFIX_TILE keys, all of
-which they see. The prefill kernel then takes its softmax on through the causal rest.
+which they see. The prefill kernel then takes its softmax on through the causal rest. A sequence's first tiles are one
+causal call.
 """
 
 import functools
@@ -17,7 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tp_plugins.attention.kernels import AttentionConfig, block_offset, head_cache
-from tp_plugins.batch import BLOCK_SIZE, PREFIX_TILE, ForwardBatch, PrefixTile
+from tp_plugins.batch import BLOCK_SIZE, MAX_CAUSAL_TILES, MIN_CAUSAL_TILES, PREFIX_TILE, ForwardBatch, PrefixTile
 from tp_plugins.contract import Tensors
 from tp_plugins.errors import ConfigError
 from tp_plugins.primitives import release, wait
@@ -30,8 +31,8 @@ _warm = threading.local()  # torch keeps cuDNN's plans for each thread
 class Partial(NamedTuple):
     """Attention over some of the keys."""
 
-    out: Tensor  # [PREFIX_TILE, heads, head_dim]
-    log_sums: Tensor  # float32 [heads, PREFIX_TILE]: of exp(score)
+    out: Tensor  # [rows, heads, head_dim]
+    log_sums: Tensor  # float32 [heads, rows]: of exp(score)
 
 
 def uses_cudnn(q: Tensor, config: AttentionConfig) -> bool:
@@ -51,8 +52,9 @@ def attend_to_prefixes(
             k, v = _gather(batch, inputs, config, offset + first // BLOCK_SIZE * config.table_stride, count)
             for index, tile in enumerate(tiles):
                 if (keys := tile.num_keys - first) > 0:
-                    rows = q[tile.first_row : tile.first_row + PREFIX_TILE]
-                    partials[index] = _merge(partials[index], attend_dense(rows, k[:keys], v[:keys], config.scale))
+                    rows = q[tile.first_row : tile.first_row + (keys if tile.causal else PREFIX_TILE)]
+                    partial = attend_dense(rows, k[:keys], v[:keys], config.scale, tile.causal)
+                    partials[index] = _merge(partials[index], partial)
         yield from zip(tiles, filter(None, partials), strict=True)
 
 
@@ -61,32 +63,41 @@ def warm_up(batch: ForwardBatch, inputs: Tensors, config: AttentionConfig) -> Pa
     q, heads = inputs["q"], config.kv_heads * config.group
     _gather(batch, inputs, config, 0, BLOCK_SIZE)
     longest = min(MAX_KEYS, (batch.max_context - 1) // PREFIX_TILE * PREFIX_TILE)
-    if q.is_cuda and longest and (key := (config, q.dtype, longest)) not in vars(_warm).setdefault("done", set()):
+    causal = min(len(q), batch.max_context, MAX_CAUSAL_TILES * PREFIX_TILE) // PREFIX_TILE * PREFIX_TILE
+    if (
+        q.is_cuda
+        and longest
+        and (key := (config, q.dtype, longest, causal)) not in vars(_warm).setdefault("done", set())
+    ):
         _warm.done.add(key)
-        rows = q.new_empty(PREFIX_TILE, heads, config.head_dim).normal_()
-        k, v = q.new_empty(2, longest, config.kv_heads, config.head_dim).normal_()
-        for count in range(longest, 0, -PREFIX_TILE):
-            partial = attend_dense(rows, k[:count], v[:count], config.scale)
-        _check(partial, rows, k[:PREFIX_TILE], v[:PREFIX_TILE], config.scale)
+        rows = q.new_empty(causal, heads, config.head_dim).normal_()
+        k, v = q.new_empty(2, max(longest, causal), config.kv_heads, config.head_dim).normal_()
+        for count in range(PREFIX_TILE, longest + 1, PREFIX_TILE):
+            _check(rows[:PREFIX_TILE], k[:count], v[:count], config.scale, False)
+        for count in range(MIN_CAUSAL_TILES * PREFIX_TILE, causal + 1, PREFIX_TILE):
+            _check(rows[:count], k[:count], v[:count], config.scale, True)
     return Partial(q, q.new_empty(heads, PREFIX_TILE, dtype=torch.float32))
 
 
-def attend_dense(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Partial:
-    """Each is [tokens, heads, head_dim], and every query sees every key."""
+def attend_dense(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Partial:
+    """Each is [tokens, heads, head_dim]."""
     out, log_sums, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
-        *(x[None].transpose(1, 2) for x in (q, k, v)), None, True, scale=scale
+        *(x[None].transpose(1, 2) for x in (q, k, v)), None, True, is_causal=causal, scale=scale
     )
     return Partial(out[0].transpose(0, 1).contiguous(), log_sums.reshape(q.shape[1], len(q)))
 
 
-def attend_dense_reference(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Partial:
-    k, v = (x.float().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores = torch.einsum("qhd,khd->hqk", q.float(), k) * scale
-    return Partial(torch.einsum("hqk,khd->qhd", scores.softmax(2), v).to(q.dtype).contiguous(), scores.logsumexp(2))
+def attend_dense_reference(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool = False) -> Partial:
+    """Causal queries are the last tokens of the keys."""
+    scores = torch.einsum("qhgd,khd->hgqk", q.float().unflatten(1, (k.shape[1], -1)), k.float()) * scale
+    if causal:
+        scores += scores.new_full((len(q), len(k)), -torch.inf).triu(1 + len(k) - len(q))
+    out = torch.einsum("hgqk,khd->qhgd", scores.softmax(3), v.float())
+    return Partial(out.flatten(1, 2).to(q.dtype).contiguous(), scores.logsumexp(3).flatten(0, 1))
 
 
-def _check(partial: Partial, q: Tensor, k: Tensor, v: Tensor, scale: float) -> None:
-    expected = attend_dense_reference(q[-8:], k, v, scale)
+def _check(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> None:
+    partial, expected = attend_dense(q, k, v, scale, causal), attend_dense_reference(q[-8:], k, v, scale, causal)
     error = (partial.out[-8:] - expected.out).float().norm() / expected.out.float().norm()
     if not max(error, (partial.log_sums[:, -8:] - expected.log_sums).abs().max()) < 0.05:
         raise ConfigError(
