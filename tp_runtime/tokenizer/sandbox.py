@@ -74,7 +74,7 @@ class _Renderers:
             with its_control:
                 command = [sys.executable, "-P", template_process.__file__]
                 environment = os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-                process = subprocess.Popen(command, stdin=its_control, env=environment, start_new_session=True)
+                process = subprocess.Popen(command, stdin=its_control.fileno(), env=environment, start_new_session=True)
             self._parent = process, control
         ours, its = multiprocessing.Pipe()
         with its:

@@ -23,13 +23,15 @@ from tp_runtime.openai.server.adapter_routes import AdapterRoutes, LoadBody, Unl
 from tp_runtime.openai.server.guard import Guard
 from tp_runtime.openai.server.reading import read_body
 from tp_runtime.openai.server.responses import ServingResponse, json_response
+from tp_runtime.openai.server.settings import Settings
 from tp_runtime.openai.server.state import ServingState
 
 Handler = Callable[[Account, Any], Awaitable[Response]]
 
 
-def make_app(llm: AsyncLLM, serving: ServingState) -> FastAPI:
+def make_app(llm: AsyncLLM, settings: Settings) -> FastAPI:
     app = FastAPI(title="tp-runtime", version="1", docs_url=None, redoc_url=None)
+    app.state.serving = serving = ServingState(llm._engine, settings)
     app.add_middleware(Guard, serving=serving)
     app.add_exception_handler(HTTPException, _no_route)
     _add_status(app, serving)
@@ -42,8 +44,8 @@ def make_app(llm: AsyncLLM, serving: ServingState) -> FastAPI:
     handlers: dict[str, tuple[type[Body], Handler]] = {path: (kind, complete) for path, kind in ROUTES.items()}
     handlers["/tokenize"] = TokenizeBody, _blocking(serving, tokenize)
     handlers["/detokenize"] = DetokenizeBody, _blocking(serving, detokenize)
-    if serving.settings.loadable:
-        adapters = AdapterRoutes(llm, serving, serving.settings.loadable)
+    if settings.loadable:
+        adapters = AdapterRoutes(llm, serving, settings.loadable)
         handlers["/v1/load_lora_adapter"] = LoadBody, adapters.load
         handlers["/v1/unload_lora_adapter"] = UnloadBody, adapters.unload
     _add_posts(app, serving, handlers)

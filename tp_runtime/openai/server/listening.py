@@ -28,10 +28,11 @@ class Server(uvicorn.Server):
     """There is no access log, because a client may put its key or its prompt in the URL."""
 
     def __init__(self, llm: AsyncLLM, settings: Settings) -> None:
-        self.serving, self._drain_timeout = ServingState(llm._engine, settings), settings.drain_timeout
-        self._should_reload = False
+        app = make_app(llm, settings)
+        self.serving: ServingState = app.state.serving
+        self._drain_timeout, self._should_reload = settings.drain_timeout, False
         config = uvicorn.Config(
-            make_app(llm, self.serving), http=self.serving.connections.protocol(), lifespan="off", ws="none",
+            app, http=self.serving.connections.protocol(), lifespan="off", ws="none",
             log_level="warning", access_log=False, server_header=False, timeout_keep_alive=IDLE_SECONDS,
         )  # fmt: skip
         super().__init__(config)

@@ -57,7 +57,8 @@ class Metrics:
         ProcessCollector(registry=self.registry)
 
         self.bills: dict[str, Bill] = {}  # by tenant
-        self._queue, by_tenant = queue, common | {"labelnames": ["tenant"]}
+        self._queue = queue
+        by_tenant: dict[str, Any] = common | {"labelnames": ["tenant"]}
         self._billed = Bill(
             Counter("tenant_prompt_tokens", "Tokens in a tenant's prompts, as `usage` counts them.", **by_tenant),
             Counter("tenant_generated_tokens", "Tokens generated for a tenant.", **by_tenant),
