@@ -12,6 +12,7 @@ EXAMPLES = int(os.environ.get("TP_FUZZ_EXAMPLES", 25))
 USABLE = {
     "/v1/completions": dict(model="dora", prompt="a", max_tokens=2),
     "/v1/chat/completions": dict(model="base", messages=[{"role": "user", "content": "a"}], max_completion_tokens=2),
+    "/v1/responses": dict(model="base", input="a", max_output_tokens=2),
 }
 
 
@@ -52,7 +53,7 @@ def fuzz(server, operation, mode):
 @pytest.mark.parametrize("mode", list(schemathesis.GenerationMode), ids=lambda mode: mode.value)
 def test_schemathesis_finds_no_500(server, schema, mode):
     operations = [result.ok() for result in schema.get_all_operations()]
-    assert len(operations) == 8
+    assert len(operations) == 15
     for operation in operations:
         if mode == schemathesis.GenerationMode.POSITIVE:
             statuses = fuzz(server, operation, mode)

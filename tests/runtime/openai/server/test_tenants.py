@@ -9,6 +9,7 @@ import pytest
 from tests.support.serving import KEY, paused, raw_post, running_server, wait_until, write_tenants
 from tp_runtime import RankError
 from tp_runtime.adapters.folders import AdapterDir
+from tp_runtime.tokenizer import sandbox
 
 TENANTS = dict(
     acme=dict(models=["acme-*", "base", "lora"], weight=3),
@@ -187,6 +188,22 @@ def test_pending_unloads_hold_up_nobody(served, tiny_llm):
             assert (large.status_code, load.status_code) == (400, 200)
         assert {unload.recv(12) for unload in unloads} == {b"HTTP/1.1 200"}
     tiny_llm.unload_adapter("globex-2")
+
+
+def test_an_endless_template_fails_only_its_own_chats(served, tiny_llm, root, tmp_path, monkeypatch):
+    folder = shutil.copytree(root / "acme-1", tmp_path / "endless")
+    (folder / "chat_template.jinja").write_text("{% for a in range(99999) %}{{ range(99999) | sum }}{% endfor %}")
+    tiny_llm.load_adapter("acme-endless", folder)
+    monkeypatch.setattr(sandbox, "_MAX_SECONDS", 0.1)
+    chat = dict(messages=[{"role": "user", "content": "a"}], max_tokens=1)
+    with contextlib.ExitStack() as stack:
+        stack.callback(tiny_llm.unload_adapter, "acme-endless")
+        body = chat | {"model": "acme-endless"}
+        endless = [post(stack, served, body, "acme", path="/v1/chat/completions") for _ in range(3)]
+        assert served.globex.post("/v1/chat/completions", json=chat).status_code == 200
+        for connection in endless:
+            with connection.makefile("rb") as reply:
+                assert b"the chat template took more than 0.1 s" in reply.read()
 
 
 def test_bills_equal_usage_and_follow_the_file(served, caplog):
