@@ -20,7 +20,9 @@ from tp_runtime.checkpoints.files import read_json
 from tp_runtime.tokenizer.files import TOKENIZER_FILES
 
 _FILE_BYTES = 2 << 30
-_COPIED = ("generation_config.json", "*token*", *TOKENIZER_FILES, "chat_template.*", "LICENSE*")
+_COPIED = (
+    "generation_config.json", "*token*", *TOKENIZER_FILES, "chat_template.*", "*processor_config.json", "LICENSE*",
+)  # fmt: skip
 
 
 @contextlib.contextmanager

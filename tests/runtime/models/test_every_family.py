@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 from peft import PeftModel
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests.support import quantized as q
 from tests.support.models import FAMILIES, all_logprobs, byte_tokenizer, load, random_prompts, reference, write_adapter
@@ -86,6 +86,14 @@ def test_random_weights_take_a_benchmarks_adapter_on_every_linear_module(zoo, tm
     assert saved == {f"base_model.model.{name}" for name in linear if name != "lm_head"}
     base, adapted = (score(zoo.model(family), TOKENS, adapter, load_format="dummy") for adapter in (None, tmp_path))
     assert 0 < q.distance(base, adapted) < 1
+
+
+@pytest.mark.parametrize("family", OWN_LINEAR_LAYERS)
+def test_a_whole_state_dict_is_the_same_adapter(zoo, dora, tmp_path, family):
+    model, whole = zoo.model(family), shutil.copytree(dora(family), tmp_path / "whole")
+    state = reference(model, whole).state_dict()
+    save_file({key: tensor.clone() for key, tensor in state.items()}, whole / "adapter_model.safetensors")
+    assert torch.equal(score(model, TOKENS, whole), score(model, TOKENS, dora(family)))
 
 
 @pytest.mark.parametrize(
