@@ -33,9 +33,10 @@ _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
 }
 # The forward pass reads none of these, so transformers' checks of them must not keep a model from opening.
 _UNREAD = {
-    "attention_dropout", "audio_config", "bos_token_id", "eos_token_id", "id2label", "initializer_range", "label2id",
-    "num_labels", "pad_token_id", "pretraining_tp", "problem_type", "use_cache", "vision_config",
+    "attention_dropout", "audio_config", "id2label", "initializer_range", "label2id", "num_labels", "pretraining_tp",
+    "problem_type", "use_cache", "vision_config",
 }  # fmt: skip
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")  # likewise
 _OF_WHOLE_MODEL = {"architectures", "dtype", "model_type", "quantization_config", "tie_word_embeddings", "torch_dtype"}
 _ROPE_SPELLINGS = ("rope_scaling", "rope_parameters")  # transformers takes the first that is set
 
@@ -86,7 +87,8 @@ def parse(raw: Mapping[str, Any]) -> Any:
 
 
 def _read_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return copy.deepcopy({name: value for name, value in fields.items() if name not in _UNREAD})
+    read = {name: value for name, value in fields.items() if name not in _UNREAD}
+    return copy.deepcopy(read) | dict.fromkeys(_TOKEN_IDS)  # not their defaults, which may lie past the vocabulary
 
 
 def _check_supported(raw: Mapping[str, Any]) -> None:

@@ -108,13 +108,15 @@ def _convert(raw: Mapping[str, Any], whole: Any) -> ModelConfig:
     multimodal, given = raw["model_type"] in architectures.MULTIMODAL, architectures.text_fields(raw)
     text = whole.text_config if multimodal else whole
     varying = set(HeadShape.__struct_fields__) if text.model_type.startswith("gemma4") else set()
-    if unknown := set(text.per_layer_attributes or ()) - varying:
+    layers = list(text.per_layer_config)
+    skipping = {"skip" for layer in layers if getattr(layer, "skip", None)}
+    if unknown := set(text.per_layer_attributes or ()) - varying | skipping:
         raise ModelError(f"per_layer_config is not supported for {min(unknown)} in {text.model_type}")
     dtype, files = whole.dtype or text.dtype, given | dict(raw)
     fields = {name: getattr(text, name, None) for name in ModelConfig.__struct_fields__} | {
         "hf": text,
         "multimodal": multimodal,
-        "head_shapes": [_head_shape(layer) for layer in text.per_layer_config],
+        "head_shapes": [_head_shape(layer) for layer in layers],
         "norm_offset": float(text.model_type in _ZERO_CENTERED_NORMS),
         "activation": _activation(text),
         "tie_word_embeddings": bool(whole.tie_word_embeddings),

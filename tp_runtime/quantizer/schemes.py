@@ -21,7 +21,7 @@ Rounded = tuple[list[dict[str, Tensor]], Tensor]
 class StaticFp8:
     """One scale for each weight and one for its input, in the compressed-tensors format."""
 
-    def settings(self, unquantized: Sequence[str]) -> dict[str, Any]:
+    def settings(self, unquantized: Sequence[str] = ()) -> dict[str, Any]:
         """`unquantized` are the model's parts beside the language model."""
         rounding = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
         return {
@@ -49,7 +49,7 @@ def _fp8_scale(tensors: Sequence[Tensor]) -> Tensor:
 class CompensatedW4A8:
     grouped: bool
 
-    def settings(self, unquantized: Sequence[str]) -> dict[str, Any]:
+    def settings(self, unquantized: Sequence[str] = ()) -> dict[str, Any]:
         return {"quant_method": w4a8.METHOD, "version": w4a8.VERSION, "group_size": GROUP if self.grouped else -1}
 
     def round(self, weight: Tensor, widths: list[int], inputs: Sequence[Tensor]) -> Rounded:

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
@@ -112,6 +113,16 @@ def test_added_tokens_without_rows_in_that_embedding_are_refused(zoo, tmp_path):
         score(zoo.model("gemma4"), TOKENS, write_variant(zoo.model("gemma4"), tmp_path, "saved-added"))
 
 
+@pytest.mark.parametrize("shape", ["gemma3-12b", "gemma4-12b", "gemma4-e4b"])
+def test_a_published_shape_has_transformers_parameters(request, shape):
+    folder = request.config.rootpath / "benchmarks/shapes" / shape
+    with torch.device("meta"):
+        theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+    (shard,) = describe_shards(Checkpoint.open(folder, dummy=True), Options(), "cuda")
+    ours = {f"{target.name}.weight": target.shape for target in shard.targets[:-1]}
+    assert ours == {name: parameter.shape for name, parameter in theirs.named_parameters()}
+
+
 @pytest.mark.parametrize(
     ("family", "changes", "named"),
     [
@@ -122,6 +133,7 @@ def test_added_tokens_without_rows_in_that_embedding_are_refused(zoo, tmp_path):
         ("gemma4", {"num_kv_shared_layers": 3}, "num_kv_shared_layers"),
         ("gemma4", {"vocab_size_per_layer_input": 200}, "vocab_size_per_layer_input"),
         ("gemma4", {"per_layer_config": {"1": {"intermediate_size": 8}}}, "per_layer_config .* intermediate_size"),
+        ("granite", {"per_layer_config": {"1": {"skip": ["mlp"]}}}, "per_layer_config .* skip"),
         ("granite", {"logits_scaling": 0}, "logits_scaling"),
         ("ministral3", {"rope_parameters": {"rope_type": "default"}}, "llama_4_scaling_beta"),
         ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
