@@ -52,6 +52,7 @@ class AdapterDir:
                 outside = [entry.name for entry in entries if entry.is_symlink() and not self._inside(Path(entry.path))]
         except OSError as error:
             raise AdapterError(f"cannot list its folder: {error.strerror}") from error
+        outside += [name for name in ADAPTER_FILES if "/" in name and not self._inside(folder / name)]
         if outside:
             raise AdapterError(f"{outside[0]} is a link that leads out of adapter_dir")
 

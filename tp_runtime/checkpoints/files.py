@@ -18,6 +18,7 @@ from tp_workers.weights.sources import FileTensor
 
 _MAX_JSON_BYTES = 100 << 20  # the limit that safetensors sets on its header
 _HUB_ID = re.compile(r"(?P<repository>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\w[\w./-]*))?")
+_NESTED = "*/*[!a]"  # the files of subfolders, except chat templates (.jinja)
 _DTYPES = {
     "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn",
     "F8_E5M2": "float8_e5m2", "I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "U8": "uint8",
@@ -36,7 +37,7 @@ class _Entry(msgspec.Struct):
 def find_folder(
     name: str | os.PathLike[str], patterns: Sequence[str], error: ErrorType, revision: str | None = None
 ) -> Path:
-    """A local folder, or the top-level files of a hub repository that match `patterns`, downloaded.
+    """A local folder, or the files of a hub repository that match `patterns`, downloaded.
 
     A hub id may carry its revision, as `owner/name@revision`.
     """
@@ -58,7 +59,7 @@ def find_folder(
     repository, revision = hub_id["repository"], hub_id["revision"] or revision
     try:
         return Path(
-            snapshot_download(repository, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*")
+            snapshot_download(repository, revision=revision, allow_patterns=list(patterns), ignore_patterns=_NESTED)
         )
     except Exception as cause:  # the hub's client lets its HTTP library's errors through
         what = f"its revision {revision!r:.80}" if revision else "it"

@@ -34,12 +34,13 @@ def context(config: Any) -> Context:
     positions = config.max_position_embeddings
     by_type = _by_layer_type(config)
     parameters = by_type.get("full_attention") or next(iter(by_type.values()))
-    factor, original = parameters.get("factor") or 1, parameters.get("original_max_position_embeddings")
+    factor, original = parameters.get("factor") or 1, parameters.get("original_max_position_embeddings", positions)
+    extended = max(positions, int(original * factor))
     match parameters["rope_type"]:
         case "yarn":
-            return Context(*[max(positions, int(original * factor))] * 2)
+            return Context(extended, extended)
         case "longrope":
-            return Context(min(positions, original), max(positions, int(original * factor)))
+            return Context(min(positions, original), extended)
         case "linear" | "dynamic" | "proportional":
             return Context(positions, max(positions, int(positions * factor)))
     return Context(positions, positions)

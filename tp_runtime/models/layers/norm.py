@@ -29,6 +29,9 @@ class RMSNorm:
 class ResidualStream:
     """The hidden states between layers. `add` and `scale` emit no node: the `read` that follows does their work."""
 
+    _op: RmsNorm  # the next `read`, as far as it is known
+    _inputs: dict[str, str]
+
     def __init__(self, builder: GraphBuilder, config: ModelConfig, embeddings: str) -> None:
         self._builder, self._config = builder, config
         self._begin(x=embeddings)
