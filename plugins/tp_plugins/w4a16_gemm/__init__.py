@@ -37,7 +37,7 @@ class W4A16Gemm(BaseGemm, frozen=True):
         if self.takes_vector_kernel(x):
             splits = tiling.vector_tiling(tokens, width, depth).splits(depth)
         else:
-            splits = tiling.mma_tiling(tokens, width, depth, True).splits
+            splits = tiling.mma_tiling(tokens, width, depth, x.dtype.itemsize, True).splits
         return (TensorSpec((tokens, splits, width), torch.float32 if splits > 1 else x.dtype),)
 
     def takes_vector_kernel(self, x: TensorSpec | Tensor) -> bool:
@@ -64,7 +64,8 @@ class W4A16Gemm(BaseGemm, frozen=True):
         if self.takes_vector_kernel(x):
             gemv(batch, x, weight, groups, outputs[0])
         elif tokens <= tiling.FUSED_TOKENS:
-            mma_gemm(batch, x, weight, groups, outputs[0], tiling.mma_tiling(tokens, width, depth, self.partials))
+            tile = tiling.mma_tiling(tokens, width, depth, x.element_size(), self.partials)
+            mma_gemm(batch, x, weight, groups, outputs[0], tile)
         else:
             dense = TensorSpec((width, depth), x.dtype).inside(workspace, x.nbytes if "order" in inputs else 0)
             dequantize(batch.launcher, weight, groups, dense)

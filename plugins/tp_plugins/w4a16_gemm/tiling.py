@@ -5,13 +5,15 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
-from tp_plugins.gemm.tiling import Tiling, takes_several_waves, tile_tokens
+from tp_plugins.gemm.tiling import Tiling, tile_tokens
 from tp_plugins.launcher import MULTIPROCESSORS
 from tp_plugins.w4a16_gemm.packing import PIECE
 
 VECTOR_TOKENS = 2  # up to here, no tensor cores
 FEW_TOKENS = 256  # up to here, K is split and the LoRA shrink runs beside the GEMM
-FUSED_TOKENS = 768  # beyond, it pays to dequantise the weight once and call cuBLAS
+FUSED_TOKENS = 384  # beyond, it pays to dequantise the weight once and call cuBLAS
+# By tokens: the bytes of a token's input in a pipeline stage, and the number of stages.
+_PIPELINES = {16: (1024, 3), 32: (512, 4), 64: (256, 4), 128: (256, 3)}
 
 
 @dataclass(frozen=True)
@@ -23,29 +25,20 @@ class VectorTiling:
     warps: int
     resident: int
     registers: int
-    ahead: bool = True
 
     def splits(self, depth: int) -> int:
         return -(-depth // (PIECE * self.pieces))
 
 
-@functools.cache
 def vector_tiling(tokens: int, width: int, depth: int) -> VectorTiling:
-    return VectorTiling(64, 16, 4, 4 if tokens == 1 else 3, 104 if tokens == 1 else 128)
+    return VectorTiling(64, 32, 8, 2, 104) if tokens == 1 else VectorTiling(32, 16, 4, 4, 96)
 
 
 @functools.cache
-def mma_tiling(tokens: int, width: int, depth: int, partials: bool) -> Tiling:
+def mma_tiling(tokens: int, width: int, depth: int, itemsize: int, partials: bool) -> Tiling:
     """Two thread blocks share an SM, so that one dequantises while the other multiplies."""
-    if tokens > FEW_TOKENS:
-        return Tiling(128, 128, 128, splits=1, stages=3, warps=4)
-    if tokens <= 32:
-        block_width, block_depth, stages = 64, 256, 4
-    elif tokens <= 64:
-        block_width, block_depth, stages = 64, 128, 4
-    else:
-        block_width, block_depth, stages = 128 if takes_several_waves(width, 64) else 64, 128, 3
     block_tokens = tile_tokens(tokens)
-    blocks = -(-tokens // block_tokens) * -(-width // block_width)
-    splits = max(1, min(4, 2 * MULTIPROCESSORS // blocks, depth // 512)) if partials else 1
-    return Tiling(block_tokens, block_width, block_depth, splits, stages, warps=4)
+    row_bytes, stages = _PIPELINES[block_tokens]
+    blocks = -(-tokens // block_tokens) * -(-width // 64)
+    splits = min(4, 2 * MULTIPROCESSORS // blocks, depth // 512) if partials and tokens <= FEW_TOKENS else 1
+    return Tiling(block_tokens, 64, row_bytes // itemsize, max(1, splits), stages, warps=4)

@@ -15,7 +15,6 @@ from tp_plugins.qserve_gemm.kernels import INTERPRETED
 from tp_plugins.w4a16_gemm import tiling
 from tp_plugins.w4a16_gemm.kernels import prefetch_groups
 
-_PREFETCH_BYTES = tl.constexpr(48 << 20)  # of a weight; what lies further would be evicted from L2 before its turn
 _ROUNDER = tl.constexpr(float(3 << 22))  # adding it leaves a float's nearest integer in the low bits
 
 
@@ -117,8 +116,7 @@ def _multiply(inputs: tl.tuple, words: tl.tensor, entries: tl.tensor) -> tl.tens
 def _multiply_rows(
     x_ptr: tl.tensor, weight_ptr: tl.tensor, groups_ptr: tl.tensor, y_ptr: tl.tensor, flags_ptr: tl.tensor,
     TOKENS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, SPLITS: tl.constexpr,
-    BN: tl.constexpr, BP: tl.constexpr, GRID: tl.constexpr, AHEAD: tl.constexpr,
-    PDL: tl.constexpr,
+    BN: tl.constexpr, BP: tl.constexpr, GRID: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """x [TOKENS, K] and weight [N, K / 8] -> y [TOKENS, SPLITS, N].
 
@@ -131,20 +129,9 @@ def _multiply_rows(
     piece = split * BP + 32 * tl.arange(0, BP // 32)[:, None, None] + tl.arange(0, 32)
     words, entries = _load_weights(weight_ptr, groups_ptr, first, split, N, K, GROUP, BN, BP)
     prefetch_groups(groups_ptr, N * (K // GROUP), tl.program_id(0), GRID, PDL)
-    SHARE: tl.constexpr = min(N * K // 2, _PREFETCH_BYTES) // (BLOCKS * RUN_BYTES)
-    if AHEAD & 2:
-        prefetch_and_wait(
-            flags_ptr,
-            weight_ptr + STRIDE * (K // 8) + tl.program_id(0) * (RUN_BYTES // 4),
-            max(N - STRIDE, 0) * (K // 2) // (BLOCKS * RUN_BYTES),
-            RUN_BYTES,
-            BLOCKS * RUN_BYTES,
-            PDL,
-        )
-    else:
-        prefetch_and_wait(
-            flags_ptr, weight_ptr + tl.program_id(0) * (SHARE * RUN_BYTES // 4), SHARE, RUN_BYTES, RUN_BYTES, PDL
-        )
+    RUNS: tl.constexpr = max(N - STRIDE, 0) * (K // 2) // (BLOCKS * RUN_BYTES)
+    run = weight_ptr + STRIDE * (K // 8) + tl.program_id(0) * (RUN_BYTES // 4)
+    prefetch_and_wait(flags_ptr, run, RUNS, RUN_BYTES, BLOCKS * RUN_BYTES, PDL)
     inputs = ()
     for t in tl.static_range(TOKENS):
         inputs += (_load_inputs(x_ptr + t * K, piece, K // 32),)  # type: ignore[assignment]
@@ -163,16 +150,13 @@ def _w4a16_gemv(
     x_ptr: tl.tensor, weight_ptr: tl.tensor, groups_ptr: tl.tensor, y_ptr: tl.tensor, flags_ptr: tl.tensor,
     lora_x_ptr: tl.tensor, shrunk_ptr: tl.tensor, adapter_slots_ptr: tl.tensor, table_ptr: tl.tensor, module: tl.int32,
     SHRINK: tl.constexpr, TOKENS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr,
-    SPLITS: tl.constexpr, BN: tl.constexpr, BP: tl.constexpr, GRID: tl.constexpr, AHEAD: tl.constexpr,
-    PDL: tl.constexpr,
+    SPLITS: tl.constexpr, BN: tl.constexpr, BP: tl.constexpr, GRID: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Thread blocks past the GRID do the LoRA shrink."""
     if shrunk_ptr is not None and tl.program_id(0) >= GRID:
         shrink_piece(tl.program_id(0) - GRID, lora_x_ptr, shrunk_ptr, adapter_slots_ptr, table_ptr, module, SHRINK, PDL)
     else:
-        _multiply_rows(
-            x_ptr, weight_ptr, groups_ptr, y_ptr, flags_ptr, TOKENS, N, K, GROUP, SPLITS, BN, BP, GRID, AHEAD, PDL
-        )
+        _multiply_rows(x_ptr, weight_ptr, groups_ptr, y_ptr, flags_ptr, TOKENS, N, K, GROUP, SPLITS, BN, BP, GRID, PDL)
 
 
 def gemv(
@@ -186,6 +170,6 @@ def gemv(
     extra, arguments = (shrink.blocks, shrink.arguments) if shrink else (0, (None, None, None, None, 0, None))
     batch.launcher(
         _w4a16_gemv, (grid + extra,), x, weight, groups, y, batch.flags, *arguments, TOKENS=tokens, N=width, K=depth,
-        GROUP=depth // groups.shape[1], SPLITS=splits, BN=tile.rows, BP=tile.pieces, GRID=grid, AHEAD=int(tile.ahead),
+        GROUP=depth // groups.shape[1], SPLITS=splits, BN=tile.rows, BP=tile.pieces, GRID=grid,
         num_warps=tile.warps, num_stages=1, maxnreg=tile.registers,
     )  # fmt: skip

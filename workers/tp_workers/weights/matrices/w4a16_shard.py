@@ -6,8 +6,6 @@ hold only part of one. So the columns are sorted by group, and each group is cut
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import msgspec
 import torch
 from torch import Tensor
@@ -34,12 +32,8 @@ class W4A16Shard(msgspec.Struct, frozen=True):
     @classmethod
     def plan(cls, parts: Parts, columns: Range) -> W4A16Shard:
         """The largest group size that leaves the columns as they are, or else the one that takes the least memory."""
-        each = [matrix.column_groups(Files())[columns.slice] for matrix, _ in parts]
-        groups = _common_groups(each)
+        groups = _common_groups(parts, columns, Files())
         counts = groups.bincount()
-        if len(counts) > sum(len(one.unique()) for one in each):
-            names = ", ".join(dict.fromkeys(matrix.weight.name for matrix, _ in parts))
-            raise ModelError(f"layers that read one input must share one act-order, but the g_idx of {names} differ")
         depths = {size: int(_padded(counts, size).sum()) for size in GROUP_SIZES}
         if (groups.diff() >= 0).all() and (exact := [size for size in depths if depths[size] == len(columns)]):
             return cls(parts, columns, max(exact), len(columns), reordered=False)
@@ -54,12 +48,12 @@ class W4A16Shard(msgspec.Struct, frozen=True):
 
     def load(self, files: Files, device: torch.device) -> dict[str, Tensor]:
         made, done = {role: spec.empty(device) for role, spec in self.specs().items()}, 0
-        each = [matrix.column_groups(files)[self.columns.slice] for matrix, _ in self.parts]
-        order = self._order(_common_groups(each)).to(device)
+        order = self._order(_common_groups(self.parts, self.columns, files)).to(device)
         if self.reordered:
             made["order"].copy_(order)
-        for (matrix, rows), groups in zip(self.parts, each, strict=True):
-            stored_groups = groups.to(device)[order[:: self.group_size]]  # padding never comes first
+        firsts = self.columns.start + order[:: self.group_size]  # of each stored group, which is never padding
+        for matrix, rows in self.parts:
+            stored_groups = matrix.column_groups(files).to(device)[firsts]
             for run in matrix.runs(rows, files, device):
                 ours, done = slice(done, done + len(run.codes)), done + len(run.codes)
                 codes = run.codes[:, self.columns.slice]
@@ -76,11 +70,18 @@ class W4A16Shard(msgspec.Struct, frozen=True):
         return order
 
 
-def _common_groups(each: Sequence[Tensor]) -> Tensor:
-    """Numbers, from 0 and without gaps, that two columns share if they share a group in every matrix."""
-    common = torch.zeros_like(each[0])
-    for groups in each:
-        common = (common * (groups.max() + 1) + groups).unique(return_inverse=True)[1]
+def _common_groups(parts: Parts, columns: Range, files: Files) -> Tensor:
+    """Numbers that two columns share if they share a group in every matrix."""
+    common, *others = (matrix.column_groups(files)[columns.slice] for matrix, _ in parts)
+    for groups in others:
+        if not groups.equal(common):
+            most = len(common.unique()) + len(groups.unique())  # if they only cut one order in other places
+            found, common = (common * (groups.max() + 1) + groups).unique(return_inverse=True)
+            if len(found) > most:
+                names = ", ".join(dict.fromkeys(matrix.weight.name for matrix, _ in parts))
+                raise ModelError(
+                    f"layers that read one input must share one act-order, but the g_idx of {names} differ"
+                )
     return common
 
 
