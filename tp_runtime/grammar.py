@@ -42,7 +42,7 @@ class _Vocabulary:
         try:
             self.trie = llguidance.hf.from_tokenizer(inner)
         except ValueError as error:
-            raise RequestError(f"structured outputs cannot use the tokenizer of {tokenizer.folder}: {error}") from None
+            raise RequestError(f"structured outputs cannot use this tokenizer: {error}") from None
         self.matcher = functools.lru_cache(_CACHED_GRAMMARS)(functools.partial(_matcher, self.trie))
 
 
