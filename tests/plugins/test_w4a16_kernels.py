@@ -50,7 +50,7 @@ def operands(device, width, depth, group_size, padding=None):
 )
 def test_every_kernel_gives_the_dense_product(kernel_device, batch, rand, tokens, width, depth, group_size, padding):
     weights, dense = operands(kernel_device, width, depth, group_size, padding)
-    for dtype, partials in ((rand(1).dtype, True), (torch.float16, tokens <= 2 and kernel_device.type == "cuda")):
+    for dtype, partials in {(rand(1).dtype, True), (torch.float16, True), (torch.float32, False)}:
         op, x = W4A16Gemm(name_of(dtype), dense.shape[1], partials=partials), rand(tokens, dense.shape[1], dtype=dtype)
         for (y,) in (op.run(batch, weights | {"x": x}), op.reference(batch, weights | {"x": x})):
             assert_close(y.float().sum(1) if y.dim() == 3 else y, x.float() @ dense.T, dtype)

@@ -12,8 +12,8 @@ from tp_plugins.w4a16_gemm.packing import PIECE
 VECTOR_TOKENS = 2  # up to here, no tensor cores
 FEW_TOKENS = 256  # up to here, K is split and the LoRA shrink runs beside the GEMM
 FUSED_TOKENS = 384  # beyond, it pays to dequantise the weight once and call cuBLAS
-# By tokens: the bytes of a token's input in a pipeline stage, and the number of stages.
-_PIPELINES = {16: (1024, 3), 32: (512, 4), 64: (256, 4), 128: (256, 3)}
+# By tokens: the inputs in a pipeline stage, and the number of stages.
+_PIPELINES = {16: (512, 3), 32: (256, 4), 64: (128, 4), 128: (128, 3)}
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def vector_tiling(tokens: int, width: int, depth: int) -> VectorTiling:
 def mma_tiling(tokens: int, width: int, depth: int, itemsize: int, partials: bool) -> Tiling:
     """Two thread blocks share an SM, so that one dequantises while the other multiplies."""
     block_tokens = tile_tokens(tokens)
-    row_bytes, stages = _PIPELINES[block_tokens]
+    block_depth, stages = _PIPELINES[block_tokens] if itemsize == 2 else (PIECE, 3)  # float32 has no tensor cores
     blocks = -(-tokens // block_tokens) * -(-width // 64)
     splits = min(4, 2 * MULTIPROCESSORS // blocks, depth // 512) if partials and tokens <= FEW_TOKENS else 1
-    return Tiling(block_tokens, 64, row_bytes // itemsize, max(1, splits), stages, warps=4)
+    return Tiling(block_tokens, 64, block_depth, max(1, splits), stages, warps=4)
