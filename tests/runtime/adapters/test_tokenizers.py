@@ -144,11 +144,11 @@ def test_the_hub_is_asked_for_every_file_that_applies(edited, monkeypatch):
     in_slow_layout(folder)
     for name in ("tokenizer.model", "special_tokens_map.json", "generation_config.json", "chat_template.jinja"):
         (folder / name).touch()
-    wanted = {path.name for path in folder.iterdir()} - {"README.md"}
+    wanted = {path.name for path in folder.iterdir()} - {"README.md"} | {"additional_chat_templates/tool_use.jinja"}
 
-    def download(name, allow_patterns, ignore_patterns):
-        listed = [*wanted, "README.md", "adapter_model.bin", "optimizer.pt"]
-        fetched.update(huggingface_hub.utils.filter_repo_objects(listed, allow_patterns=allow_patterns))
+    def download(name, revision, **patterns):
+        listed = [*wanted, "README.md", "adapter_model.bin", "optimizer.pt", "tokenizer.old/tokenizer.json"]
+        fetched.update(huggingface_hub.utils.filter_repo_objects(listed, **patterns))
         return folder
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
