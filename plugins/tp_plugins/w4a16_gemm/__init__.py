@@ -83,7 +83,8 @@ class W4A16Gemm(BaseGemm, frozen=True):
             rows = _dequantize(weight, groups)
         if "order" not in inputs:
             return rows
-        return rows.new_empty(len(rows), self.features + 1).index_copy_(1, inputs["order"].long(), rows)[:, :-1]
+        restored = rows.new_empty(len(rows), rows.shape[1] + 8)  # room for the padding's column, and aligned rows
+        return restored.index_copy_(1, inputs["order"].long(), rows)[:, : self.features]
 
 
 def _dequantize(weight: Tensor, groups: Tensor) -> Tensor:

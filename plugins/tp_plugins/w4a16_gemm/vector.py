@@ -42,16 +42,14 @@ def _widen(words: tl.tensor, HIGH: tl.constexpr, DTYPE: tl.constexpr) -> tl.tens
 
 @triton.jit
 def _round_pair(low: tl.tensor, high: tl.tensor, factor: tl.tensor) -> tl.tensor:
-    low, high = (
-        (low * factor + _ROUNDER).to(tl.int32, bitcast=True),
-        (high * factor + _ROUNDER).to(tl.int32, bitcast=True),
-    )
-    return low & 0xFFFF | high << 16
+    """Two values times `factor`, as the int16 halves of a word."""
+    low, high = low * factor + _ROUNDER, high * factor + _ROUNDER
+    return low.to(tl.int32, bitcast=True) & 0xFFFF | high.to(tl.int32, bitcast=True) << 16
 
 
 @triton.jit
 def _load_inputs(x_ptr: tl.tensor, piece: tl.tensor, PIECES: tl.constexpr) -> tl.tuple:
-    """A token's pieces as integers: their pairs, their sums and their scales.
+    """A token's pieces as integers: their pairs, minus their sums, and their scales.
 
     The pairs are four tensors with the words' last axis. Each has the two int16 for two of a word's codes.
     """
@@ -65,7 +63,7 @@ def _load_inputs(x_ptr: tl.tensor, piece: tl.tensor, PIECES: tl.constexpr) -> tl
             values += (value,)  # type: ignore[assignment]
     # As integers, NaN is the largest. With it or infinity the scale is infinite, and so the result is not finite.
     exponent = tl.maximum(tl.max(top.to(tl.int32, bitcast=True), 3) & 0x7F800000, 32 << 23)
-    factor = ((134 << 23) - exponent + (134 << 23)).to(tl.float32, bitcast=True)[:, :, :, None]
+    factor = ((134 << 23) - exponent + (134 << 23)).to(tl.float32, bitcast=True)[:, :, :, None]  # 1 / the scale
     pairs, total = (), tl.zeros(at.shape, tl.int32)
     for index in tl.static_range(4):
         pair = _round_pair(values[index], values[index + 4], factor)
