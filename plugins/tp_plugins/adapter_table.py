@@ -32,7 +32,10 @@ def scale_field(scale: float, depth: int) -> int:
 
 @dataclass(frozen=True)
 class ModuleWeights:
-    """One rank's part of what an adapter does to one module: `gain * (x W^T + scale * x A^T B^T) + shift`."""
+    """One rank's part of what an adapter does to one module: `gain * (x W^T + scale * x A^T B^T) + shift`.
+
+    A layer's routed experts are one module, whose `a`, `b` and `gain` have the expert as a further, first axis.
+    """
 
     a: Tensor | None = None  # [rank, K], the rank padded with zeros to RANK_ALIGNMENT
     b: Tensor | None = None  # [N, rank]
@@ -46,14 +49,14 @@ class ModuleWeights:
 
     @property
     def rank(self) -> int:
-        return 0 if self.b is None else self.b.shape[1]
+        return 0 if self.b is None else self.b.shape[-1]
 
     def entry(self) -> list[int]:
         fields = [0] * FIELDS
         for name, index in ADDRESSES.items():
             if (tensor := getattr(self, name)) is not None:
                 fields[index] = tensor.data_ptr()
-        fields[RANK], fields[SCALE] = self.rank, scale_field(self.scale, 0 if self.a is None else self.a.shape[1])
+        fields[RANK], fields[SCALE] = self.rank, scale_field(self.scale, 0 if self.a is None else self.a.shape[-1])
         return fields
 
 
