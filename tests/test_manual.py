@@ -55,6 +55,7 @@ def after_the_demo(ray_session, zoo, tmp_path, monkeypatch):
     [
         ("api.md", r"-\d+\.\d+\n$"),
         ("adapters.md", r"name='pirate', kind='dora'.*tier='gpu', pinned=True"),
+        ("vllm.md", r"^(Aye|Nay)\n$"),
         ("clusters.md", r"^0 .* cpu \d+\n1 .*\n2 .*\n3 .*\n$"),
         ("architecture.md", r"engine core.*\nranks \[\(\d+, 'cpu'\), \(\d+, 'cpu'\)\]"),
     ],
@@ -110,7 +111,7 @@ def test_commands_parse(page):
 @each_page
 def test_links_and_paths_exist(page):
     text = page.read_text()
-    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
+    for path, anchor in re.findall(r"\]\((?!https://)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
