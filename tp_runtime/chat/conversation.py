@@ -64,6 +64,7 @@ class ChatOptions:
     add_generation_prompt: bool | None = None  # None adds it, unless the final message is continued
     continue_final_message: bool = False
     add_special_tokens: bool = False
+    adapter_patterns: bool = True  # whether an adapter's response template may run regular expressions, which can stall
 
     def __post_init__(self) -> None:
         if self.add_generation_prompt and self.continue_final_message:

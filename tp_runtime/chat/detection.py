@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import json
 import re
 import weakref
 from collections.abc import Callable
@@ -29,6 +29,7 @@ _SYSTEM, _QUESTION = {"role": "system", "content": "Be brief."}, {"role": "user"
 _ANSWER = {"role": "assistant", "content": "Probe answer", "reasoning": "Probe reasoning"}
 _CALL = {"role": "assistant", "tool_calls": [{"id": "probe0001", "function": _CALLED}]}
 _RESULT = {"role": "tool", "tool_call_id": "probe0001", "content": "Probe result"}
+_MAX_RENDERED = 1 << 16  # characters; real templates make a few thousand of a probe
 _MAX_CACHED = 1024  # templates for each tokenizer
 
 
@@ -45,20 +46,29 @@ class ReplyFormat:
 _detectors: weakref.WeakKeyDictionary[Tokenizer, Callable[..., ReplyFormat]] = weakref.WeakKeyDictionary()
 
 
-def detect_format(tokenizer: Tokenizer, template: str, override: str | None = None) -> ReplyFormat:
-    """`override` is the name of a call format. The result is cached for as long as the tokenizer lives."""
+def detect_format(
+    tokenizer: Tokenizer, template: str, override: str | None = None, own_patterns: bool = True
+) -> ReplyFormat:
+    """`override` names a call format. Without `own_patterns`, no regular expression of the tokenizer's is run.
+
+    The result is cached for as long as the tokenizer lives.
+    """
     if tokenizer not in _detectors:
         _detectors[tokenizer] = functools.lru_cache(_MAX_CACHED)(functools.partial(_detect, weakref.proxy(tokenizer)))
-    return _detectors[tokenizer](template, override)
+    return _detectors[tokenizer](template, override, own_patterns)
 
 
-def _detect(tokenizer: Tokenizer, template: str, override: str | None) -> ReplyFormat:
+def _detect(tokenizer: Tokenizer, template: str, override: str | None, own_patterns: bool) -> ReplyFormat:
     def render(*messages: Json, prompt: bool = False) -> str:
         """Empty if the template refuses, which it will then say about a real conversation too."""
-        with contextlib.suppress(RequestError):
-            tools = [{"type": "function", "function": _FUNCTION}]
-            return tokenizer.render(template_messages(messages), template, tools=tools, add_generation_prompt=prompt)
-        return ""
+        tools = [{"type": "function", "function": _FUNCTION}]
+        try:
+            text = tokenizer.render(template_messages(messages), template, tools=tools, add_generation_prompt=prompt)
+        except RequestError as error:
+            if "took more than" in str(error):
+                raise
+            return ""
+        return text if len(text) <= _MAX_RENDERED else ""
 
     opening = [_QUESTION]
     if _FUNCTION["name"] not in (prompt := render(_QUESTION, prompt=True)):
@@ -79,7 +89,8 @@ def _detect(tokenizer: Tokenizer, template: str, override: str | None) -> ReplyF
         fitting = [one for one in candidates if not one.keyed and one.marker in prompt]
     else:
         fitting = [one for one in candidates if reads(one.field, one.prepare)]
-    own = None if override else _own_template(tokenizer, prompt)
+    trusted = own_patterns or '_pattern"' not in json.dumps(tokenizer.response_template)
+    own = _own_template(tokenizer, prompt) if trusted and not override else None
     if (
         own
         and fitting

@@ -67,8 +67,9 @@ class CallFormat:
         return self.first + (self.separator or "").join(call + self.after for call in written) + self.last
 
 
+SPACE = r"\s{0,64}"  # bounded, because a partial match is tried again at each token
 _HARMONY_TURN = r"(?:<\|start\|>assistant)?"
-_HARMONY_TYPE = r"\s*(?:<\|constrain\|>)?\w*<\|message\|>"
+_HARMONY_TYPE = rf"{SPACE}(?:<\|constrain\|>)?\w*<\|message\|>"
 THINK = ReasoningFormat("<think>", "</think>")
 REASONING_FORMATS = (
     ReasoningFormat(
@@ -108,7 +109,8 @@ CALL_FORMATS = (
     CallFormat(
         name="qwen3_xml",
         field={
-            "open_pattern": rf"<tool_call>\s*<function={_NAME}>", "close_pattern": r"</function>(?:\s*</tool_call>)?",
+            "open_pattern": rf"<tool_call>{SPACE}<function={_NAME}>",
+            "close_pattern": rf"</function>(?:{SPACE}</tool_call>)?",
             "content": "xml-inline", "content_args": {"tag_pattern": _XML_ARGUMENT}, **_NAMED,
         },
         before="<tool_call>\n<function=NAME>\n", after="</function>\n</tool_call>", separator="\n",
@@ -118,16 +120,16 @@ CALL_FORMATS = (
     CallFormat(
         name="llama3_json",
         field={
-            "open_pattern": r'(?:<\|python_tag\|>)?\{\s*(?:"type":\s*"function",\s*)?'
-            rf'"name":\s*"{_NAME}",\s*"parameters":',
-            "close_pattern": r'\}\s*;?\s*(?=\Z|\{\s*"(?:name|type)")', "content": "json", **_NAMED,
+            "open_pattern": rf'(?:<\|python_tag\|>)?\{{{SPACE}(?:"type":{SPACE}"function",{SPACE})?'
+            rf'"name":{SPACE}"{_NAME}",{SPACE}"parameters":',
+            "close_pattern": rf'\}}{SPACE};?{SPACE}(?=\Z|\{{{SPACE}"(?:name|type)")', "content": "json", **_NAMED,
         },
         before='{"name": "NAME", "parameters": ', after="}", separator=None, trigger='"parameters":', stop="<|eom_id|>",
     ),
     CallFormat(
         name="mistral",
         field={
-            "open_pattern": rf"\[TOOL_CALLS\]\s*{_NAME}(?:\[CALL_ID\]\w*)?\[ARGS\]",
+            "open_pattern": rf"\[TOOL_CALLS\]{SPACE}{_NAME}(?:\[CALL_ID\]\w*)?\[ARGS\]",
             "close_pattern": r"(?=\[TOOL_CALLS\])", "content": "json", **_NAMED,
         },
         before="[TOOL_CALLS]NAME[ARGS]",
@@ -135,7 +137,7 @@ CALL_FORMATS = (
     CallFormat(
         name="mistral",
         field={"open": "[TOOL_CALLS]", "content": "json", **_LISTED},
-        first="[TOOL_CALLS][", before=_JSON_CALL, after="}", separator=", ", last="]",
+        first="[TOOL_CALLS] [", before=_JSON_CALL, after="}", separator=", ", last="]",
     ),
     CallFormat(
         name="granite",

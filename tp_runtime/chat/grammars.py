@@ -13,14 +13,16 @@ from tp_runtime.chat import schemas
 from tp_runtime.chat.conversation import ToolUse
 from tp_runtime.chat.formats import MARKER, CallFormat, KeyedArguments, ReasoningFormat
 from tp_runtime.grammar import lark_expression
-from tp_runtime.sampling_params import StructuredOutputsParams
+from tp_runtime.sampling_params import MAX_GRAMMAR_LENGTH, StructuredOutputsParams
 from tp_runtime.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 
 _ANY = "/(?s:.*)/"
 _PRINTABLE = r"/[^\x00-\x08]*/"  # transformers' parser keeps some of the others for its own use
-_PIECES = re.compile(rf'{MARKER.pattern}|("[\w.-]*"|[{{:,])')  # JSON's lexemes stay apart, as a JSON answer has them
+_PIECES = re.compile(
+    rf'{MARKER.pattern}|("[\w.-]*"|[{{}}\[:,])'
+)  # JSON's lexemes stay apart, as a JSON answer has them
 _KEYED_KEYWORDS = schemas.ANNOTATIONS | {"type", "properties", "required", "additionalProperties"}
 
 
@@ -30,6 +32,7 @@ class ReplyGrammar:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._rules: dict[tuple[str, str], str] = {}  # the name of each body and its options
+        self._length = 0
 
     def finish(self, start: str) -> StructuredOutputsParams:
         rules = (f"{name}{options}: {body}" for (body, options), name in self._rules.items())
@@ -70,7 +73,8 @@ class ReplyGrammar:
         call = self._rule(f"({' | '.join(each)}) {self._literal(calls.after)}")
         opening = (self._until if after_text else self._literal)(calls.first + head)
         several = tools.parallel and calls.separator is not None
-        others = f"({self._literal(f'{calls.separator}{head}')} {call})*" if several else ""
+        between = (self._literal if head else self._string)(f"{calls.separator}{head}")
+        others = f"({between} {call})*" if several else ""
         return f"{opening} {call} {others} {self._literal(calls.last)}"
 
     def _arguments(self, function: Json, calls: CallFormat, forced: bool) -> str:
@@ -95,7 +99,9 @@ class ReplyGrammar:
     def _keyed(self, schema: Json, keyed: KeyedArguments) -> str:
         """The properties in order. From the last back, `rest` follows another argument and `first` does not."""
         for keyword in sorted(schema.keys() - _KEYED_KEYWORDS):
-            raise RequestError(f"{keyword} cannot be enforced at the top level, since this format's are not JSON")
+            raise RequestError(
+                f"{keyword} cannot be enforced at the top level, since this format's arguments are not JSON"
+            )
         properties, required = dict(schema.get("properties", {})), set(schema.get("required", ()))
         properties |= dict.fromkeys(sorted(required - properties.keys()), schema.get("additionalProperties", {}))
         first = rest = ""
@@ -122,13 +128,9 @@ class ReplyGrammar:
         if quote is not None and (choices := schemas.text_choices(alternatives)):
             each = " | ".join(map(self._string, choices))
             return f"({self._literal(quote)} ({each}) {self._literal(quote)} {after}{null})"
-        if '"$ref"' in json.dumps(schema):  # its references are to the whole of the parameters
-            moved = json.dumps([schema, root]).replace('"$ref": "#', '"$ref": "#/$defs/root')
-            schema, root = json.loads(moved)
-            schema |= {"$defs": {"root": root}}
         if schema is not True and not isinstance(schema, dict):
             raise RequestError(f"a property's schema must be an object, not {schema!r:.80}")
-        return f"{self._json({} if schema is True else schema)} {after}"
+        return f"{self._json({} if schema is True else schemas.standalone(schema, root))} {after}"
 
     def _json(self, schema: Json) -> str:
         return self._rule(lark_expression(StructuredOutputsParams(json=schema)))
@@ -144,8 +146,8 @@ class ReplyGrammar:
         return " ".join(map(self._piece, filter(None, _PIECES.split(text))))
 
     def _piece(self, text: str) -> str:
-        if text == " ":
-            return '" "?'  # where a JSON answer is possible too, the lexer skips it
+        if text.isspace():  # trainers' templates differ in it
+            return self._string(text) + "?"
         token = self._tokenizer.control_token_id(text)
         return self._string(text) if token is None else f"<[{token}]>"
 
@@ -153,6 +155,9 @@ class ReplyGrammar:
         return json.dumps(text, ensure_ascii=False)
 
     def _rule(self, body: str, options: str = "") -> str:
+        self._length += len(body)
+        if self._length > MAX_GRAMMAR_LENGTH:
+            raise RequestError(f"the grammar of the reply would have more than {MAX_GRAMMAR_LENGTH} characters")
         return self._rules.setdefault((body, options), f"rule_{len(self._rules)}")
 
     def _terminal(self, body: str) -> str:

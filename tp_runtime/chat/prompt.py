@@ -13,7 +13,7 @@ from tp_plugins.errors import RequestError
 from tp_runtime.chat.calls import CallReader, delimiter
 from tp_runtime.chat.conversation import ChatOptions, template_messages
 from tp_runtime.chat.detection import ReplyFormat, detect_format
-from tp_runtime.chat.formats import THINK, ReasoningFormat
+from tp_runtime.chat.formats import SPACE, THINK, ReasoningFormat
 from tp_runtime.chat.grammars import ReplyGrammar
 from tp_runtime.chat.parser import ReplyParser
 from tp_runtime.sampling_params import SamplingParams, StructuredOutputsParams
@@ -24,14 +24,14 @@ Stage = Literal["before", "reasoning", "answer"]  # where the prompt leaves the 
 
 
 class ChatPrompt:
-    """`parser` is the option `tool_call_parser`. A chat that needs no format does not have it detected."""
+    """`parser` and `own_patterns` are for `detect_format`, which is not called for a chat that needs no format."""
 
     def __init__(
         self, tokenizer: Tokenizer, template: str, conversation: Conversation, options: ChatOptions,
-        parser: str | None = None,
+        parser: str | None = None, own_patterns: bool = True,
     ) -> None:  # fmt: skip
-        self._tokenizer, self._template, self._options, self._tools = tokenizer, template, options, options.tools
-        self._override = parser
+        self._tokenizer, self._template, self._tools = tokenizer, template, options.tools
+        self._override, self._own_patterns = parser, own_patterns
         messages, tools = template_messages(conversation), self._tools.offered
         if any("tool_calls" in message or message["role"] == "tool" for message in messages):
             messages = list(map(self._with_calls_shown, messages))
@@ -77,14 +77,17 @@ class ChatPrompt:
         fields: Json = {"content": {"close_pattern": reasoning.headers} if reasoning and reasoning.headers else {}}
         if reasoning and stage != "answer":
             closing = reasoning.close_pattern or regex.escape(reasoning.close)
-            fields["reasoning"] = {"open_pattern": rf"\A\s*{regex.escape(reasoning.open)}", "close_pattern": closing}
+            fields["reasoning"] = {
+                "open_pattern": rf"\A{SPACE}{regex.escape(reasoning.open)}",
+                "close_pattern": closing,
+            }
         prefix = reasoning.open if reasoning and stage == "reasoning" else ""
         template = {"start_anchor_pattern": r"\A", "fields": fields}
         return functools.partial(ReplyParser, template, prefix, calls, self._tools.parallel)
 
     @functools.cached_property
     def _format(self) -> ReplyFormat:
-        return detect_format(self._tokenizer, self._template, self._override)
+        return detect_format(self._tokenizer, self._template, self._override, self._own_patterns)
 
     def _grammar(self, asked: StructuredOutputsParams | None) -> StructuredOutputsParams | None:
         reasoning, calls = self._format.reasoning, self._format.calls
@@ -130,4 +133,5 @@ class ChatPrompt:
             raise RequestError(
                 "the chat template writes tool calls in no format that we know; name one with tool_call_parser, or "
                 "give the tokenizer a response_template"
+                + ("" if self._own_patterns else " with no regular expressions")
             )

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import json
+import re
 from typing import Any
+
+from tp_plugins.errors import RequestError
 
 Json = dict[str, Any]
 
@@ -11,6 +15,8 @@ ANNOTATIONS = frozenset({
     "title",
 })  # fmt: skip
 _MAX_BRANCHES = 64
+_NULL = {"type": "null"}
+_REFERENCE = re.compile(r'"\$ref": ("(?:[^"\\]|\\.)*")')
 
 
 def branches(schema: Any, root: Json) -> list[Json]:
@@ -52,9 +58,21 @@ def has_type(alternatives: list[Json], name: str) -> bool:
     return any(one.get("type") == name for one in alternatives)
 
 
-_NULL = {"type": "null"}
+def standalone(schema: Json, root: Json) -> Json:
+    """A property's schema, with the definitions of `root` that it refers to."""
+    whole, seen, pending = dict(schema), set(), [schema]
+    while pending:
+        for reference in set(map(json.loads, _REFERENCE.findall(json.dumps(pending.pop())))) - seen:
+            section, _, name = reference.removeprefix("#/").partition("/")
+            if (target := _definition(reference, root)) is None or not isinstance(whole.get(section, {}), dict):
+                raise RequestError(f"in this format a $ref must name one of $defs, not {reference!r:.80}")
+            whole[section] = whole.get(section, {}) | {name: target}
+            seen.add(reference)
+            pending.append(target)
+    return whole
 
 
 def _definition(reference: Any, root: Json) -> Any:
     section, _, name = str(reference).removeprefix("#/").partition("/")
-    return root[section].get(name) if isinstance(root.get(section), dict) else None
+    definitions = root.get(section) if section in ("$defs", "definitions") else None
+    return definitions.get(name) if isinstance(definitions, dict) else None

@@ -29,7 +29,7 @@ _HELP = {
     "load_format": "dummy makes random weights from config.json.",
     "revision": "The branch, tag or commit of a model on the hub. [default: main]",
     "tokenizer": "A folder or hub id to take the tokenizer and chat template from. [default: the model's]",
-    "hf_overrides": "A JSON object of fields that replace those of config.json.",
+    "hf_overrides": "A JSON object of fields that replace those of config.json. [default: none]",
     "generation_config": "auto takes sampling defaults from the model's generation_config.json. [default: ours]",
     "tool_call_parser": "How every model and adapter writes tool calls. [default: what each one's template shows]",
     "share_gpus": "Let ranks share a GPU. Slow; for tests.",
@@ -50,6 +50,7 @@ _HELP = {
     "max_restarts": "Restarts in a row before requests fail.",
     "progress": "Draw progress bars on a terminal.",
 }
+_MAX_ENTRY = 75  # characters of a flag and its values, which are never wrapped
 _SHORT = {"tensor_parallel_size": ["-tp"], "data_parallel_size": ["-dp"]}
 _TYPES = {msgspec.inspect.IntType: int, msgspec.inspect.FloatType: float, msgspec.inspect.BoolType: bool}
 
@@ -106,6 +107,8 @@ def _annotation(field: msgspec.structs.FieldInfo) -> Any:
     flag, text, metavar = _flag(field.name), _HELP[field.name], None
     if isinstance(kind, msgspec.inspect.LiteralType):
         metavar = "|".join(map(str, kind.values))
+        if len(flag + metavar) > _MAX_ENTRY:
+            text, metavar = text.replace(".", f": {metavar.replace('|', ', ')}.", 1), "NAME"
     elif isinstance(kind, msgspec.inspect.DictType):
         return Annotated[Any, typer.Option(flag, help=text, metavar="JSON", parser=json.loads, show_default=False)]
     if field.default is True:

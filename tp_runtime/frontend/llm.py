@@ -68,14 +68,15 @@ class LLM:
         return self._stream(make_request(self._engine, prompt, sampling_params, adapter))
 
     def load_adapter(
-        self, name: str, source: AdapterSource, replace: bool = False, *, config: Any = None, pin: bool | None = None
-    ) -> None:
+        self, name: str, source: AdapterSource, replace: bool = False, *, config: Any = None, pin: bool | None = None,
+        revision: str | None = None,
+    ) -> None:  # fmt: skip
         """Check an adapter and give it a name. It is a folder, a hub id, or PEFT's tensors with their `config`.
 
         With `replace`, running requests finish on the old weights. `pin` keeps it in the GPU pool; by default a
-        replacement is pinned if the old one was.
+        replacement is pinned if the old one was. `revision` is the branch, tag or commit of a hub id.
         """
-        self._engine.adapter_registry.load(name, source, replace, config, pin)
+        self._engine.adapter_registry.load(name, source, replace, config, pin, revision)
 
     def unload_adapter(self, name: str) -> None:
         """Refuse new requests for the adapter, and wait for those under way."""

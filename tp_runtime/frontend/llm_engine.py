@@ -94,7 +94,8 @@ class LLMEngine:
         tokenizer.require("chat")
         if not (template := (chat.tools.offered and for_tools) or default):
             raise RequestError(f"{self.checkpoint.tokenizer_folder} has no chat template")
-        return ChatPrompt(tokenizer, template, conversation, chat, self.options.tool_call_parser)
+        patterns = chat.adapter_patterns or tokenizer.response_template == self.tokenizer.response_template
+        return ChatPrompt(tokenizer, template, conversation, chat, self.options.tool_call_parser, patterns)
 
     def chat_prompt(self, conversation: Conversation, version: AdapterVersion | None) -> list[int]:
         text = self.render_chat(conversation, version, ChatOptions()).text

@@ -60,7 +60,9 @@ def random_reply(chat, generator):
     while len(ids) < 2000 and ids[-1:] != closers[-1]:
         allowed = numpy.flatnonzero(numpy.frombuffer(matcher.compute_logit_bias(), numpy.uint8)).tolist()
         new = generator.choice(closers)
-        if generator.random() < 0.3 or new[0] not in allowed or matcher.validate_tokens(new) < len(new):
+        if closers[-1][0] in allowed and generator.random() < 0.5:
+            new = closers[-1]
+        elif generator.random() < 0.3 or new[0] not in allowed or matcher.validate_tokens(new) < len(new):
             new = [generator.choice([token for token in allowed if token < 256 or len(allowed) < 50] or allowed)]
         assert new == closers[-1] or matcher.consume_tokens(new), matcher.get_error()
         ids += new
@@ -127,6 +129,11 @@ def test_a_strict_tool_may_be_called_or_not_but_never_wrongly(either_tokenizer, 
     assert allows(Chat(either_tokenizer, template(name), tools=[WEATHER, CLOCK["function"] | {"strict": True}]), bad)
     chat = Chat(either_tokenizer, template(name), tools=strict, params=ASKED)
     assert allows(chat, good) and allows(chat, header + '{"name": "a"}') and not allows(chat, header + "Fine.")
+
+
+def test_a_forced_call_may_have_the_white_space_that_an_adapter_learnt(either_tokenizer):
+    chat = Chat(either_tokenizer, template("qwen3"), tools=[CLOCK], tool_choice="required")
+    assert allows(chat, '<tool_call>{"name":"get_time","arguments":{}}</tool_call>' * 2)
 
 
 def test_tools_that_are_neither_forced_nor_strict_need_no_grammar(tokenizer):

@@ -121,6 +121,8 @@ def test_a_tokenizers_own_response_template(tmp_path):
     assert round_trip(tokenizer, template("qwen3"), turn)[0] == ("Hmm.", "One moment.", functions)  # not its template
     with pytest.raises(RequestError, match="no format that we have a grammar for"):
         Chat(tokenizer, template("glm4moe"), tools=[CLOCK], tool_choice="required")
+    with trusting(template("glm4moe")):
+        assert detect_format(tokenizer, template("glm4moe"), own_patterns=False).response_template is None
 
 
 def test_a_python_function_is_a_tool(tokenizer):

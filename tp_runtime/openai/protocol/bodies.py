@@ -234,22 +234,16 @@ class ChatBody(GenerationBody, kw_only=True):
         tools = self.tools or any(message.tool_calls or message.role == "tool" for message in self.messages)
         return bool(schema or tools or self.reasoning_effort or not self.include_reasoning)
 
-    def chat_options(self) -> ChatOptions:
+    def chat_options(self, adapter_patterns: bool = True) -> ChatOptions:
         variables, effort = self.chat_template_kwargs, self.reasoning_effort
         if effort:  # most templates know only whether to think
             variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
         with naming_field():
             return ChatOptions(
                 ToolUse.of(self.tools, self.tool_choice, self.parallel_tool_calls), variables,
-                self.add_generation_prompt, self.continue_final_message, self.add_special_tokens,
+                self.add_generation_prompt, self.continue_final_message, self.add_special_tokens, adapter_patterns,
             )  # fmt: skip
 
     @classmethod
     def declared(cls, given: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         return declared_messages(super().declared(given, prefix))
-
-
-ROUTES: dict[str, type[CompletionBody] | type[ChatBody]] = {
-    "/v1/completions": CompletionBody,
-    "/v1/chat/completions": ChatBody,
-}

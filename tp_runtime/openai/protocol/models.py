@@ -22,6 +22,8 @@ def base_names(model: str, given: Sequence[str] | None, adapters: Iterable[str])
 
 
 class Models:
+    adapter_patterns = True  # see `ChatOptions`
+
     def __init__(self, engine: LLMEngine, base: Sequence[str], split_reasoning: bool = False) -> None:
         self.engine, self.base, self.split_reasoning = engine, base, split_reasoning
 
@@ -52,7 +54,9 @@ class Models:
                 engine.tokenizer_for(version).require("logprobs")
             if isinstance(body, ChatBody):
                 turns, parse = [message.turn() for message in body.messages], self.split_reasoning or body.needs_parsing
-                return engine.make_chat_request(turns, params, version, body.chat_options(), parse).fork()
+                return engine.make_chat_request(
+                    turns, params, version, body.chat_options(self.adapter_patterns), parse
+                ).fork()
             for prompt in body.prompts:
                 requests += engine.make_request(prompt, params, version, body.add_special_tokens).fork()
         except RequestError as error:

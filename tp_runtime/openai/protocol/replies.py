@@ -49,24 +49,22 @@ class Reply:
 
     def events(self, index: int, output: Completion) -> bytes:
         """The server-sent events for what is new in a choice."""
-        return b"".join(map(event, self.chunks(index, output)))
+        return b"".join(map(event, self._chunks(index, output)))
 
     def end(self) -> bytes:
-        return (event(self.usage_chunk()) if self._body.stream_options.include_usage else b"") + _DONE
+        usage = {**self._common_fields, "choices": [], "usage": self._usage()}
+        return (event(usage) if self._body.stream_options.include_usage else b"") + _DONE
 
     def failure(self, error: ApiError) -> bytes:
         """Ends a stream in place of `end`."""
         return event(error.body()) + _DONE
 
-    def chunks(self, index: int, output: Completion) -> list[Json]:
+    def _chunks(self, index: int, output: Completion) -> list[Json]:
         """A chat opens with the role alone. OpenAI's client would count log-probabilities in that chunk twice."""
         if self._chat and index not in self._started:
             opening = {"index": index, "delta": _message(""), "logprobs": None, "finish_reason": None}
             return [self._chunk(opening), self._chunk(self._choice(index, output))]
         return [self._chunk(self._choice(index, output))]
-
-    def usage_chunk(self) -> Json:
-        return {**self._common_fields, "choices": [], "usage": self._usage()}
 
     def _chunk(self, choice: Json) -> Json:
         chunk, options = {**self._common_fields, "choices": [choice]}, self._body.stream_options

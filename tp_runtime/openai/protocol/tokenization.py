@@ -57,7 +57,8 @@ def tokenize(models: Models, body: TokenizeBody) -> Json:
     if body.messages:
         options = body.chat_template_kwargs, body.add_generation_prompt, body.continue_final_message
         turns = [message.turn() for message in body.messages]
-        text = engine.render_chat(turns, version, ChatOptions(ToolUse.of(body.tools), *options)).text
+        chat = ChatOptions(ToolUse.of(body.tools), *options, adapter_patterns=models.adapter_patterns)
+        text = engine.render_chat(turns, version, chat).text
     check_length(tokenizer, text, _limit(models))
     ids = tokenizer.encode(text, not body.messages if body.add_special_tokens is None else body.add_special_tokens)
     names = inner.convert_ids_to_tokens(ids) if body.return_token_strs else None
