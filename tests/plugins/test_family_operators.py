@@ -10,6 +10,8 @@ from tests.support.kernels import adapter_table, check, make_batch, randn
 from tests.support.operators import ROPES, rope_inputs
 from tp_plugins.activation import ActAndMul, Gate
 from tp_plugins.adapter_table import ModuleWeights
+from tp_plugins.attention import PagedAttention
+from tp_plugins.batch import BLOCK_SIZE
 from tp_plugins.embedding import Embedding
 from tp_plugins.epilogue import Epilogue
 from tp_plugins.norm import MeanSquares, RmsNorm
@@ -94,3 +96,11 @@ def test_soft_cap(kernel_device, rand, plugin):
 def test_scaled_embedding(kernel_device, rand):
     batch, _ = make_batch("decode", adapter_table(kernel_device))
     check(Embedding(2, 0, scale=12.0), batch, weight=rand(50, 70), rows=batch.tokens)
+
+
+@pytest.mark.parametrize(("heads", "head_dim"), [(16, 512), (7, 320), (16, 256)])
+def test_decoding_many_wide_heads_in_parts(kernel_device, rand, heads, head_dim):
+    batch, blocks = make_batch("usual-few", adapter_table(kernel_device), padded=True)
+    caches = {role: rand(blocks, 1, BLOCK_SIZE, head_dim) for role in ("keys", "values")}
+    check(PagedAttention(), batch, q=rand(len(batch.tokens), heads * head_dim), **caches)
+    assert not batch.counters.any()
