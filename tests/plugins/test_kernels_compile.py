@@ -10,9 +10,9 @@ import pytest
 
 SHARED_MEMORY = {90: 227 << 10, 89: 99 << 10, 86: 99 << 10}
 INSTRUCTIONS = {
-    90: ["e4m3x2", ".f32.e4m3.e4m3", "dp4a", ".s32.s8.s8"],
+    90: ["e4m3x2", ".f32.e4m3.e4m3", "dp4a", ".s32.s8.s8", "dp2a", "fma.rn.bf16x2"],
     89: [".f32.e4m3.e4m3"],
-    86: [".f32.bf16.bf16", "dp4a", ".s32.s8.s8"],
+    86: [".f32.bf16.bf16", "dp4a", ".s32.s8.s8", "dp2a", "fma.rn.bf16x2"],
 }
 
 

@@ -30,6 +30,7 @@ from tp_plugins.qserve_gemm import QServeGemm
 from tp_plugins.quantize import FP8, Quantize
 from tp_plugins.sampling import TopKTopPSample
 from tp_plugins.soft_cap import SoftCap
+from tp_plugins.w4a16_gemm import W4A16Gemm
 
 
 @dataclasses.dataclass
@@ -97,6 +98,12 @@ def launch_gemm(launcher, gemm, tokens):
         x, weight = (torch.empty(rows, 4096, dtype=torch.bfloat16) for rows in (tokens, 4096))
         gemm.run(batch, {"x": x, "weight": weight})
         return
+    if isinstance(gemm, W4A16Gemm):
+        weights = {
+            role: torch.empty(4096, size, dtype=torch.int32) for role, size in (("qweight", 512), ("groups", 32))
+        }
+        gemm.run(batch, weights | {"x": torch.empty(tokens, 4096, dtype=torch.bfloat16)})
+        return
     if isinstance(gemm, Fp8Gemm):
         quantize = Quantize("fp8")
         weights = {"weight": torch.empty(256, 1024, dtype=FP8), "weight_scales": torch.empty(1, 256)}
@@ -116,6 +123,7 @@ def main(model, options="{}"):
         for gemm, sizes in (
             (Fp8Gemm("bfloat16", 1024, route=route), (64, 1024)),
             (QServeGemm("bfloat16", 1024), (1, 32, 64, 256)),
+            (W4A16Gemm("bfloat16", 4096, partials=True), (1, 16, 128, 1024)),
             (Gemm(partials=True), (1, 64, 128)),
         ):
             for tokens in sizes:

@@ -24,6 +24,7 @@ class _RopeConfig(NamedTuple):
     head_dim: int
     rotary_dim: int
     norm_offset: float
+    row_norm: bool
     v_norm: bool
     k_is_v: bool
     gated: bool
@@ -56,8 +57,7 @@ class _RopeArgs(NamedTuple):
     query_ptrs: tl.tensor  # for each token, to its first head
     gate_ptrs: tl.tensor  # likewise
     cache_ptrs: tl.tensor
-    head_norm: _HeadNorm  # or an empty tuple
-    row_norm: _RowNorm  # likewise
+    norm: tl.tuple  # a _HeadNorm, a _RowNorm or nothing
     eps: tl.tensor
     rope: tl.constexpr
 
@@ -85,14 +85,14 @@ def _load_weights(
 def _normalize(args: _RopeArgs, head: tl.tensor, low: tl.tensor, high: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     ROPE: tl.constexpr = args.rope
     mean_square = tl.sum(low * low + high * high, 0) / ROPE.head_dim
-    if len(args.row_norm) > 0:
-        row, in_head = args.row_norm, tl.arange(0, low.shape[0]) < ROPE.head_dim // 2
+    if ROPE.row_norm:
+        row, in_head = args.norm, tl.arange(0, low.shape[0]) < ROPE.head_dim // 2
         whole = tl.load(row.mean_square_ptrs, only_if(row.mask, args.section < 2), 1.0)
         mean_square = tl.where(args.section < 2, whole, mean_square) if ROPE.v_norm else whole
         at = row.weight_ptr + head * ROPE.head_dim
         weights = _load_weights(at + args.low, at + args.high, in_head, args.section, ROPE)
     else:
-        weights = args.head_norm
+        weights = args.norm
     inverse_rms = tl.rsqrt(mean_square + args.eps)[None, :]
     if not ROPE.v_norm:
         inverse_rms = tl.where(args.section < 2, inverse_rms, 1.0)
@@ -103,7 +103,7 @@ def _normalize(args: _RopeArgs, head: tl.tensor, low: tl.tensor, high: tl.tensor
 def _rotate_head(args: _RopeArgs, index: tl.tensor, left: Chunk, right: Chunk) -> None:
     ROPE: tl.constexpr = args.rope
     low, high, head = left.acc, right.acc, args.first_head + index
-    if len(args.head_norm) + len(args.row_norm) > 0:
+    if len(args.norm) > 0:
         low, high = _normalize(args, head, low, high)
     low, high = low * args.cos - high * args.sin, high * args.cos + low * args.sin
     query_ptrs = args.query_ptrs + head * ROPE.head_dim
@@ -170,23 +170,23 @@ def _rotate_and_cache(
         cache = tl.multiple_of(key_cache_ptr if section == 1 else value_cache_ptr, 16)
         cache_ptrs = cache + kv_slot // ROPE.block_size * ROPE.block_stride + kv_slot % ROPE.block_size * D
         low_d, high_d = low + d, high + d
-        head_norm, row_norm = (), ()
         if q_norm_ptr is not None:
             q_or_k = tl.minimum(section, 1)
             entry = table_entry(table_ptr, tile.adapter_slot, norm_module + q_or_k, CONFIG.modules)
             weight = weight_or_replacement(q_norm_ptr if section == 0 else k_norm_ptr, entry)
-            if mean_squares_ptr is not None:
-                row_norm = _RowNorm(weight, mean_squares_ptr + tile.rows * 2 + q_or_k, tile.mask)
+            if ROPE.row_norm:
+                norm = _RowNorm(weight, mean_squares_ptr + tile.rows * 2 + q_or_k, tile.mask)
             else:
-                head_norm = _load_weights(weight + low_d, weight + high_d, d < D // 2, section, ROPE)
+                norm = _load_weights(weight + low_d, weight + high_d, d < D // 2, section, ROPE)
+        else:
+            norm = ()  # type: ignore[assignment]
         row = tile.rows * (ROPE.heads * D)
         run_epilogue(
             Pointers(y_ptr, shrunk_ptr, x_squares_ptr, bias_ptr), table_ptr, module, tile,
             ColumnRange(source, offset, head * D + low), ColumnRange(source, offset, head * D + high),
             chunks, Q_HEADS * D, D, D // 2, _rotate_head,
             _RopeArgs(
-                section, head, low_d, high_d, cos, sin, query_ptr + row, gate_ptr + row, cache_ptrs, head_norm,
-                row_norm, eps, ROPE,
+                section, head, low_d, high_d, cos, sin, query_ptr + row, gate_ptr + row, cache_ptrs, norm, eps, ROPE
             ),
             CONFIG, PDL,
         )  # fmt: skip
@@ -204,7 +204,8 @@ def rotate_and_cache(
     chunks = next(count for count in range(most, 0, -1) if common % count == 0)  # a thread block stays in one section
     config = _RopeConfig(
         rope.heads, rope.kv_heads, rope.head_dim, 0 if angles is None else angles.shape[1], rope.norm_offset,
-        rope.v_norm, rope.k_is_v, rope.gated, *(rope.position_scale or (0.0, 0)), BLOCK_SIZE, keys.stride(0),
+        "mean_squares" in inputs, rope.v_norm, rope.k_is_v, rope.gated, *(rope.position_scale or (0.0, 0)), BLOCK_SIZE,
+        keys.stride(0),
     )  # fmt: skip
     batch.launcher(
         _rotate_and_cache, (heads // chunks, len(batch.tiles)), q, outputs[-1], keys, values, q_norm,

@@ -69,7 +69,7 @@ def test_every_family_gives_the_references_answer_with_the_plans_that_build_fore
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("quantization", ["fp8", "w4a8", "w4a8-g128"])
+@pytest.mark.parametrize("quantization", ["fp8", "w4a8", "w4a8-g128", "w4a16"])
 def test_quantised_gemms_run_as_plugins(plans, zoo, quantization):
     rank = adapted_rank(zoo.model("llama"), torch.device("cuda"), "bfloat16", quantization=quantization)
     for sequences in (PREFILL, DECODE):
