@@ -15,6 +15,7 @@ from tp_plugins.gemm import Gemm
 from tp_plugins.greedy import ArgmaxReduce, PartialArgmax
 from tp_plugins.lora import Lora
 from tp_plugins.matmul import MatMul
+from tp_plugins.moe import FusedMoe
 from tp_plugins.norm import MeanSquares, RmsNorm
 from tp_plugins.qserve_gemm import QServeGemm
 from tp_plugins.qserve_gemm.adapted import AdaptedQServeGemm
@@ -39,6 +40,7 @@ AnyPlugin = (
     | Embedding
     | Epilogue
     | Fp8Gemm
+    | FusedMoe
     | Gate
     | GatedDeltaNet
     | Gemm
