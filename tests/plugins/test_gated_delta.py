@@ -10,13 +10,14 @@ from tp_plugins.batch import Sequences
 from tp_plugins.cache import CacheGroup, StateSpec
 from tp_plugins.gated_delta import GatedDeltaNet
 from tp_plugins.metadata import Limits, MetadataBuilder
+from tp_plugins.tensors import dtype_of, name_of
 
 BLOCKS = 12
-STATES = ("conv_state", "recurrent_state")
+STATES = ("conv_state", "recurrent_state", "pending", "pending_sums")
 SMALL = GatedDeltaNet(2, 4, 24, 20, norm_module=1)
 # Each sequence's tokens, first position, adapter slot and blocks. Block 0 is a saved state, and 10 and 11 hold NaN.
 BATCHES = {
-    "decode": [(1, 0, 0, [10]), (1, 7, 1, [3]), (1, 64, 1, [0, 11]), (1, 64, 2, [0, 2])],
+    "decode": [(1, 0, 0, [10]), (1, 7, 1, [3]), (1, 16, 1, [4]), (1, 64, 1, [0, 11]), (1, 64, 2, [0, 2])],
     "mixed": [(2, 5, 0, [4]), (1, 64, 0, [0, 1]), (131, 0, 1, [10]), (1, 2, 1, [5]), (64, 64, 2, [0, 11])],
 }
 
@@ -31,33 +32,34 @@ def make_batch(device, op, rows, padded=False, dtype=None):
 
 
 def make_inputs(device, op, tokens, taps=4, dtype=None, blocks=BLOCKS):
-    rand, channels = functools.partial(randn, device=device, dtype=dtype), sum(op.widths[:3])
+    rand = functools.partial(randn, device=device, dtype=dtype)
     inputs = {
         "y": rand(tokens, sum(op.widths)),
-        "conv_weight": rand(channels, 1, taps, scale=0.5),
+        "conv_weight": rand(op.channels, 1, taps, scale=0.5),
         "A_log": torch.linspace(-6, 2, op.value_heads, device=device),
         "dt_bias": torch.linspace(-5, 1, op.value_heads, device=device),
         "norm_weight": rand(op.value_dim),
-        "conv_state": rand(blocks, 2, taps, channels)[:, 0],
-        "recurrent_state": rand(blocks, 2, op.value_heads, op.key_dim, op.value_dim, dtype=torch.float32)[:, 1],
     }
-    for role in STATES:
-        inputs[role][10:12] = float("nan")
+    for tensor in op.state_spec(taps, name_of(inputs["y"].dtype)).tensors:
+        inputs[tensor.role] = rand(blocks, 2, *tensor.shape, dtype=dtype_of(tensor.dtype), scale=0.3)[:, 1]
+        inputs[tensor.role][10:12] = float("nan")
     return inputs
 
 
 def check(op, batch, inputs):
     """Errors are measured by row, since the rounding of a whole chunk's operands goes into each value."""
-    copies = {role: tensor.clone() for role, tensor in inputs.items()}
+    before, copies = ({role: tensor.clone() for role, tensor in inputs.items()} for _ in range(2))
     (expected,), (actual,) = op.reference(batch, copies), op.run(batch, inputs)
     used, written = len(batch.sequences.tokens), [span.target for span in batch.spans()]
-    pairs = (actual[:used], expected[:used]), (inputs["recurrent_state"][written], copies["recurrent_state"][written])
+    assert expected[:used].isfinite().all()
+    pairs = [(actual[:used], expected[:used]), *((inputs[role][written], copies[role][written]) for role in STATES)]
     for ours, theirs in pairs:
-        errors = (ours.float() - theirs.float()).flatten(1).norm(dim=1) / theirs.float().flatten(1).norm(dim=1)
-        assert errors.max() < 4 * max(torch.finfo(actual.dtype).eps, 1e-5)
-    inputs["recurrent_state"][written] = copies["recurrent_state"][written]
+        assert ours.isnan().equal(theirs.isnan())  # where nothing is pending yet
+        errors, sizes = (x.nan_to_num().flatten(1).norm(dim=1) for x in (ours.float() - theirs, theirs.float()))
+        assert (errors <= 4 * max(torch.finfo(actual.dtype).eps, 1e-5) * sizes).all()
     for role in STATES:
-        torch.testing.assert_close(inputs[role], copies[role], rtol=0, atol=0, equal_nan=True)
+        inputs[role][written] = before[role][written]
+        torch.testing.assert_close(inputs[role], before[role], rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("kind", BATCHES)
@@ -109,7 +111,7 @@ def test_the_reference_matches_transformers_however_the_tokens_are_cut_into_step
     inputs |= {"conv_weight": layer.conv1d.weight, "norm_weight": layer.norm.weight.normal_()}
     inputs |= {"A_log": layer.A_log, "dt_bias": layer.dt_bias}
     outputs, start = [], 0
-    for part in y.split([1, 2, 70, 1, 1, 75]):
+    for part in y.split([1, 2, 70, *[1] * 18, 3, *[1] * 6, 50]):
         batch = make_batch(cpu, op, [(len(part), start, 0, [10])])
         outputs += op.reference(batch, inputs | {"y": part})
         start += len(part)

@@ -10,18 +10,19 @@ from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Tensors
 from tp_plugins.gated_delta.kernels import (
     CHUNK,
-    Chunk,
     DeltaConfig,
+    Item,
     chunk_lanes,
     conv_row,
     inverse_length,
-    load_chunk,
+    load_blocks,
+    load_item,
     silu,
 )
 from tp_plugins.primitives import release, wait
 
 _OPTIONS = {"num_warps": 4, "num_stages": 1}
-_ROWS = 16
+_ROWS = 32
 
 
 class _Inputs(NamedTuple):
@@ -46,7 +47,7 @@ def _load_inputs(inputs: _Inputs, t: tl.tensor, valid: tl.tensor, CONFIG: tl.con
 
 @triton.jit
 def _convolve_head(
-    inputs: _Inputs, chunk: Chunk, weights_ptr: tl.tensor, out_ptr: tl.tensor, target: tl.tensor,
+    inputs: _Inputs, chunk: Item, weights_ptr: tl.tensor, out_ptr: tl.tensor, target: tl.tensor,
     unit_length: tl.tensor, CONFIG: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Only a sequence's first chunk reads its `conv_state`, so that chunk also writes the new one."""
@@ -87,8 +88,8 @@ def _convolve_chunks(
     mask = each < (DK if DK == DV else tl.where(is_key, DK, DV))
     wait(PDL)
     for index in range(tl.program_id(1), tl.load(items_ptr), tl.num_programs(1)):
-        chunk = load_chunk(items_ptr, index)
-        source, target = tl.load(states_ptr + 2 * chunk.sequence), tl.load(states_ptr + 2 * chunk.sequence + 1)
+        chunk = load_item(items_ptr, 1 + index)
+        source, target = load_blocks(states_ptr, chunk)
         first_row = chunk.first_row - chunk.done
         start = tl.load(positions_ptr + first_row)
         inputs = _Inputs(

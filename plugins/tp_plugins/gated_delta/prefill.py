@@ -7,7 +7,8 @@ before the chunk. Then
     U = T (V - exp(g) K S)                               what each token writes to the state
     O = exp(g) Q S + P U                                 S' = exp(g[-1]) S + K^T (exp(g[-1] - g) U)
 
-`_solve_chunks` computes T and P, which do not depend on S, for all chunks at once. `_scan_chunks` does the rest.
+`_solve_chunks` computes T and P, which do not depend on S, for all chunks at once. `_scan_chunks` carries S through
+a sequence, and `_finish_chunks` applies the gated norm.
 """
 
 import triton
@@ -21,23 +22,36 @@ from tp_plugins.gated_delta.conv import convolve
 from tp_plugins.gated_delta.kernels import (
     CHUNK,
     LANES,
+    PENDING,
     Channels,
     DeltaConfig,
+    add_pending,
+    cells,
     chunk_lanes,
+    gated_norm,
     gates_of,
     head_channels,
     head_state,
-    load_chunk,
+    load_blocks,
+    load_item,
     load_norm_weight,
     log_decay,
-    silu,
+    states_of,
 )
 from tp_plugins.primitives import only_if, release, wait
 
 _LEVELS = tl.constexpr(CHUNK.value.bit_length() - 1)
-_SOLVE = {"num_warps": 4, "num_stages": 1}
-_SCAN = {"num_warps": 8}
+_SOLVE = {"num_warps": 4, "num_stages": 1, "maxnreg": 168}
+_SCAN = {"num_warps": 4}
+_NORM = {"num_warps": 8, "num_stages": 1}
 _STAGES = 2
+_COLUMNS = 64
+
+
+@triton.jit
+def _dot(left: tl.tensor, right: tl.tensor, acc: tl.tensor = None) -> tl.tensor:
+    """In the right operand's type. For float32, three passes of the tensor cores give nearly all of its precision."""
+    return tl.dot(left.to(right.dtype), right, acc, input_precision="tf32x3")
 
 
 @triton.jit
@@ -60,99 +74,127 @@ def _invert(lower: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     negated = (-lower).to(NARROW)
     for level in tl.static_range(1, _LEVELS):
         blocks, corners = inverse.to(NARROW), tl.where(apart >> level == 1, negated, 0.0).to(NARROW)
-        left = tl.dot(blocks, corners, input_precision="tf32x3")
-        inverse = tl.dot(left.to(NARROW), blocks, inverse, input_precision="tf32x3")
+        inverse = _dot(_dot(blocks, corners), blocks, inverse)
     return inverse
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def _solve_chunks(
     mixed_ptr: tl.tensor, gates_ptr: tl.tensor, a_log_ptr: tl.tensor, dt_bias_ptr: tl.tensor, factors_ptr: tl.tensor,
-    sums_ptr: tl.tensor, items_ptr: tl.tensor, CONFIG: tl.constexpr, PDL: tl.constexpr,
+    g_ptr: tl.tensor, items_ptr: tl.tensor, tokens: tl.int32, CONFIG: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """-> the rows of T and P in factors [tokens, value_heads, 2, CHUNK], and g in sums [tokens, value_heads]."""
+    """-> the rows of T and P in factors [tokens, value_heads, 2, CHUNK], and g [value_heads, tokens]."""
     release(PDL)
     head, t = tl.program_id(0), tl.arange(0, CHUNK)
     qs, ks, _ = head_channels(head, CONFIG)
     wait(PDL)
     for index in range(tl.program_id(1), tl.load(items_ptr), tl.num_programs(1)):
-        chunk = load_chunk(items_ptr, index)
+        chunk = load_item(items_ptr, 1 + index)
         rows, valid = chunk.first_row + t, t < chunk.left
         mixed, gates = mixed_ptr + rows * CONFIG.channels, gates_ptr + rows * CONFIG.gates_stride + head
         q, k = _load_head(mixed, valid, qs), _load_head(mixed, valid, ks)
         b, a = tl.load(gates, valid, 0.0), tl.load(gates + CONFIG.value_heads, valid, 0.0)
         beta = tl.sigmoid(b.to(tl.float32))
         g = tl.cumsum(log_decay(a, tl.load(a_log_ptr + head), tl.load(dt_bias_ptr + head)))
-        tl.store(sums_ptr + rows * CONFIG.value_heads + head, g, valid)
+        tl.store(g_ptr + head * tokens + rows, g, valid)
         decays = tl.exp(tl.where(t[:, None] >= t[None, :], g[:, None] - g[None, :], float("-inf")))
         out = factors_ptr + (rows[:, None] * CONFIG.value_heads + head) * (2 * CHUNK) + t[None, :]
-        tl.store(out + CHUNK, tl.dot(q, tl.trans(k), input_precision="tf32x3") * decays, valid[:, None])
-        overlaps = tl.dot(k, tl.trans(k), input_precision="tf32x3") * decays * beta[:, None]
+        tl.store(out + CHUNK, _dot(q, tl.trans(k)) * decays, valid[:, None])
+        overlaps = _dot(k, tl.trans(k)) * decays * beta[:, None]
         inverse = _invert(tl.where(t[:, None] > t[None, :], overlaps, 0.0), k.dtype)
         tl.store(out, inverse * beta[None, :], valid[:, None])
 
 
-@triton.jit(do_not_specialize=["norm_module"])
+@triton.jit(do_not_specialize=["tokens"])
 def _scan_chunks(
-    y_ptr: tl.tensor, mixed_ptr: tl.tensor, factors_ptr: tl.tensor, sums_ptr: tl.tensor, norm_weight_ptr: tl.tensor,
-    state_ptr: tl.tensor, out_ptr: tl.tensor, items_ptr: tl.tensor, states_ptr: tl.tensor, adapter_slots_ptr: tl.tensor,
-    table_ptr: tl.tensor, norm_module: tl.int32, eps: tl.float32, CONFIG: tl.constexpr, MODULES: tl.constexpr,
-    STAGES: tl.constexpr, PDL: tl.constexpr,
+    mixed_ptr: tl.tensor, factors_ptr: tl.tensor, g_ptr: tl.tensor, state_ptr: tl.tensor, pending_ptr: tl.tensor,
+    sums_ptr: tl.tensor, out_ptr: tl.tensor, items_ptr: tl.tensor, states_ptr: tl.tensor, positions_ptr: tl.tensor,
+    tokens: tl.int32, CONFIG: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A thread block carries one head's state through one sequence, and applies the gated norm to its outputs.
+    """-> O in out [tokens, value_heads, value_dim]. A thread block takes COLUMNS of one head's S, for one sequence.
 
     The formulas are transposed, so that S and U are left operands, which never leave the registers.
     """
-    dtype: tl.constexpr = y_ptr.dtype.element_ty
-    DV: tl.constexpr = CONFIG.value_dim
     HEADS: tl.constexpr = CONFIG.value_heads
     release(PDL)
-    head, t = tl.program_id(0), tl.arange(0, CHUNK)
+    head, t, j = tl.program_id(1), tl.arange(0, CHUNK), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     qs, ks, vs = head_channels(head, CONFIG)
-    cells, inside = ks.each[None, :] * DV + vs.each[:, None], ks.mask[None, :] & vs.mask[:, None]
+    vs = Channels(vs.column, j, j < CONFIG.value_dim)
     wait(PDL)
-    for index in range(tl.program_id(1), tl.load(items_ptr), tl.num_programs(1)):
-        run = load_chunk(items_ptr, index)
-        source, target = tl.load(states_ptr + 2 * run.sequence), tl.load(states_ptr + 2 * run.sequence + 1)
-        state = tl.load(head_state(state_ptr, source, head, CONFIG) + cells, only_if(inside, source >= 0), 0.0)
-        adapter_slot = tl.load(adapter_slots_ptr + run.first_row)
-        norm_weight = load_norm_weight(norm_weight_ptr, table_ptr, adapter_slot, norm_module, MODULES, CONFIG)
+    for index in range(tl.program_id(2), tl.load(items_ptr), tl.num_programs(2)):
+        run = load_item(items_ptr, 1 + index)
+        source, target = load_blocks(states_ptr, run)
+        old = head_state(state_ptr, pending_ptr, sums_ptr, source, head, CONFIG)
+        at, inside = cells(old.state, ks, vs, CONFIG)
+        count = tl.where(source >= 0, (tl.load(positions_ptr + run.first_row) + PENDING - 1) % PENDING + 1, 0)
+        state = tl.trans(add_pending(tl.load(at, only_if(inside, source >= 0), 0.0), old, count, ks, vs, CONFIG))
+        first_g = g_ptr + head * tokens + run.first_row
         for done in tl.range(0, run.left, CHUNK, num_stages=STAGES):
             rows, valid = run.first_row + done + t, done + t < run.left
             mixed = mixed_ptr + rows * CONFIG.channels
             q, k, v = _load_head(mixed, valid, qs), _load_head(mixed, valid, ks), _load_head(mixed, valid, vs)
-            z = _load_head(y_ptr + rows * CONFIG.y_stride + HEADS * DV, valid, vs)
             factors = factors_ptr + (rows[:, None] * HEADS + head) * (2 * CHUNK) + t[None, :]
             solved, scores = tl.load(factors, valid[:, None], 0.0), tl.load(factors + CHUNK, valid[:, None], 0.0)
-            g = tl.load(sums_ptr + rows * HEADS + head, valid, 0.0)
-            last = tl.load(sums_ptr + (run.first_row + tl.minimum(done + CHUNK, run.left) - 1) * HEADS + head)
+            g = tl.load(first_g + done + t, valid, 0.0)[None, :]
+            last = tl.load(first_g + tl.minimum(done + CHUNK, run.left) - 1)
 
-            narrow, kept = state.to(dtype), tl.exp(g)[None, :]
-            errors = tl.trans(v).to(tl.float32) - kept * tl.dot(narrow, tl.trans(k), input_precision="tf32x3")
-            out = kept * tl.dot(narrow, tl.trans(q), input_precision="tf32x3")
-            updates = tl.dot(errors.to(dtype), tl.trans(solved), input_precision="tf32x3")
-            state = tl.dot(
-                (updates * tl.exp(last - g)[None, :]).to(dtype), k, state * tl.exp(last), input_precision="tf32x3"
-            )
-            out = tl.trans(tl.dot(updates.to(dtype), tl.trans(scores), out, input_precision="tf32x3"))
-            # The queries lack their factor of key_dim ** -0.5, which the norm would undo but for its epsilon.
-            out *= tl.rsqrt(tl.sum(out * out, 1) / DV + eps * CONFIG.key_dim)[:, None]
-            at = out_ptr + (rows[:, None] * HEADS + head) * DV + vs.each[None, :]
-            tl.store(at, out * norm_weight[None, :] * silu(z.to(tl.float32)), valid[:, None] & vs.mask[None, :])
-        tl.store(head_state(state_ptr, target, head, CONFIG) + cells, state, inside)
+            recalled, out = _dot(state, tl.trans(k)) * tl.exp(g), _dot(state, tl.trans(q)) * tl.exp(g)
+            updates = _dot(-recalled, tl.trans(solved), _dot(tl.trans(v), tl.trans(solved)))
+            state = _dot(updates * tl.exp(last - g), k, state * tl.exp(last))
+            out = _dot(updates, tl.trans(scores), out)
+            out_at = out_ptr + (rows[None, :] * HEADS + head) * CONFIG.value_dim + j[:, None]
+            tl.store(out_at, out, valid[None, :] & vs.mask[:, None])
+        new = head_state(state_ptr, pending_ptr, sums_ptr, target, head, CONFIG)
+        tl.store(cells(new.state, ks, vs, CONFIG)[0], tl.trans(state), inside)
 
 
-def prefill(batch: ForwardBatch, op: GatedDeltaNet, inputs: Tensors, out: Tensor, scratch: list[Tensor]) -> None:
-    config, runs, (mixed, factors, sums) = DeltaConfig.of(op, inputs), batch.state_lists["runs"], scratch
+@triton.jit(do_not_specialize=["norm_module"])
+def _finish_chunks(
+    y_ptr: tl.tensor, norm_weight_ptr: tl.tensor, state_ptr: tl.tensor, pending_ptr: tl.tensor, sums_ptr: tl.tensor,
+    out_ptr: tl.tensor, items_ptr: tl.tensor, states_ptr: tl.tensor, adapter_slots_ptr: tl.tensor, table_ptr: tl.tensor,
+    norm_module: tl.int32, eps: tl.float32, CONFIG: tl.constexpr, MODULES: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """The gated norm of out, in place. A sequence's first chunk also clears its pending tokens."""
+    DV: tl.constexpr = CONFIG.value_dim
+    release(PDL)
+    head, t, r = tl.program_id(0), tl.arange(0, CHUNK), tl.arange(0, PENDING)
+    _, ks, vs = head_channels(head, CONFIG)
+    wait(PDL)
+    for index in range(tl.program_id(1), tl.load(items_ptr), tl.num_programs(1)):
+        chunk = load_item(items_ptr, 1 + index)
+        rows, valid = chunk.first_row + t, t < chunk.left
+        at = out_ptr + (rows[:, None] * CONFIG.value_heads + head) * DV + vs.each[None, :]
+        x = tl.load(at, valid[:, None] & vs.mask[None, :], 0.0).to(tl.float32)
+        z = _load_head(y_ptr + rows * CONFIG.y_stride + CONFIG.value_heads * DV, valid, vs)
+        adapter_slot = tl.load(adapter_slots_ptr + chunk.first_row)
+        weight = load_norm_weight(norm_weight_ptr, table_ptr, adapter_slot, norm_module, vs, MODULES)
+        tl.store(at, gated_norm(x, weight[None, :], z, eps, CONFIG), valid[:, None] & vs.mask[None, :])
+        if chunk.done == 0:
+            new = head_state(state_ptr, pending_ptr, sums_ptr, load_blocks(states_ptr, chunk)[1], head, CONFIG)
+            pending = new.pending + r[:, None] * (CONFIG.key_dim + DV)
+            tl.store(pending + ks.each[None, :], 0.0, ks.mask[None, :])
+            tl.store(pending + CONFIG.key_dim + vs.each[None, :], 0.0, vs.mask[None, :])
+            tl.store(new.sums + r, 0.0)
+
+
+def prefill(
+    batch: ForwardBatch, op: GatedDeltaNet, inputs: Tensors, out: Tensor, mixed: Tensor, factors: Tensor, g: Tensor
+) -> None:
+    config, runs, chunks = DeltaConfig.of(op, inputs), batch.state_lists["runs"], batch.state_lists["chunks"]
+    by_chunk, columns = (op.value_heads, chunk_lanes(batch)), min(_COLUMNS, config.padded_value_dim)
     stages = _STAGES if batch.launcher.pdl and mixed.element_size() == 2 else 1  # older cards lack the shared memory
     convolve(batch, config, inputs, mixed)
     batch.launcher(
-        _solve_chunks, (op.value_heads, chunk_lanes(batch)), mixed, gates_of(op, inputs), inputs["A_log"],
-        inputs["dt_bias"], factors, sums, batch.state_lists["chunks"], CONFIG=config, **_SOLVE,
+        _solve_chunks, by_chunk, mixed, gates_of(op, inputs), inputs["A_log"], inputs["dt_bias"], factors, g, chunks,
+        len(mixed), CONFIG=config, **_SOLVE,
     )  # fmt: skip
     batch.launcher(
-        _scan_chunks, (op.value_heads, min(len(runs), LANES)), inputs["y"], mixed, factors, sums,
-        inputs["norm_weight"], inputs["recurrent_state"], out, runs, batch.states, batch.adapter_slots,
-        batch.adapters.entries, op.norm_module, op.eps, CONFIG=config, MODULES=batch.adapters.modules,
-        STAGES=stages, **_SCAN,
+        _scan_chunks, (triton.cdiv(op.value_dim, columns), op.value_heads, min(len(runs), LANES)), mixed, factors, g,
+        *states_of(inputs), out, runs, batch.states, batch.positions, len(mixed),
+        CONFIG=config, COLUMNS=columns, STAGES=stages, **_SCAN,
+    )  # fmt: skip
+    batch.launcher(
+        _finish_chunks, by_chunk, inputs["y"], inputs["norm_weight"], *states_of(inputs), out, chunks, batch.states,
+        batch.adapter_slots, batch.adapters.entries, op.norm_module, op.eps,
+        CONFIG=config, MODULES=batch.adapters.modules, **_NORM,
     )  # fmt: skip

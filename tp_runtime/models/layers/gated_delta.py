@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tp_plugins.cache import CacheTensor, StateSpec
+from msgspec.structs import replace
+
 from tp_plugins.errors import ConfigError, ModelError
 from tp_plugins.gated_delta import MAX_HEAD_DIM, MAX_TAPS, GatedDeltaNet
 from tp_runtime.checkpoints.config import ModelConfig
@@ -53,11 +54,9 @@ class LinearAttention:
             ours = Slice(builder.source(f"{name}.{role}", (hf.linear_num_value_heads,)), value_heads)
             inputs |= builder.store(f"{name}.{role}", Stacked((ours,), "float32", role))
         norm_module, inputs["norm_weight"] = RMSNorm(f"{name}.norm", value_dim, eps).declare(builder)
-        conv_state = CacheTensor("conv_state", (taps, sum(len(part.rows) for part in qkv)), builder.dtype)
-        recurrent_state = CacheTensor("recurrent_state", (len(value_heads), key_dim, value_dim), "float32")
-        cache, states = builder.declare_cache(name, StateSpec((conv_state, recurrent_state)))
-        op = GatedDeltaNet(len(key_heads), len(value_heads), key_dim, value_dim, norm_module, eps, cache)
-        return out_proj(builder, builder.add(op, **inputs, **states))
+        op = GatedDeltaNet(len(key_heads), len(value_heads), key_dim, value_dim, norm_module, eps)
+        cache, states = builder.declare_cache(name, op.state_spec(taps, builder.dtype))
+        return out_proj(builder, builder.add(replace(op, cache=cache), **inputs, **states))
 
     def _heads(self, builder: GraphBuilder) -> tuple[Range, Range]:
         """This rank's key heads and value heads."""
