@@ -45,7 +45,9 @@ def cache_bytes(shard: Shard, context: float) -> float:
     specs = shard.cache_specs
     attention = [specs[node.op.cache] for node in shard.graphs["body"].nodes if isinstance(node.op, PagedAttention)]
     kv = sum(CacheGroup(spec).layer_bytes * min(context, CacheGroup(spec).window or context) for spec in attention)
-    return kv / BLOCK_SIZE + 2 * sum(CacheGroup(spec).layer_bytes for spec in specs if isinstance(spec, StateSpec))
+    states = [tensor for spec in specs if isinstance(spec, StateSpec) for tensor in spec.tensors]
+    needed = [tensor for tensor in states if not tensor.role.startswith("pending")]  # those serve only our kernel
+    return kv / BLOCK_SIZE + 2 * sum(tensor.padded_bytes for tensor in needed)
 
 
 def limits(checkpoint: Checkpoint, quantization: str | None, bandwidth: float, flops: float) -> dict[str, int]:
