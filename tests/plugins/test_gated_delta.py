@@ -1,18 +1,10 @@
-import functools
-
 import pytest
 import torch
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet, Qwen3_5TextConfig
 
-from tests.support.kernels import adapter_table, randn
-from tp_plugins.adapter_table import ModuleWeights
-from tp_plugins.batch import Sequences
-from tp_plugins.cache import CacheGroup, StateSpec
+from tests.support.gated_delta import make_batch, make_inputs
 from tp_plugins.gated_delta import GatedDeltaNet
-from tp_plugins.metadata import Limits, MetadataBuilder
-from tp_plugins.tensors import dtype_of, name_of
 
-BLOCKS = 12
 STATES = ("conv_state", "recurrent_state", "pending", "pending_sums")
 SMALL = GatedDeltaNet(2, 4, 24, 20, norm_module=1)
 # Each sequence's tokens, first position, adapter slot and blocks. Block 0 is a saved state, and 10 and 11 hold NaN.
@@ -20,30 +12,6 @@ BATCHES = {
     "decode": [(1, 0, 0, [10]), (1, 7, 1, [3]), (1, 16, 1, [4]), (1, 64, 1, [0, 11]), (1, 64, 2, [0, 2])],
     "mixed": [(2, 5, 0, [4]), (1, 64, 0, [0, 1]), (131, 0, 1, [10]), (1, 2, 1, [5]), (64, 64, 2, [0, 11])],
 }
-
-
-def make_batch(device, op, rows, padded=False, dtype=None):
-    table = adapter_table(device)
-    table.assign(1, {op.norm_module: ModuleWeights(weight=randn(op.value_dim, device=device, dtype=dtype))})
-    counts, starts, adapter_slots, blocks = map(list, zip(*rows, strict=True))
-    builder = MetadataBuilder(Limits(1024, 32, 16, cache_groups=(CacheGroup(StateSpec(())),)), table)
-    capacity = builder.capacity(sum(counts) + 3, prefill=max(counts) > 1) if padded else None
-    return builder.build(Sequences([0] * sum(counts), counts, starts, adapter_slots, blocks), capacity)
-
-
-def make_inputs(device, op, tokens, taps=4, dtype=None, blocks=BLOCKS):
-    rand = functools.partial(randn, device=device, dtype=dtype)
-    inputs = {
-        "y": rand(tokens, sum(op.widths)),
-        "conv_weight": rand(op.channels, 1, taps, scale=0.5),
-        "A_log": torch.linspace(-6, 2, op.value_heads, device=device),
-        "dt_bias": torch.linspace(-5, 1, op.value_heads, device=device),
-        "norm_weight": rand(op.value_dim),
-    }
-    for tensor in op.state_spec(taps, name_of(inputs["y"].dtype)).tensors:
-        inputs[tensor.role] = rand(blocks, 2, *tensor.shape, dtype=dtype_of(tensor.dtype), scale=0.3)[:, 1]
-        inputs[tensor.role][10:12] = float("nan")
-    return inputs
 
 
 def check(op, batch, inputs):
