@@ -65,6 +65,13 @@ class EngineCoreClient:
         return any(core.healthy for core in self.cores)
 
     def add_requests(self, requests: Sequence[Request]) -> None:
+        """A call over several adapters is an offline job."""
+        if len({request.adapter for request in requests}) > 1:
+            for request in requests:
+                request.offline = True
+        self._route(requests)
+
+    def _route(self, requests: Sequence[Request]) -> None:
         """Groups that are replacing their ranks get requests only if all are."""
         with self._lock:
             alive = {index: core for index, core in enumerate(self.cores) if not core.fatal_error}
@@ -84,7 +91,7 @@ class EngineCoreClient:
                         raise
                     refused += share
         if refused:
-            self.add_requests(refused)
+            self._route(refused)
 
     def abort_requests(self, requests: Sequence[Request]) -> None:
         """A request may be between two groups, so it is marked before they are told."""
@@ -105,7 +112,7 @@ class EngineCoreClient:
         with self._lock:
             if not self.failed.done() and all(errors := [core.fatal_error for core in self.cores]):
                 self.failed.set_result(errors[0])  # type: ignore[arg-type]
-        self.add_requests(requests)
+        self._route(requests)
 
     def _process_outputs(self) -> None:
         for outputs in iter(self._outputs.get, None):

@@ -137,6 +137,7 @@ class EngineCore:
             num_adapter_loads=adapters.loads,
             num_adapter_evictions=adapters.evictions,
             num_adapter_waits=adapters.waits,
+            tenants=scheduler.waiting.tenant_stats(),
         )
 
     def close(self) -> None:

@@ -59,6 +59,7 @@ class Request:
         self.num_tokens = self.num_prompt_tokens = len(prompt)
         self.max_num_tokens = max_num_tokens  # the prompt included
         self.num_computed_tokens = 0  # whose KV is cached, or will be by the steps in flight
+        self.num_preempted_tokens = 0  # the most that it had computed when it was preempted
 
         self.num_prompt_logprobs = 0 if params.prompt_logprobs is None else len(prompt) - 1
         self.num_scheduled_prompt_logprobs = 0

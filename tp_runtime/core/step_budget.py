@@ -1,4 +1,4 @@
-"""How many tokens a step may have while clients wait for the next token of a stream."""
+"""How many tokens a step may have while clients wait for the next token of a stream, or other tenants may come."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ TARGET_SECONDS = 0.03
 _DECODE_STEPS = 3  # where decoding alone is slow, a step may take this many times as long
 _BACKLOG_STEPS = 6  # with more prefill waiting than fits in these, steps grow, or first tokens would come ever later
 _MAX_GROWTH = 2
+_MAX_SHARED_GROWTH = 1.4  # a newcomer's first token comes up to three steps after it: two in flight, and its own
 _GRAIN = 256  # tokens; GEMMs are most efficient at multiples of it, and CUDA graphs exist for them
 _FIRST_GUESS = 1024
 
@@ -22,10 +23,10 @@ class StepBudget:
         self._decode_seconds = 0.0
         self._last_reply = 0.0
 
-    def max_tokens(self, num_decodes: int, backlog: int) -> int:
-        """`backlog` is the prompt tokens that are yet to run."""
+    def max_tokens(self, num_decodes: int, backlog: float, shared: bool = False) -> int:
+        """`backlog` is the prompt tokens that are yet to run. `shared` says that another tenant may come."""
         tokens = self._usual_tokens
-        tokens = min(max(tokens, backlog / _BACKLOG_STEPS), _MAX_GROWTH * tokens)
+        tokens = min(max(tokens, backlog / _BACKLOG_STEPS), (_MAX_SHARED_GROWTH if shared else _MAX_GROWTH) * tokens)
         return max(round(tokens / _GRAIN), num_decodes // _GRAIN + 1 + (num_decodes % _GRAIN > _GRAIN // 2)) * _GRAIN
 
     def record(self, sent: float, num_tokens: int, num_sequences: int) -> None:

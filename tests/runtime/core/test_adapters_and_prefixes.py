@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.scheduling import Bench, adapter
 from tp_plugins.batch import BLOCK_SIZE
-from tp_runtime.core.scheduler import PATIENCE
+from tp_runtime.core.admission import PATIENCE
 from tp_workers.protocol.adapter_messages import Commit, Drop, Forget, Stage
 
 PROMPT = list(range(2 * BLOCK_SIZE + 5))

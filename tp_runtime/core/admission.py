@@ -1,0 +1,190 @@
+"""Gives a step's tokens for prefill to the queue, and finds seats, KV blocks and adapter slots for those that get them."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+from collections.abc import Callable, Iterator
+
+from tp_plugins.errors import AdapterError
+from tp_runtime.adapters.version import AdapterVersion
+from tp_runtime.core.adapter_manager import Shortage
+from tp_runtime.core.adapter_turns import choose_holder
+from tp_runtime.core.request import Request, RequestStatus
+from tp_runtime.core.running_batch import RunningBatch
+
+PATIENCE = 32  # steps for which the first request that waits for an adapter slot lets others use the resident adapters
+_WINDOW = 4  # batches of each tenant's queue in which to look for those
+_LOOKAHEAD = 64  # requests that cannot run yet, whose adapters are fetched meanwhile
+
+
+class _Lack(enum.Enum):
+    """What ends a search of the queue."""
+
+    STEP = enum.auto()  # a seat, or tokens
+    KV_BLOCKS = enum.auto()
+    ADAPTER_SLOT = enum.auto()
+
+
+class Admission:
+    """Requests overtake one whose adapter is on its way, or waits for a slot. None overtakes one that waits for KV blocks.
+
+    Adapters are fetched strictly in turn. A request that lacks something preempts tenants that are over their share.
+    """
+
+    def __init__(self, batch: RunningBatch, fail: Callable[[Request, Exception], None]) -> None:
+        self._batch, self._fail = batch, fail
+        self._waiting, self._adapters = batch.waiting, batch.adapter_manager
+        self._window = _WINDOW * batch.num_seats
+        self._claimants: list[Request] = []  # they preempted for a slot, and go first so that it is not taken back
+        # Of one step:
+        self._token_budget = self._num_tokens = 0
+        self._needed_earlier: set[AdapterVersion] = set()  # so they may not be evicted
+        self._prefilled: list[Request] = []
+
+    def schedule(self, token_budget: int, may_admit: bool) -> list[Request]:
+        """Leaves a token for each request that decodes. Gives those whose prefill ends in this step."""
+        self._token_budget, self._num_tokens, self._prefilled = token_budget, 0, []
+        if may_admit and self._batch.may_admit and self._waiting:
+            self._batch.may_admit = False
+            self._search()
+            self._needed_earlier.clear()
+        if self._waiting.prefilling:
+            for request in sorted(self._waiting.prefilling, key=lambda one: self._waiting.account_of[one].level):
+                self._prefill(request)
+        return self._prefilled
+
+    @property
+    def _tokens_left(self) -> int:
+        return self._token_budget - self._num_tokens - len(self._batch.decoding)
+
+    def _search(self) -> None:
+        claimants = [request for request in self._claimants if request.status is RequestStatus.WAITING]
+        self._claimants = [one for one in claimants if one.adapter and not self._adapters.ready(one.adapter)]
+        order = itertools.chain(claimants, self._waiting.in_order(self._window))
+        for request in order:
+            if (lack := self._start(request)) is _Lack.STEP:
+                self._look_ahead(itertools.chain([request], order))
+            elif lack is _Lack.ADAPTER_SLOT:
+                self._overtake(request)
+            if lack:
+                return
+
+    def _start(self, request: Request) -> _Lack | None:
+        """Schedule the request, or pass over it if it only has to wait a moment."""
+        batch, adapter = self._batch, request.adapter
+        if request.status is not RequestStatus.WAITING:
+            self._prefill(request)
+            return None
+        if adapter in self._needed_earlier and not self._adapters.ready(adapter):
+            return None
+        if (self._num_tokens and self._tokens_left <= 0) or request.has_placeholders:  # its last token is in flight
+            batch.may_admit = True
+            return _Lack.STEP
+        if batch.is_full and not self._waiting.victim_for(request, batch.scheduled):
+            return _Lack.STEP
+        if adapter and ((lack := self._claim_slot(request)) or not self._adapters.ready(adapter)):
+            return lack
+        if batch.kv_cache_manager.awaits_twin(request):
+            batch.may_admit = True
+            return None
+        if batch.is_full and not self._preempt_for(request):
+            return _Lack.STEP
+        if not batch.admit(request, self._needed_earlier):
+            self._waiting.update_deposits()
+            while (preempted := self._preempt_for(request)) and not batch.admit(request, self._needed_earlier):
+                pass
+            if not preempted:
+                return _Lack.KV_BLOCKS
+        self._prefill(request)
+        return None
+
+    def _prefill(self, request: Request) -> None:
+        batch, wanted = self._batch, request.num_new_tokens
+        if request not in self._waiting.prefilling or request in batch.scheduled or self._tokens_left <= 0:
+            return
+        if granted := batch.extend(request, min(wanted, self._tokens_left)):
+            self._num_tokens += granted
+            self._waiting.charge_prefill(request, granted)
+            if granted == wanted:
+                self._waiting.prefilled(request)
+                self._prefilled.append(request)
+
+    def _preempt_for(self, request: Request) -> bool:
+        if victim := self._waiting.victim_for(request, self._batch.scheduled):
+            self._batch.preempt(victim)
+        return victim is not None
+
+    # Adapter slots.
+
+    def _fetch(self, request: Request) -> Shortage | None:
+        batch, adapter = self._batch, request.adapter
+        if adapter and not self._adapters.has_slot(adapter):
+            blocks = batch.kv_cache_manager.blocks_needed(request, batch.watermark)
+            try:
+                if shortage := self._adapters.fetch(adapter, self._needed_earlier, batch.running, blocks):
+                    return shortage
+            except AdapterError as error:
+                self._fail(request, error)
+                return None
+        if adapter:
+            self._needed_earlier.add(adapter)
+        return None
+
+    def _look_ahead(self, requests: Iterator[Request]) -> None:
+        if not all(map(self._adapters.has_slot, self._adapters.demand)):
+            any(map(self._fetch, itertools.islice(requests, _LOOKAHEAD)))
+
+    def _claim_slot(self, request: Request) -> _Lack | None:
+        while shortage := self._fetch(request):
+            if request.blocked_since is None:
+                request.blocked_since = self._waiting.num_steps
+                self._adapters.note_wait(shortage)
+            if shortage is Shortage.KV_BLOCKS:
+                self._waiting.update_deposits()
+                if not self._preempt_for(request):
+                    return _Lack.KV_BLOCKS
+            elif not self._preempt_adapter_for(request):
+                return _Lack.ADAPTER_SLOT
+        return None
+
+    def _preempt_adapter_for(self, request: Request) -> bool:
+        if self._waiting.num_tenants == 1:
+            return False
+        holder = choose_holder(request, self._batch.running, self._waiting.account_of, self._needed_earlier)
+        if not holder or not (holder.over_share or (holder.had_turn and self._is_overdue(request))):
+            return False
+        if any(user in self._batch.scheduled for user in holder.users):
+            return False
+        for user in reversed(holder.users):
+            self._batch.preempt(user)
+        if request not in self._claimants:
+            self._claimants.append(request)
+        return True
+
+    def _is_overdue(self, request: Request) -> bool:
+        return request.blocked_since is not None and self._waiting.num_steps - request.blocked_since >= PATIENCE
+
+    def _overtake(self, blocked: Request) -> None:
+        """Start the requests that need no new slot. Once `blocked` is overdue, some adapters are left to drain.
+
+        Those are all that its own tenant asks for, the one that it may preempt, and those that have drained already.
+        """
+        account_of, running = self._waiting.account_of, self._batch.running
+        usable = {adapter for adapter in self._adapters.demand if self._adapters.ready(adapter)}
+        usable_by_own = usable
+        if self._is_overdue(blocked):
+            usable_by_own = {adapter for adapter in usable if adapter.pinned}
+            holder = choose_holder(blocked, running, account_of, self._needed_earlier)
+            usable &= {one.adapter for one in running} - {holder and holder.adapter} | usable_by_own
+        own = account_of[blocked]
+
+        def may_overtake(request: Request) -> bool:
+            adapter = request.adapter
+            return not adapter or (adapter in usable and (account_of[request] is not own or adapter in usable_by_own))
+
+        for request in self._waiting.in_order(self._window, may_overtake):
+            if request.adapter and not self._adapters.ready(request.adapter):  # it has just given its blocks away
+                continue
+            if self._start(request):
+                return
