@@ -11,7 +11,7 @@ from tp_runtime.core.kv_cache_manager import KVCacheManager
 from tp_runtime.core.request import Request
 from tp_runtime.core.scheduler import Scheduler
 from tp_workers.protocol.adapter_messages import Stage, Staged
-from tp_workers.protocol.messages import ModelRunnerOutput
+from tp_workers.protocol.sampling_messages import ModelRunnerOutput
 
 NUMBERS = itertools.count(1)
 
@@ -43,12 +43,11 @@ class Bench:
         )
         self.tier = self.scheduler.adapter_manager.tier
 
-    def add(self, version=None, prompt=(1,), tokens=1, stop_token_ids=(), tenant=None, **params):
-        """Requests that name no tenant are one offline job."""
+    def add(self, version=None, prompt=(1,), tokens=1, stop_token_ids=(), tenant=None, offline=True, **params):
         request = Request(
             list(prompt), SamplingParams(**params), version, len(prompt) + tokens, frozenset(stop_token_ids)
         )
-        request.tenant, request.offline = tenant, True
+        request.tenant, request.offline = tenant, offline
         self.scheduler.add_request(request)
         return request
 

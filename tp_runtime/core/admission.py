@@ -1,4 +1,4 @@
-"""Gives a step's tokens for prefill to the queue, and finds seats, KV blocks and adapter slots for those that get them."""
+"""Chooses the requests that prefill in a step, and finds them seats, KV blocks and adapter slots."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class _Lack(enum.Enum):
 
 
 class Admission:
-    """Requests overtake one whose adapter is on its way, or waits for a slot. None overtakes one that waits for KV blocks.
+    """Requests overtake one whose adapter is on its way or waits for a slot, but not one that waits for KV blocks.
 
     Adapters are fetched strictly in turn. A request that lacks something preempts tenants that are over their share.
     """
@@ -149,10 +149,11 @@ class Admission:
         return None
 
     def _preempt_adapter_for(self, request: Request) -> bool:
-        if self._waiting.num_tenants == 1:
+        overdue = self._is_overdue(request)
+        if self._waiting.num_tenants == 1 or not (overdue or self._waiting.is_newcomer(request)):
             return False
         holder = choose_holder(request, self._batch.running, self._waiting.account_of, self._needed_earlier)
-        if not holder or not (holder.over_share or (holder.had_turn and self._is_overdue(request))):
+        if not holder or not (holder.over_share or (holder.had_turn and overdue)):
             return False
         if any(user in self._batch.scheduled for user in holder.users):
             return False

@@ -29,7 +29,7 @@ from tp_runtime.options import Options
 from tp_runtime.outputs import Tier
 from tp_runtime.sampling_params import SamplingParams
 from tp_workers.protocol.adapter_messages import Staged
-from tp_workers.protocol.messages import ModelRunnerOutput
+from tp_workers.protocol.sampling_messages import ModelRunnerOutput
 
 _RECOVERED_AFTER = 60.0  # seconds for which idle ranks must last to count as sound
 

@@ -12,7 +12,7 @@ from tp_runtime.core.request import Request
 from tp_runtime.core.tenant import Tenant, TenantStats
 
 DECODE_WORK = 2  # of an output token; a prompt token's is 1
-SEAT_DEPOSIT = 512  # work
+_SEAT_DEPOSIT = 256  # work
 _GRACE = 4  # steps for which a newcomer lets seats come free by themselves, if they have just done so
 _NEWCOMER = 64  # steps from when a tenant begins to wait, in which it preempts with no margin
 _MARGIN = 1 / 8  # of the whole batch's deposits, by which any other tenant must be behind to preempt
@@ -167,6 +167,9 @@ class FairQueue:
 
     # Preemption.
 
+    def is_newcomer(self, request: Request) -> bool:
+        return self.num_steps - self.account_of[request].waiting_since < _NEWCOMER
+
     def victim_for(self, claimant: Request, spared: Container[Request]) -> Request | None:
         """The newest request of a tenant whose level, without it, is no lower than the claimant's would be.
 
@@ -182,8 +185,8 @@ class FairQueue:
         for account in self._lifted():
             if account.level > level and (newest := _newest(account, spared)):
                 kept = account.running[newest]
-                if waited >= _NEWCOMER:
-                    kept += _MARGIN * self._num_seats * SEAT_DEPOSIT + newest.num_tokens
+                if not self.is_newcomer(claimant):
+                    kept += _MARGIN * self._num_seats * _SEAT_DEPOSIT + newest.num_prompt_tokens
                 if (left := account.level - kept / account.weight) >= highest:
                     best, highest = newest, left
         return best
@@ -201,7 +204,7 @@ class FairQueue:
             account.deposits = sum(account.running.values())
 
     def _deposit(self, num_blocks: int) -> float:
-        return SEAT_DEPOSIT * max(1.0, num_blocks * self._num_seats / self._kv_cache_manager.num_blocks)
+        return _SEAT_DEPOSIT * max(1.0, num_blocks * self._num_seats / self._kv_cache_manager.num_blocks)
 
     def _enqueue(self, account: Account, request: Request) -> None:
         if account not in self._backlog:

@@ -17,7 +17,7 @@ from tp_runtime.core.step import InFlightStep, SchedulerOutput, build_step
 from tp_runtime.core.step_budget import StepBudget
 from tp_runtime.outputs import FinishReason
 from tp_workers.protocol.adapter_messages import Staged
-from tp_workers.protocol.messages import ModelRunnerOutput
+from tp_workers.protocol.sampling_messages import ModelRunnerOutput
 
 MAX_STEPS_IN_FLIGHT = 2  # a placeholder can name only the previous step's tokens
 _REVIEW_INTERVAL = 4  # steps after which the queue is searched again, since tenants' levels move
@@ -130,7 +130,9 @@ class Scheduler:
         if not shared and not any(request.streaming for request in self._batch.decoding):
             return limits.tokens
         admissible = min(1.0, (limits.sequences - len(self.running)) / max(len(waiting), 1))
-        backlog = sum(request.num_new_tokens for request in waiting.prefilling) + admissible * waiting.num_waiting_tokens
+        backlog = (
+            sum(request.num_new_tokens for request in waiting.prefilling) + admissible * waiting.num_waiting_tokens
+        )
         return min(limits.tokens, self.step_budget.max_tokens(len(self.running), backlog, shared))
 
     def _report(
