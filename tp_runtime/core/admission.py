@@ -172,20 +172,19 @@ class Admission:
         Those are all that its own tenant asks for, the one that it may preempt, and those that have drained already.
         """
         account_of, running = self._waiting.account_of, self._batch.running
-        usable = {adapter for adapter in self._adapters.demand if self._adapters.ready(adapter)}
-        usable_by_own = usable
+        usable = usable_by_own = set(resident := self._adapters.resident())
         if self._is_overdue(blocked):
             usable_by_own = {adapter for adapter in usable if adapter.pinned}
             holder = choose_holder(blocked, running, account_of, self._needed_earlier)
-            usable &= {one.adapter for one in running} - {holder and holder.adapter} | usable_by_own
+            usable = usable_by_own | usable & {one.adapter for one in running} - {holder and holder.adapter}
         own = account_of[blocked]
 
         def may_overtake(request: Request) -> bool:
             adapter = request.adapter
             return not adapter or (adapter in usable and (account_of[request] is not own or adapter in usable_by_own))
 
-        for request in self._waiting.in_order(self._window, may_overtake):
-            if request.adapter and not self._adapters.ready(request.adapter):  # it has just given its blocks away
+        for request in self._waiting.in_order_among(resident, self._window, may_overtake):
+            if request.adapter and not self._adapters.has_slot(request.adapter):  # it has just given its blocks away
                 continue
             if self._start(request):
                 return

@@ -5,8 +5,10 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Container, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
+from operator import attrgetter
 
+from tp_runtime.adapters.version import AdapterVersion
 from tp_runtime.core.kv_cache_manager import KVCacheManager
 from tp_runtime.core.request import Request
 from tp_runtime.core.tenant import Tenant, TenantStats
@@ -52,6 +54,7 @@ class FairQueue:
     def __init__(self, kv_cache_manager: KVCacheManager, num_seats: int) -> None:
         self._kv_cache_manager, self._num_seats = kv_cache_manager, num_seats
         self._accounts: dict[Hashable, Account] = {}
+        self._other_keys: dict[Hashable, None] = {}  # those of them that are no adapter's name
         self._active: dict[Account, None] = {}  # with running requests
         self._backlog: dict[Account, None] = {}  # with requests that wait or prefill, in the order in which they began
         self._debts: dict[Hashable, float] = {}  # the counters of tenants that have no requests now
@@ -88,6 +91,8 @@ class FairQueue:
             self._forgive()
         if not (account := self._accounts.get(key := _account_key(request))):
             account = self._accounts[key] = Account(key, self._debts.pop(key, 0.0))
+            if not isinstance(key, str):
+                self._other_keys[key] = None
         if not account.waiting:
             account.waiting_since = self.num_steps
         account.weight = request.tenant.weight if request.tenant else 1.0
@@ -131,39 +136,30 @@ class FairQueue:
         """Cached tokens are free, and so are those that are computed again after a preemption."""
         account, start = self.account_of[request], request.num_computed_tokens
         account.counter += max(start + num_tokens - max(start, request.num_preempted_tokens), 0) / account.weight
+        account.update_tag()
 
     def end_step(self) -> None:
         """Charge for the step's decodes."""
         self.num_steps += 1
         if self._backlog:
             for account in self._active:
-                account.counter += DECODE_WORK * (len(account.running) - len(account.prefilling)) / account.weight
+                work = DECODE_WORK * (len(account.running) - len(account.prefilling)) / account.weight
+                account.counter += work
+                account.tag += work
         if self._debts and not self.num_steps % _SWEEP_INTERVAL:
             floor = self._lowest_counter()
             self._debts = {key: counter for key, counter in self._debts.items() if counter > floor}
 
-    def in_order(self, window: int, wanted: Callable[[Request], bool] | None = None) -> Iterator[Request]:
-        """The requests that prefill, and those that are `wanted` of each tenant's first `window` that wait.
+    def in_order(self, window: int) -> Iterator[Request]:
+        """Each tenant's requests that prefill, and its first `window` that wait. The order follows charges."""
+        return _merge(self._backlog, window, None)
 
-        The order follows what is admitted and charged meanwhile.
-        """
-        for account in self._active:
-            if account in self._backlog:
-                account.update_tag()
-        heap: list[tuple[float, int, Account, Iterator[Request] | None, float]]
-        heap = [(account.tag, index, account, None, 0.0) for index, account in enumerate(self._backlog)]
-        heapq.heapify(heap)
-        while heap:
-            _, index, account, requests, passed = heapq.heappop(heap)
-            if requests is None:
-                requests = iter([*account.prefilling, *filter(wanted, itertools.islice(account.waiting, window))])
-            if not heap:
-                yield from requests
-            elif request := next(requests, None):
-                yield request
-                passed += account.waiting.get(request, 0.0)  # as if it ran, so that one queue cannot hide the others
-                account.update_tag()
-                heapq.heappush(heap, (account.tag + passed / account.weight, index, account, requests, passed))
+    def in_order_among(
+        self, adapters: Iterable[AdapterVersion], window: int, wanted: Callable[[Request], bool]
+    ) -> Iterator[Request]:
+        """The same, of the waiting requests that are `wanted`. Those have one of `adapters`, or none."""
+        keys = dict.fromkeys([*self._other_keys, *(adapter.name for adapter in adapters)])
+        return _merge([one for one in map(self._accounts.get, keys) if one and one in self._backlog], window, wanted)
 
     # Preemption.
 
@@ -180,16 +176,16 @@ class FairQueue:
         waited = self.num_steps - own.waiting_since
         if len(self._accounts) == 1 or max(waited, self.num_steps - self._last_finish) < _GRACE:
             return None
-        level = own.level + own.waiting[claimant] / own.weight
-        best, highest = None, level
-        for account in self._lifted():
-            if account.level > level and (newest := _newest(account, spared)):
-                kept = account.running[newest]
-                if not self.is_newcomer(claimant):
-                    kept += _MARGIN * self._num_seats * _SEAT_DEPOSIT + newest.num_prompt_tokens
-                if (left := account.level - kept / account.weight) >= highest:
-                    best, highest = newest, left
-        return best
+        level, newcomer = own.level + own.waiting[claimant] / own.weight, self.is_newcomer(claimant)
+        margin = 0 if newcomer else _MARGIN * self._num_seats * _SEAT_DEPOSIT
+        least = _SEAT_DEPOSIT + margin
+        above = [one for one in self._lifted() if one.counter + (one.deposits - least) / one.weight >= level]
+        for account in sorted(above, key=attrgetter("level"), reverse=True):
+            if newest := next((request for request in reversed(account.running) if request not in spared), None):
+                kept = account.running[newest] + (0 if newcomer else margin + newest.num_prompt_tokens)
+                if account.counter + (account.deposits - kept) / account.weight >= level:
+                    return newest
+        return None
 
     def last_in_line(self) -> Request:
         """The running request that goes when the KV cache is full: the newest of the tenant with the highest level."""
@@ -202,6 +198,7 @@ class FairQueue:
             for request in account.running:
                 account.running[request] = self._deposit(self._kv_cache_manager.num_blocks_held(request))
             account.deposits = sum(account.running.values())
+            account.update_tag()
 
     def _deposit(self, num_blocks: int) -> float:
         return _SEAT_DEPOSIT * max(1.0, num_blocks * self._num_seats / self._kv_cache_manager.num_blocks)
@@ -234,6 +231,7 @@ class FairQueue:
         self._backlog.pop(account, None)
         if not account.running:
             del self._accounts[account.key]
+            self._other_keys.pop(account.key, None)
             if self._backlog:
                 self._debts[account.key] = account.counter
 
@@ -265,5 +263,19 @@ def _account_key(request: Request) -> Hashable:
     return () if request.offline else request.adapter and request.adapter.name
 
 
-def _newest(account: Account, spared: Container[Request]) -> Request | None:
-    return next((request for request in reversed(account.running) if request not in spared), None)
+def _merge(accounts: Iterable[Account], window: int, wanted: Callable[[Request], bool] | None) -> Iterator[Request]:
+    """A search seldom gets far, so only the tenants that it has reached are kept in a heap."""
+    unreached = sorted(accounts, key=attrgetter("tag"))[::-1]
+    reached: list[tuple[float, int, Account, Iterator[Request], float]] = []
+    while unreached or reached:
+        if unreached and not (reached and reached[0][0] < unreached[-1].tag):
+            account, index, passed = unreached.pop(), -len(unreached), 0.0
+            requests = iter([*account.prefilling, *filter(wanted, itertools.islice(account.waiting, window))])
+        else:
+            _, index, account, requests, passed = heapq.heappop(reached)
+        if not (unreached or reached):
+            yield from requests
+        elif request := next(requests, None):
+            yield request
+            passed += account.waiting.get(request, 0.0)  # as if it ran, so that one queue cannot hide the others
+            heapq.heappush(reached, (account.tag + passed / account.weight, index, account, requests, passed))
