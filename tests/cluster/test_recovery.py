@@ -1,6 +1,7 @@
 """Ranks that die or hang, in float32 on the CPU."""
 
 import math
+import shutil
 import signal
 import threading
 from unittest import mock
@@ -9,7 +10,10 @@ import pytest
 from msgspec.structs import replace
 
 from tests.support.faults import PHASES, running, sabotage, strike, workload
+from tests.support.serving import wait_until
 from tp_runtime import LLM, RankError, SamplingParams, TpRuntimeError
+from tp_runtime.core import engine_core, watchdog
+from tp_runtime.executor.launchers.ray_session import RaySession
 from tp_runtime.frontend.output_processor import OutputProcessor
 from tp_workers.protocol.messages import Forward
 
@@ -71,6 +75,40 @@ def test_the_watchdog_names_and_replaces_a_stopped_rank(llm, core, tiny_llm, mon
     assert not running(info.pid for info in before)
 
 
+def test_an_idle_rank_that_stops_is_unhealthy_until_it_goes_on_or_is_replaced(llm, core, monkeypatch, caplog):
+    before, client, restarts = llm.ranks(), llm._engine.core_client, core.num_restarts
+    monkeypatch.setattr(watchdog, "HEARTBEAT_TIMEOUT", 2.1)
+    strike(llm, 1, signal.SIGSTOP)
+    wait_until(lambda: not client.ready)
+    strike(llm, 1, signal.SIGCONT)
+    wait_until(lambda: client.healthy)
+    assert core.num_restarts == restarts
+
+    strike(llm, 1, signal.SIGSTOP)
+    wait_until(lambda: not client.ready)
+    with mock.patch.object(core, "_options", replace(core._options, step_timeout=1.0)):
+        wait_until(lambda: core.num_restarts > restarts)
+    assert f"rank 1 (pid {before[1].pid} on {before[1].node}) hung" in caplog.text
+    assert len(llm.generate([1, 2, 3], GREEDY)[0].token_ids) == 4
+
+
+def test_removed_temporary_folders_lose_no_adapter_and_stop_no_restart(llm, core, tiny_llm, zoo, tmp_path):
+    def clean():
+        for folder in (core._folder, RaySession._janitor.folder):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    llm.load_adapter("lora", shutil.copytree(zoo.adapters("llama")["lora"], tmp_path / "lora"), replace=True)
+    shutil.rmtree(tmp_path / "lora")  # so that the runtime's copy is the only one
+    expected, restarts = workload(tiny_llm, ADAPTERS), core.num_restarts
+    clean()
+    with sabotage(PHASES["decode"], lambda: (clean(), strike(llm, 0))):
+        assert workload(llm, ADAPTERS) == expected
+    assert core.num_restarts == restarts + 1 and core._folder.stat().st_mode & 0o777 == 0o700
+    clean()
+    load_adapters(llm, zoo)
+    assert workload(llm, ADAPTERS) == expected
+
+
 def test_a_request_that_keeps_killing_ranks_fails_alone(llm, tiny_llm):
     prompts, results = [POISON, [1, 2, 3], [4, 5]], {}
     requests = [llm._engine.make_request(prompt, GREEDY, None) for prompt in prompts]
@@ -95,7 +133,10 @@ def test_an_exception_in_an_output_processor_fails_only_its_request(llm, core, m
     assert (core.num_restarts, core.num_unfinished_requests) == (restarts, 0)
 
 
-def test_groups_share_the_work_and_outlive_each_other_until_restarts_run_out(ray_session, zoo, tiny_llm):
+def test_groups_share_the_work_and_outlive_each_other_until_all_give_up(
+    ray_session, zoo, tiny_llm, monkeypatch, caplog
+):
+    monkeypatch.setattr(engine_core, "FIRST_BACKOFF", 0.25)
     with LLM(zoo.model("llama"), data_parallel_size=2, engine="cpu", max_num_batched_tokens=48, max_restarts=1) as llm:
         load_adapters(llm, zoo)
         groups, expected = llm._engine.core_client.cores, workload(tiny_llm, ADAPTERS)
@@ -113,11 +154,20 @@ def test_groups_share_the_work_and_outlive_each_other_until_restarts_run_out(ray
                 times=math.inf,
             )
 
+        client = llm._engine.core_client
         with doom(0):
             assert workload(llm, ADAPTERS) == expected
-        assert groups[0].fatal_error
-        with doom(1), pytest.raises(RankError, match=r"gave up after 1 restarts: rank 1 \(pid \d+ on 127.0.0.1\) died"):
+            assert groups[0].fatal_error and client.ready and not client.healthy and not client.failed.done()
+            wait_until(lambda: "tried again in 0.5 s" in caplog.text, timeout=120)
+        wait_until(lambda: client.healthy, timeout=120)
+        assert workload(llm, ADAPTERS) == expected and groups[0].scheduler.waiting.num_steps > 1
+
+        monkeypatch.setattr(engine_core, "_MAX_BACKOFF", 0)  # so each begins again with the first back-off
+        monkeypatch.setattr(engine_core, "FIRST_BACKOFF", 600)
+        cause = r"gave up after 1 restarts: rank \d \(pid \d+ on 127.0.0.1\) died"
+        with doom(0), doom(1), pytest.raises(RankError, match=cause):
             llm.generate([1, 2], GREEDY)
+        assert "gave up" in str(client.failed.result(0))
         with pytest.raises(RankError, match="gave up"):
             llm.generate([1, 2], GREEDY)
         assert not running(info.pid for info in llm.ranks())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 import shutil
@@ -11,11 +12,54 @@ import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
+
+import torch
 
 from tp_plugins.errors import AdapterError
 from tp_runtime.adapters.version import AdapterVersion, File, fingerprint
 from tp_runtime.logger import log
+from tp_workers.processes import restore_folder
+
+_restoring = threading.RLock()
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _TemporaryFile(File):
+    """A cleaner of old files may remove it, so `intact` first writes it again."""
+
+    write: Callable[[str], object] = field(kw_only=True)
+
+    def intact(self) -> bool:
+        if not os.path.lexists(self.path):
+            try:
+                self._restore()
+            except (OSError, AdapterError) as error:
+                log.warning("An adapter's temporary file was removed, and cannot be written again: %s", error)
+                return False
+        return File.intact(self)
+
+    def _restore(self) -> None:
+        with _restoring:
+            if not os.path.lexists(self.path):
+                restore_folder(Path(self.path).parent)
+                try:
+                    self.write(partial := f"{self.path}.partial")
+                    os.replace(partial, self.path)
+                finally:
+                    Path(partial).unlink(missing_ok=True)
+
+
+class _Mapped:
+    """Writes contents that may exist nowhere else. A mapping keeps them if the file goes, and takes no descriptor."""
+
+    def __init__(self, write: Callable[[str], object]) -> None:
+        self._write = write
+
+    def __call__(self, path: str) -> None:
+        self._write(path)
+        self._write = torch.from_file(path, shared=True, size=os.path.getsize(path), dtype=torch.uint8).numpy().tofile
 
 
 class Disk:
@@ -46,25 +90,13 @@ class Disk:
     def link(self, path: Path) -> File:
         if (found := fingerprint(path)) is None:
             raise AdapterError(f"cannot read {path.name}")
-        file = self._new(found[1], found)
-        with _writing():
-            os.symlink(path.resolve(), file.path)
-        return file
+        return self._create(found[1], found, functools.partial(os.symlink, path.resolve()))
 
     def store(self, size: int, write: Callable[[str], object]) -> File:
-        with self._lock:
-            self._make_room(size)
-            self._used += size
-            file = self._new(size, None)
-        with _writing():
-            write(file.path)
-        return file
+        return self._create(size, None, _Mapped(write))
 
     def copy(self, origin: File) -> File:
-        file = self.store(origin.size, lambda path: shutil.copyfile(origin.path, path))
-        if not origin.intact():
-            raise AdapterError("its file changed while it was being read")
-        return file
+        return self.store(origin.size, functools.partial(_copy, origin))
 
     def touch(self, version: AdapterVersion) -> None:
         """Note a use. A version with no copy is served from its origin while it gets one."""
@@ -84,7 +116,7 @@ class Disk:
 
     def _copy_later(self, version: AdapterVersion) -> None:
         try:
-            version.copy = self.copy(version.file)
+            version.copy = self._create(version.file.size, None, functools.partial(_copy, version.file))
         except AdapterError as error:
             log.info("The adapter %r is served from its own folder: %s", version.name, error)
             self.discard(version)
@@ -110,10 +142,27 @@ class Disk:
             else:
                 self._forget(version)
 
-    def _new(self, size: int, found: tuple[int, ...] | None) -> File:
-        file = File(f"{self._folder}/adapter-{next(self._numbers)}", size, found)
-        weakref.finalize(file, _remove, file.path, 0 if found else size, self._freed).atexit = False
+    def _create(self, size: int, found: tuple[int, ...] | None, write: Callable[[str], object]) -> File:
+        """A link, with the fingerprint that was `found`, or else a copy."""
+        with self._lock:
+            if not found:
+                self._make_room(size)
+                self._used += size
+            file = _TemporaryFile(f"{self._folder}/adapter-{next(self._numbers)}", size, found, write=write)
+            weakref.finalize(file, _remove, file.path, 0 if found else size, self._freed).atexit = False
+        try:
+            restore_folder(self._folder)
+            write(file.path)
+        except OSError as error:
+            raise AdapterError(f"cannot keep a copy of it: {error}") from error
         return file
+
+
+def _copy(origin: File, path: str) -> None:
+    if origin.intact():
+        shutil.copyfile(origin.path, path)
+    if not origin.intact():
+        raise AdapterError("its file changed while it was being read")
 
 
 def _can_return(version: AdapterVersion) -> bool:
@@ -125,11 +174,3 @@ def _remove(path: str, size: int, freed: deque[int]) -> None:
         os.unlink(path)
     if size:
         freed.append(size)
-
-
-@contextlib.contextmanager
-def _writing() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise AdapterError(f"cannot keep a copy of it: {error}") from error

@@ -120,6 +120,7 @@ class Admission:
     def _fetch(self, request: Request) -> Shortage | None:
         batch, adapter = self._batch, request.adapter
         if adapter and not self._adapters.has_slot(adapter):
+            adapter.file.intact()  # which restores it, if it was removed while the request waited
             blocks = batch.kv_cache_manager.blocks_needed(request, batch.watermark)
             try:
                 if shortage := self._adapters.fetch(adapter, self._needed_earlier, batch.running, blocks):

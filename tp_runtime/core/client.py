@@ -106,13 +106,18 @@ class EngineCoreClient:
     def put_outputs(self, outputs: list[EngineCoreOutput]) -> None:
         self._outputs.put(outputs)
 
-    def take_over(self, requests: Sequence[Request]) -> None:
+    def take_over(self, requests: Sequence[Request], cause: TpRuntimeError) -> None:
         if self._closing:
             raise TpRuntimeError("the runtime is closed")
         with self._lock:
-            if not self.failed.done() and all(errors := [core.fatal_error for core in self.cores]):
-                self.failed.set_result(errors[0])  # type: ignore[arg-type]
+            if not self.failed.done() and all(core.fatal_error for core in self.cores):
+                self.failed.set_result(cause)
         self._route(requests)
+
+    def rejoin(self, core: EngineCore) -> None:
+        with self._lock:
+            if not self.failed.done():
+                core.fatal_error = None
 
     def _process_outputs(self) -> None:
         for outputs in iter(self._outputs.get, None):

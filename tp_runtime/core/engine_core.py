@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import queue
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
@@ -12,14 +13,11 @@ from typing import Protocol
 
 from tp_plugins.errors import RankError, TpRuntimeError
 from tp_runtime.adapters.version import AdapterVersion
-from tp_runtime.core.adapter_manager import AdapterManager, Budget
-from tp_runtime.core.kv_cache_manager import KVCacheManager
 from tp_runtime.core.quarantine import Quarantine
+from tp_runtime.core.rank_group import RankGroup
 from tp_runtime.core.request import EngineCoreOutput, Request, RequestStatus
 from tp_runtime.core.scheduler import Scheduler
 from tp_runtime.core.stats import EngineCoreStats
-from tp_runtime.core.step_sender import StepSender
-from tp_runtime.core.watchdog import POLL_INTERVAL, Watchdog
 from tp_runtime.executor import Executor
 from tp_runtime.executor.launchers import Launcher
 from tp_runtime.executor.transport import Wakeup
@@ -28,10 +26,9 @@ from tp_runtime.logger import log
 from tp_runtime.options import Options
 from tp_runtime.outputs import Tier
 from tp_runtime.sampling_params import SamplingParams
-from tp_workers.protocol.adapter_messages import Staged
-from tp_workers.protocol.sampling_messages import ModelRunnerOutput
 
 _RECOVERED_AFTER = 60.0  # seconds for which idle ranks must last to count as sound
+FIRST_BACKOFF, _MAX_BACKOFF = 5.0, 300.0  # seconds before a group that has given up is tried again
 
 
 class _Closed(Exception):
@@ -41,17 +38,21 @@ class _Closed(Exception):
 class Client(Protocol):
     """Called on the engine core's thread."""
 
+    failed: Future[TpRuntimeError]  # every group has given up
+
     def put_outputs(self, outputs: list[EngineCoreOutput]) -> None: ...
 
-    def take_over(self, requests: Sequence[Request]) -> None:
+    def take_over(self, requests: Sequence[Request], cause: TpRuntimeError) -> None:
         """Find another group for the requests of one that has given up, or raise."""
+
+    def rejoin(self, core: EngineCore) -> None:
+        """Clear the core's `fatal_error`, unless every group has given up."""
 
 
 class EngineCore:
     """Any thread may call its public methods, once `started` has its result."""
 
-    executor: Executor
-    scheduler: Scheduler
+    _group: RankGroup  # the latest, even if its ranks have gone
 
     def __init__(
         self, launcher: Launcher, config: ExecutorConfig, options: Options, folder: Path, index: int, client: Client
@@ -65,14 +66,27 @@ class EngineCore:
         self._lock = threading.Lock()
         self._requests: set[Request] = set()  # submitted here, and not finished
         self._outputs: list[EngineCoreOutput] = []
-        self._closing = False
+        self._closing = threading.Event()
+        self._has_ranks = False
         self._failures = 0  # restarts since the last token
         self.started: Future[None] = Future()
-        self.fatal_error: TpRuntimeError | None = None  # why it will never serve again
+        self.fatal_error: TpRuntimeError | None = None  # why it has given up
         self.num_restarts = 0
-        self.healthy = False
         self._thread = threading.Thread(target=self._run, name="tp-runtime engine core", daemon=True)
         self._thread.start()
+
+    @property
+    def executor(self) -> Executor:
+        return self._group.executor
+
+    @property
+    def scheduler(self) -> Scheduler:
+        return self._group.scheduler
+
+    @property
+    def healthy(self) -> bool:
+        """Whether its ranks are up, and none has stopped."""
+        return self._has_ranks and not self.fatal_error and self._group.watchdog.hears_heartbeats
 
     @property
     def num_unfinished_requests(self) -> int:
@@ -100,7 +114,7 @@ class EngineCore:
     def retire_adapter(self, version: AdapterVersion) -> None:
         """Free what a retired version holds on the ranks, once no request wants it."""
         with self._lock, contextlib.suppress(TpRuntimeError):  # the ranks are gone, and their memory with them
-            self._call_locked(lambda: self.scheduler.retire_adapter(version) if self.healthy else None)
+            self._call_locked(lambda: self.scheduler.retire_adapter(version) if self._has_ranks else None)
 
     def adapter_tier(self, version: AdapterVersion) -> Tier:
         return self.scheduler.adapter_manager.tier(version)
@@ -119,29 +133,11 @@ class EngineCore:
             reached.set()
         return reached
 
-    def synchronize(self) -> None:
-        self.barrier().wait()
-
     def stats(self) -> EngineCoreStats:
-        scheduler = self.scheduler
-        kv_cache, adapters, running = scheduler.kv_cache_manager, scheduler.adapter_manager, len(scheduler.running)
-        return EngineCoreStats(
-            healthy=self.healthy,
-            num_waiting_requests=max(self.num_unfinished_requests - running, 0),
-            num_running_requests=running,
-            kv_cache_usage=kv_cache.usage,
-            num_restarts=self.num_restarts,
-            num_preemptions=scheduler.num_preemptions,
-            num_prefix_cache_hit_tokens=kv_cache.num_hit_tokens,
-            num_adapter_hits=adapters.hits,
-            num_adapter_loads=adapters.loads,
-            num_adapter_evictions=adapters.evictions,
-            num_adapter_waits=adapters.waits,
-            tenants=scheduler.waiting.tenant_stats(),
-        )
+        return self._group.stats(self.healthy, self.num_unfinished_requests, self.num_restarts)
 
     def close(self) -> None:
-        self._closing = True
+        self._closing.set()
         self._wakeup.set()
         if threading.current_thread() is not self._thread:
             self._thread.join()
@@ -150,33 +146,14 @@ class EngineCore:
 
     def _run_busy_loop(self, probe: Request | None = None) -> None:
         """Run until the ranks fail or, given a probe, run that request alone."""
-        watchdog = Watchdog()
+        group = self._group
         while not (probe and probe.is_finished):
             self._check_open()
             if not probe:
                 self._process_calls()
-            self._step(watchdog)
-            if watchdog.silent_for > (timeout := self._options.step_timeout):
-                raise RankError(f"{self.executor.unresponsive()} hung: no reply within step_timeout={timeout:g} s")
-            if watchdog.idle_for > _RECOVERED_AFTER:
-                self._failures = 0
-
-    def _step(self, watchdog: Watchdog) -> None:
-        """Schedule, execute, update. With two steps in flight, the ranks run one while the other is prepared."""
-        self._sender.flush()
-        while scheduler_output := self.scheduler.schedule():
-            self._sender.send_step(scheduler_output, self.scheduler.in_flight[-1].sampling)
-        self._flush_outputs()  # only now, so that the ranks never wait for the frontend
-        expected_reply, got_reply = self.scheduler.expects_reply, False
-        for _, reply in self.executor.receive(POLL_INTERVAL):
-            got_reply = True
-            if isinstance(reply, ModelRunnerOutput):
-                self.scheduler.update_from_output(reply)
-                if reply.sampled_token_ids:
-                    self._failures = 0
-            elif isinstance(reply, Staged):
-                self.scheduler.update_from_staged(reply)
-        watchdog.update(expected_reply, got_reply)
+            group.send_steps()
+            self._flush_outputs()  # only now, so that the ranks never wait for the frontend
+            group.receive(self._options.step_timeout)
 
     def _emit(self, output: EngineCoreOutput) -> None:
         self._outputs.append(output)
@@ -211,7 +188,7 @@ class EngineCore:
         self._abort([request for request in requests if request.abort_requested])
 
     def _release_held(self) -> None:
-        if self.healthy:
+        if self._has_ranks:
             for request in self._quarantine.release():
                 self.scheduler.add_request(request)
 
@@ -229,7 +206,7 @@ class EngineCore:
             self._emit(EngineCoreOutput(request, error=error))
 
     def _check_open(self) -> None:
-        if self._closing:
+        if self._closing.is_set():
             raise _Closed
 
     # Start, recovery and the end.
@@ -241,6 +218,19 @@ class EngineCore:
             self._wakeup.close()
             return self.started.set_exception(error)
         self.started.set_result(None)
+        with contextlib.closing(self._wakeup), contextlib.suppress(_Closed):
+            backoff = FIRST_BACKOFF
+            while True:
+                began = time.monotonic()
+                self._shut_down(self._serve())
+                if time.monotonic() - began > _MAX_BACKOFF:
+                    backoff = FIRST_BACKOFF
+                while self.fatal_error:
+                    self._retry_after(backoff)
+                    backoff = min(2 * backoff, _MAX_BACKOFF)
+
+    def _serve(self) -> TpRuntimeError:
+        """Gives the reason why it stopped."""
         try:
             while True:
                 try:
@@ -248,12 +238,12 @@ class EngineCore:
                 except TpRuntimeError as error:
                     self._recover(error)
         except _Closed:
-            self._shut_down(TpRuntimeError("the runtime is closed"))
+            return TpRuntimeError("the runtime is closed")
         except TpRuntimeError as error:
-            self._shut_down(error)
+            return error
         except Exception as error:
             log.exception("The engine core failed")
-            self._shut_down(TpRuntimeError(f"the engine core failed: {error!r}"))
+            return TpRuntimeError(f"the engine core failed: {error!r}")
 
     def _start_ranks(self, max_model_len: int | None) -> None:
         config, options = self._config, self._options
@@ -263,44 +253,64 @@ class EngineCore:
         except BaseException:
             executor.close()
             raise
-        self._sender = StepSender(executor.send, self._fail)
-        send, num_blocks = self._sender.send, executor.pool.num_kv_blocks
-        kv_cache_manager = KVCacheManager(num_blocks, options.enable_prefix_caching, send, config.limits)
-        budget = Budget.of(config, options, executor.pool)
-        adapter_manager = AdapterManager(budget, kv_cache_manager, len(config.ranks), send)
-        self.executor, self.scheduler = (
-            executor,
-            Scheduler(config.limits, kv_cache_manager, adapter_manager, self._emit),
-        )
-        self.healthy = True
+        self._group, self._has_ranks = RankGroup(executor, config, options, self._emit), True
+
+    def _restart_ranks(self, probe: bool) -> None:
+        self.num_restarts += 1
+        try:
+            self._start_ranks(self.executor.pool.max_model_len)
+            if probe:
+                self.scheduler.add_request(request := _probe())
+                self._run_busy_loop(request)
+        except BaseException:
+            self._has_ranks = False
+            self.executor.close()
+            raise
 
     def _recover(self, cause: TpRuntimeError) -> None:
+        if self._group.has_sampled or self._group.watchdog.longest_idle > _RECOVERED_AFTER:
+            self._failures = 0
         culprit = self._stop_ranks()
         if culprit and self._max_restarts:
             # It must not use up the restarts of the others. Whether the ranks are sound without it is tested below.
             self._failures = min(self._failures, self._max_restarts - 1)
         latest = ""
+        self._launcher.check()
         while self._failures < self._max_restarts:
             self._failures += 1
-            self.num_restarts += 1
             log.warning("Replacing the ranks, because %s", cause)
             try:
-                self._start_ranks(self.executor.pool.max_model_len)
-                if culprit:
-                    self.scheduler.add_request(probe := _probe())
-                    self._run_busy_loop(probe)
-                    self._fail(culprit, RankError(f"this request ends the ranks, even when it runs alone: {cause}"))
-                return
+                self._restart_ranks(probe=bool(culprit))
             except TpRuntimeError as error:
-                self.healthy = False
-                self.executor.close()
+                self._launcher.check()
                 log.warning("The new ranks failed: %s", error)
                 latest = f"; the last new ranks failed too: {error}"
+                continue
+            if culprit:
+                self._fail(culprit, RankError(f"this request ends the ranks, even when it runs alone: {cause}"))
+            return
         raise RankError(f"gave up after {self._failures} restarts: {cause}{latest}") if self._failures else cause
+
+    def _retry_after(self, seconds: float) -> None:
+        """Try new ranks for a group that has given up, while another group serves."""
+        if self._closing.is_set() or self._client.failed.done() or not self._max_restarts:
+            raise _Closed
+        log.warning("The group of rank %d is down, and will be tried again in %g s", self._first_rank, seconds)
+        if self._closing.wait(seconds) or self._client.failed.done():
+            raise _Closed
+        try:
+            self._restart_ranks(probe=True)
+        except TpRuntimeError as error:
+            return log.warning("The new ranks failed: %s", error)
+        self._client.rejoin(self)
+        if self.fatal_error:
+            self._stop_ranks()
+        else:
+            log.warning("The group of rank %d serves again", self._first_rank)
 
     def _stop_ranks(self) -> Request | None:
         """End the ranks and take back their requests. Gives the request that is to blame, if that is known."""
-        self.healthy = False
+        self._has_ranks = False
         self._flush_outputs()
         self.executor.close()
         unfinished = self.scheduler.unfinished_requests()
@@ -311,13 +321,14 @@ class EngineCore:
     def _shut_down(self, error: TpRuntimeError) -> None:
         with self._lock:
             self.fatal_error = error
+        if not self._closing.is_set():
+            log.warning("The group of rank %d has given up: %s", self._first_rank, error)
         try:
-            if self.healthy:
+            if self._has_ranks:
                 self._stop_ranks()
             self._process_calls()
         finally:
-            self.healthy = False
-            self._wakeup.close()
+            self._has_ranks = False
             self._hand_over(error)
 
     def _hand_over(self, error: TpRuntimeError) -> None:
@@ -328,7 +339,7 @@ class EngineCore:
         for request in requests:
             request.status = RequestStatus.NEW
         try:
-            self._client.take_over(requests)
+            self._client.take_over(requests, error)
         except TpRuntimeError:
             for request in requests:
                 self._fail(request, error)

@@ -11,7 +11,6 @@ from operator import attrgetter
 from tp_runtime.adapters.version import AdapterVersion
 from tp_runtime.core.kv_cache_manager import KVCacheManager
 from tp_runtime.core.request import Request
-from tp_runtime.core.tenant import Tenant, TenantStats
 
 DECODE_WORK = 2  # of an output token; a prompt token's is 1
 _SEAT_DEPOSIT = 256  # work
@@ -75,14 +74,6 @@ class FairQueue:
     @property
     def num_tenants(self) -> int:
         return len(self._accounts)
-
-    def tenant_stats(self) -> dict[str, TenantStats]:
-        """Of the named tenants. Any thread may call it."""
-        return {
-            key[1]: TenantStats(len(account.running), len(account.waiting))
-            for key, account in self._accounts.copy().items()
-            if isinstance(key, tuple) and key[0] is Tenant
-        }
 
     # A request's way through the queue.
 
@@ -258,8 +249,9 @@ class FairQueue:
 
 
 def _account_key(request: Request) -> Hashable:
+    """An adapter's name, None for the base model, or a tuple."""
     if request.tenant:
-        return Tenant, request.tenant.name
+        return (request.tenant.name,)
     return () if request.offline else request.adapter and request.adapter.name
 
 

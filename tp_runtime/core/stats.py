@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tp_runtime.core.tenant import TenantStats
-
 
 @dataclass(frozen=True, kw_only=True)
 class EngineCoreStats:
@@ -22,4 +20,3 @@ class EngineCoreStats:
     num_adapter_loads: int
     num_adapter_evictions: int
     num_adapter_waits: int  # requests that could have run, but for room for their adapters
-    tenants: dict[str, TenantStats]  # the named ones that have unfinished requests

@@ -10,8 +10,3 @@ class Tenant(NamedTuple):
 
     name: str
     weight: float = 1.0
-
-
-class TenantStats(NamedTuple):
-    num_running_requests: int
-    num_waiting_requests: int

@@ -53,6 +53,10 @@ class Executor:
         self.ranks: list[RankInfo] = []
         self.pool: MemoryPool
 
+    @property
+    def last_heard_from_all(self) -> float:
+        return min(self._last_seen)
+
     def launch(self, check: Callable[[], None] = lambda: None) -> None:
         """Start the ranks and wait until they can take commands. `check` may raise to give up."""
         self._launcher.start(self._channel.endpoint, self._died, check)

@@ -13,8 +13,8 @@ from pathlib import Path
 import zmq
 from zmq.auth.thread import ThreadAuthenticator
 
-from tp_plugins.errors import ConfigError
-from tp_workers.processes import machine
+from tp_plugins.errors import ConfigError, RankError
+from tp_workers.processes import machine, restore_folder
 from tp_workers.protocol.channel import Endpoint, TcpAddress
 
 
@@ -69,7 +69,11 @@ class DriverChannel:
             self._socket = stack.enter_context(context.socket(zmq.ROUTER))
             self._socket.linger = self._socket.sndhwm = self._socket.rcvhwm = 0
             if ipc:
-                self._socket.bind(ipc)  # before the keys are set, so the folder's permissions alone protect it
+                try:
+                    restore_folder(folder)
+                    self._socket.bind(ipc)  # before the keys are set, so the folder's permissions alone protect it
+                except (OSError, zmq.ZMQError) as error:
+                    raise RankError(f"the driver cannot make a socket in {folder}: {error}") from error
                 stack.callback(path.unlink, missing_ok=True)
             self.endpoint = Endpoint(machine(), ipc, self._listen_on_tcp(host, authenticator) if host else None)
             self.close = stack.pop_all().close

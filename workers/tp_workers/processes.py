@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import itertools
 import json
 import os
@@ -75,6 +76,14 @@ def num_threads(omp_num_threads: str | None, node_cores: int, ranks: int) -> int
     return max(1, min(len(os.sched_getaffinity(0)), node_cores // ranks))
 
 
+def restore_folder(folder: Path) -> None:
+    """Make a private temporary folder again, if a cleaner of old files has removed it."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.getuid():
+        raise PermissionError(f"{folder} was removed, and another user has taken its name")
+
+
 class Janitor:
     """A temporary `folder`, and a small process that removes it and kills what it was told of.
 
@@ -104,5 +113,7 @@ class Janitor:
 if __name__ == "__main__":  # the janitor
     if os.fork():  # a Ray worker kills its own children as it ends, but not theirs
         os._exit(0)
+    with contextlib.suppress(OSError):  # systemd-tmpfiles leaves a locked folder alone
+        fcntl.flock(os.open(sys.argv[1], os.O_RDONLY), fcntl.LOCK_SH)
     kill_local([Process(*json.loads(line)) for line in itertools.takewhile(str.strip, sys.stdin)])
     shutil.rmtree(sys.argv[1], ignore_errors=True)

@@ -6,12 +6,15 @@ from unittest import mock
 
 from tests.support.faults import sabotage, strike
 from tp_runtime import LLM, SamplingParams
+from tp_runtime.core import engine_core
 from tp_runtime.core.client import EngineCoreClient
 from tp_runtime.core.engine_core import EngineCore
 from tp_workers.protocol.messages import Forward
 
 
-def test_a_cancel_holds_while_ranks_are_replaced_and_while_another_group_takes_over(ray_session, zoo):
+def test_a_cancel_holds_while_ranks_are_replaced_and_while_another_group_takes_over(ray_session, zoo, monkeypatch):
+    monkeypatch.setattr(engine_core, "FIRST_BACKOFF", 600)
+
     def cancel_on_the_way_to(owner, method):
         """The first group's rank dies in the request's first step, and the cancel comes as recovery calls `method`."""
         request = engine.make_request([1, 2], SamplingParams(max_tokens=50, ignore_eos=True), None)

@@ -3,6 +3,7 @@
 import itertools
 import random
 import sys
+from collections import Counter
 from dataclasses import dataclass, field
 
 import pytest
@@ -17,7 +18,7 @@ from tp_runtime.core.admission import PATIENCE
 from tp_runtime.core.fair_queue import DECODE_WORK
 from tp_runtime.core.request import Request, RequestStatus
 from tp_runtime.core.step_budget import TARGET_SECONDS, StepBudget
-from tp_runtime.core.tenant import Tenant, TenantStats
+from tp_runtime.core.tenant import Tenant
 
 LOUD, QUIET = Tenant("loud"), Tenant("quiet")
 FIRST_TOKENS = itertools.count(100)
@@ -199,7 +200,7 @@ def test_a_newcomer_takes_its_share_of_the_seats_and_no_more():
             bench.add(tokens=1000, tenant=tenant)
         for _ in range(5):
             bench.step()
-    assert bench.scheduler.waiting.tenant_stats() == {"loud": TenantStats(4, 96), "heavy": TenantStats(12, 88)}
+    assert Counter(request.tenant for request in bench.scheduler.running) == {LOUD: 4, heavy: 12}
     for _ in range(500):
         bench.step()
     assert bench.scheduler.num_preemptions == 12

@@ -23,6 +23,9 @@ class Launcher(Protocol):
     def start(self, endpoint: Endpoint, died: Callable[[int, str], None], check: Callable[[], None]) -> None:
         """Start every rank. `died(rank, cause)` may be called from any thread, and `check` may raise to give up."""
 
+    def check(self) -> None:
+        """Raise a `RankError` with the cause, if no rank can ever start again."""
+
     def stop(self) -> None:
         """End the ranks, whatever they are doing."""
 

@@ -165,6 +165,9 @@ class MpiLauncher:
         self._monitor = threading.Thread(target=self._run_monitor, args=(died,), name="rank monitor", daemon=True)
         self._monitor.start()
 
+    def check(self) -> None:
+        pass
+
     def stop(self) -> None:
         """A rank cannot be killed without ending the job, so those that do not stop are ended as the driver exits."""
         if self._monitor and not self._stopped.is_set():

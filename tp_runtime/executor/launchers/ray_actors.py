@@ -86,8 +86,8 @@ class RayLauncher:
         self.host = None if RaySession.embedded else ray.util.get_node_ip_address()
 
     def start(self, endpoint: Endpoint, died: Callable[[int, str], None], check: Callable[[], None]) -> None:
-        if not ray.is_initialized():
-            raise RankError("Ray has been shut down")
+        self.check()
+        RaySession.restore_home()
         if self.device == "cuda":
             cpus, gpus = 0.0, _SHARE if self._options.share_gpus else 1.0
         else:  # a machine of our own may have more ranks than cores
@@ -106,6 +106,9 @@ class RayLauncher:
                 self._monitors.append(_ActorMonitor(actor, assignment, died))
         except RayError as error:
             raise RankError(f"Ray did not start the ranks: {error}") from error
+
+    def check(self) -> None:
+        RaySession.check()
 
     def stop(self) -> None:
         monitors, placement, self._monitors, self._placement = self._monitors, self._placement, [], None
@@ -141,6 +144,7 @@ class RayLauncher:
         timeout, began, announced = self._options.placement_timeout, time.monotonic(), False
         while not self._placement.wait(1):
             check()
+            self.check()
             if not announced:
                 gc.collect()  # a dropped LLM in a reference cycle may hold the room
                 log.info("Waiting up to %g s for room for %s%s", timeout, asked, self._other_llm_hint())

@@ -10,7 +10,6 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -21,9 +20,9 @@ from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from ray.exceptions import AuthenticationError
 
-from tp_plugins.errors import ConfigError
+from tp_plugins.errors import ConfigError, RankError
 from tp_runtime.logger import log
-from tp_workers.processes import Janitor, Process
+from tp_workers.processes import Janitor, Process, restore_folder
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 ALL_GPUS_VISIBLE = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}  # so that NCCL can reach its peers
@@ -68,6 +67,7 @@ class RaySession:
     num_users = 0
     _cleanup = contextlib.ExitStack()
     _janitor: Janitor
+    _token: str
     embedded = False
 
     @classmethod
@@ -91,6 +91,42 @@ class RaySession:
         """Have a process of the embedded Ray end with it, even if the driver is killed while that process hangs."""
         if cls.embedded:
             cls._janitor.watch(process)
+
+    @classmethod
+    def check(cls) -> None:
+        """Ray replaces neither the driver's raylet nor its head, and starts no actor for a driver that has lost one."""
+        if not ray.is_initialized():
+            raise RankError("Ray has been shut down")
+        node: Any = ray._private.worker._global_node
+        for kind in (ray_constants.PROCESS_TYPE_GCS_SERVER, ray_constants.PROCESS_TYPE_RAYLET):
+            for started in node.all_processes.get(kind, ()):
+                if (status := started.process.poll()) is not None:
+                    raise RankError(
+                        f"Ray's {kind} (pid {started.process.pid}) has died with status {status}, so no rank can start "
+                        f"again; its log is in {node.get_logs_dir_path()}"
+                    )
+        here = ray.get_runtime_context().get_node_id()
+        if not cls.embedded and any(one["NodeID"] == here and not one["Alive"] for one in ray.nodes()):
+            raise RankError("the raylet of the driver's node has died, so no rank can start again")
+
+    @classmethod
+    def restore_home(cls) -> None:
+        """Each new process of the embedded Ray reads the token there."""
+        if cls.embedded:
+            try:
+                with cls._lock:
+                    cls._write_home()
+            except OSError as error:
+                raise RankError(f"cannot restore the embedded Ray's temporary folder: {error}") from error
+
+    @classmethod
+    def _write_home(cls) -> None:
+        restore_folder(home := cls._janitor.folder)
+        for path, text in {home / "ray_bootstrap_config.yaml": "{}\n", home / ".ray/auth_token": cls._token}.items():
+            if not path.exists():
+                path.parent.mkdir(0o700, exist_ok=True)
+                path.touch(0o600)
+                path.write_text(text)
 
     @classmethod
     def _connect(cls) -> None:
@@ -130,11 +166,8 @@ class RaySession:
         """
         log.info("Starting an embedded Ray")
         cls._janitor = cls._cleanup.enter_context(contextlib.closing(Janitor()))
-        home = str(cls._janitor.folder)
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
-        Path(home, ".ray").mkdir(0o700)
-        Path(home, ".ray", "auth_token").touch(0o600)
-        Path(home, ".ray", "auth_token").write_text(secrets.token_hex(32))
+        home, cls._token = str(cls._janitor.folder), secrets.token_hex(32)
+        cls._write_home()
         forget_token = AuthenticationTokenLoader.instance().reset_cache
         forget_token()
         cls._cleanup.callback(forget_token)

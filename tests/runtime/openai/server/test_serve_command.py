@@ -77,7 +77,7 @@ def test_sighup_reloads_the_tenants_and_a_dead_raylet_ends_it_with_the_cause(zoo
         raylet.kill()
         assert process.wait(180) == 1
         wait_until(lambda: not survivors(children))
-    assert "died" in log.read_text().rpartition("\nerror: ")[2]
+    assert log.read_text().rpartition("\nerror: ")[2].startswith(f"Ray's raylet (pid {raylet.pid}) has died")
 
 
 @pytest.mark.parametrize(

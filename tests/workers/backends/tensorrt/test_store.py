@@ -35,3 +35,13 @@ def test_a_cache_that_cannot_be_written_is_always_empty(tmp_path):
     store = Store(tmp_path / "file" / "cache")
     store.put("plan", b"content")
     assert store.get("plan") is None
+
+
+def test_the_least_recently_used_entries_go_past_the_limit(tmp_path):
+    store = Store(tmp_path, max_bytes=3500)
+    for age, name in enumerate("abc"):
+        store.put(name, bytes(1000))
+        os.utime(tmp_path / name, (age, age))
+    assert store.get("a")
+    store.put("d", bytes(1000))
+    assert sorted(os.listdir(tmp_path)) == ["a", "c", "d"]

@@ -1,0 +1,71 @@
+"""One set of ranks, and the scheduler's state that lasts only as long as they do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tp_plugins.errors import RankError
+from tp_runtime.core.adapter_manager import AdapterManager, Budget
+from tp_runtime.core.kv_cache_manager import KVCacheManager
+from tp_runtime.core.request import EngineCoreOutput
+from tp_runtime.core.scheduler import Scheduler
+from tp_runtime.core.stats import EngineCoreStats
+from tp_runtime.core.step_sender import StepSender
+from tp_runtime.core.watchdog import POLL_INTERVAL, Watchdog
+from tp_runtime.executor import Executor
+from tp_runtime.loader.executor_config import ExecutorConfig
+from tp_runtime.options import Options
+from tp_workers.protocol.adapter_messages import Staged
+from tp_workers.protocol.sampling_messages import ModelRunnerOutput
+
+
+class RankGroup:
+    """`executor` has started. `emit` is given each request's outputs, in order."""
+
+    def __init__(
+        self, executor: Executor, config: ExecutorConfig, options: Options, emit: Callable[[EngineCoreOutput], None]
+    ) -> None:
+        self.executor, self.watchdog = executor, Watchdog()
+        self._sender = StepSender(executor.send, lambda request, error: self.scheduler.finish_request(request, error))
+        send, pool = self._sender.send, executor.pool
+        kv_cache_manager = KVCacheManager(pool.num_kv_blocks, options.enable_prefix_caching, send, config.limits)
+        adapter_manager = AdapterManager(Budget.of(config, options, pool), kv_cache_manager, len(config.ranks), send)
+        self.scheduler: Scheduler = Scheduler(config.limits, kv_cache_manager, adapter_manager, emit)
+        self.has_sampled = False
+
+    def send_steps(self) -> None:
+        """With two steps in flight, the ranks run one while the other is prepared."""
+        self._sender.flush()
+        while scheduler_output := self.scheduler.schedule():
+            self._sender.send_step(scheduler_output, self.scheduler.in_flight[-1].sampling)
+
+    def receive(self, step_timeout: float) -> None:
+        """Wait for replies or the wakeup. Ranks that have failed, or that hang, are raised."""
+        expected_reply, got_reply = self.scheduler.expects_reply, False
+        for _, reply in self.executor.receive(POLL_INTERVAL):
+            got_reply = True
+            if isinstance(reply, ModelRunnerOutput):
+                self.scheduler.update_from_output(reply)
+                self.has_sampled |= bool(reply.sampled_token_ids)
+            elif isinstance(reply, Staged):
+                self.scheduler.update_from_staged(reply)
+        self.watchdog.update(expected_reply, got_reply, self.executor.last_heard_from_all)
+        if self.watchdog.has_expired(step_timeout):
+            raise RankError(f"{self.executor.unresponsive()} hung: no reply within step_timeout={step_timeout:g} s")
+
+    def stats(self, healthy: bool, num_unfinished_requests: int, num_restarts: int) -> EngineCoreStats:
+        scheduler = self.scheduler
+        kv_cache, adapters, running = scheduler.kv_cache_manager, scheduler.adapter_manager, len(scheduler.running)
+        return EngineCoreStats(
+            healthy=healthy,
+            num_waiting_requests=max(num_unfinished_requests - running, 0),
+            num_running_requests=running,
+            kv_cache_usage=kv_cache.usage,
+            num_restarts=num_restarts,
+            num_preemptions=scheduler.num_preemptions,
+            num_prefix_cache_hit_tokens=kv_cache.num_hit_tokens,
+            num_adapter_hits=adapters.hits,
+            num_adapter_loads=adapters.loads,
+            num_adapter_evictions=adapters.evictions,
+            num_adapter_waits=adapters.waits,
+        )
