@@ -173,7 +173,7 @@ class Admission:
         Those are all that its own tenant asks for, the one that it may preempt, and those that have drained already.
         """
         account_of, running = self._waiting.account_of, self._batch.running
-        usable = usable_by_own = set(resident := self._adapters.resident())
+        usable = usable_by_own = set(resident := list(filter(self._adapters.ready, self._adapters.demand)))
         if self._is_overdue(blocked):
             usable_by_own = {adapter for adapter in usable if adapter.pinned}
             holder = choose_holder(blocked, running, account_of, self._needed_earlier)
