@@ -80,7 +80,8 @@ def template_messages(conversation: Any) -> list[Json]:
     )
     if not conversation or not well_formed:
         raise RequestError("a conversation is a list of one or more messages, each with a role and content string")
-    messages, called = [], {}
+    messages: list[Json] = []
+    called: dict[str, str] = {}  # the tool of each call, by its id
     for index, given in enumerate(conversation):
         message = {**given, "content": _text(given, f"messages[{index}]")}
         if reasoning := next(filter(None, map(given.get, REASONING_KEYS)), None):
@@ -116,6 +117,7 @@ def _text(message: Mapping[str, Any], where: str) -> str:
 
 
 def _call(call: Any, where: str) -> Json:
+    call = call.model_dump() if hasattr(call, "model_dump") else call  # as OpenAI's client returns it
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise RequestError(f"{where} must have a function with a name")

@@ -23,7 +23,7 @@ from tp_runtime.tokenizer import Tokenizer
 Json = dict[str, Any]
 
 _PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "A city."}}, "required": []}
-_FUNCTION = {"name": "probe_tool", "description": "Looks it up.", "parameters": _PARAMETERS}
+_FUNCTION: Json = {"name": "probe_tool", "description": "Looks it up.", "parameters": _PARAMETERS}
 _CALLED = {"name": "probe_tool", "arguments": {"city": "Probe argument"}}
 _SYSTEM, _QUESTION = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Probe question"}
 _ANSWER = {"role": "assistant", "content": "Probe answer", "reasoning": "Probe reasoning"}

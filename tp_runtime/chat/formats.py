@@ -49,7 +49,8 @@ class CallFormat:
     trigger: str = ""  # a pattern that every call has, if they begin with no marker of their own
     stop: str = ""  # a token that ends a reply with calls
     prepare: Callable[[str], str] = str  # the text between the delimiters, for the field's parser
-    needs_descriptions: bool = False  # its templates fail on a tool without one
+    tool_defaults: Json | None = None  # its templates fail on a tool that lacks these
+    one_text: bool = False  # they fail on calls that have both reasoning and content
 
     @property
     def marker(self) -> str:
@@ -115,7 +116,7 @@ CALL_FORMATS = (
         },
         before="<tool_call>\n<function=NAME>\n", after="</function>\n</tool_call>", separator="\n",
         keyed=KeyedArguments(before="<parameter=KEY>\n", after="\n</parameter>\n", key_pattern=r"[^<>\n]+", quote=""),
-        prepare=_only_xml_arguments,
+        prepare=_only_xml_arguments, tool_defaults={"parameters": {"type": "object", "properties": {}}},
     ),
     CallFormat(
         name="llama3_json",
@@ -167,6 +168,6 @@ CALL_FORMATS = (
             "close": ["<|call|>", "<|end|>"], "content": "json", **_NAMED,
         },
         before="<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>", separator=None,
-        trigger=r"to=functions\.", stop="<|call|>", needs_descriptions=True,
+        trigger=r"to=functions\.", stop="<|call|>", tool_defaults={"description": ""}, one_text=True,
     ),
 )  # fmt: skip

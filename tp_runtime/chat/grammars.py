@@ -84,7 +84,7 @@ class ReplyGrammar:
             if not (isinstance(properties, dict) and isinstance(required, list) and all(map(_is_key, required))):
                 raise RequestError("properties must be an object, and required a list of its keys")
             if not (forced or function.get("strict")):
-                loose = {
+                loose: Json = {
                     key: one if schemas.is_text(schemas.branches(one, {})) else {} for key, one in properties.items()
                 }
                 return (

@@ -11,7 +11,7 @@ import regex
 
 from tp_plugins.errors import RequestError
 from tp_runtime.chat.calls import CallReader, delimiter
-from tp_runtime.chat.conversation import ChatOptions, template_messages
+from tp_runtime.chat.conversation import REASONING_KEYS, ChatOptions, template_messages
 from tp_runtime.chat.detection import ReplyFormat, detect_format
 from tp_runtime.chat.formats import SPACE, THINK, ReasoningFormat
 from tp_runtime.chat.grammars import ReplyGrammar
@@ -35,8 +35,8 @@ class ChatPrompt:
         messages, tools = template_messages(conversation), self._tools.offered
         if any("tool_calls" in message or message["role"] == "tool" for message in messages):
             messages = list(map(self._with_calls_shown, messages))
-        if tools and self._format.calls and self._format.calls.needs_descriptions:
-            tools = [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
+        if tools and self._format.calls and (defaults := self._format.calls.tool_defaults):
+            tools = [tool | {"function": tool["function"] | defaults | tool["function"]} for tool in tools]
         continued = options.continue_final_message
         self._begun = messages[-1]["content"] if continued else None
         self.text = tokenizer.render(
@@ -67,8 +67,8 @@ class ChatPrompt:
             assert found.calls
             calls = CallReader(found.calls.field, functions, found.calls.prepare)
         if own:
-            *_, anchor = [None, *regex.finditer(delimiter(own, "start_anchor"), self.text, regex.DOTALL)]
-            prefix = self.text[anchor.start() :] if anchor else ""
+            anchors = list(regex.finditer(delimiter(own, "start_anchor"), self.text, regex.DOTALL))
+            prefix = self.text[anchors[-1].start() :] if anchors else ""
             return functools.partial(ReplyParser, own, prefix, calls, self._tools.parallel)
         reasoning = found.reasoning or (
             None if constrained else THINK
@@ -113,10 +113,13 @@ class ChatPrompt:
         return "answer" if closed or begun.strip() else "before"
 
     def _with_calls_shown(self, message: Json) -> Json:
-        """Some templates take calls only as the text that the model wrote."""
+        """So that the template shows all of it. Some take calls only as the text that the model wrote."""
         found = self._format
         if message["role"] == "tool" and found.drops_results:
             raise RequestError("the chat template would drop the messages of the role tool")
+        if "tool_calls" in message and message.get("reasoning") and found.calls and found.calls.one_text:
+            joined = f"{message['reasoning']}\n\n{message['content']}".strip()
+            return message | dict.fromkeys(REASONING_KEYS, joined) | {"content": ""}
         if not ("tool_calls" in message and found.drops_calls):
             return message
         if not found.calls or found.calls.keyed:

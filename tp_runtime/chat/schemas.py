@@ -11,8 +11,8 @@ from tp_plugins.errors import RequestError
 Json = dict[str, Any]
 
 ANNOTATIONS = frozenset({
-    "$comment", "$defs", "$schema", "default", "definitions", "deprecated", "description", "examples", "nullable",
-    "title",
+    "$comment", "$defs", "$id", "$schema", "default", "definitions", "deprecated", "description", "examples",
+    "nullable", "title",
 })  # fmt: skip
 _MAX_BRANCHES = 64
 _NULL = {"type": "null"}
@@ -21,7 +21,8 @@ _REFERENCE = re.compile(r'"\$ref": ("(?:[^"\\]|\\.)*")')
 
 def branches(schema: Any, root: Json) -> list[Json]:
     """The alternatives of a schema, each with at most one type. What is not plainly a union stays whole."""
-    found, pending = [], [schema]
+    found: list[Json] = []
+    pending = [schema]
     for _ in range(_MAX_BRANCHES):
         if not pending:
             return found
@@ -60,7 +61,8 @@ def has_type(alternatives: list[Json], name: str) -> bool:
 
 def standalone(schema: Json, root: Json) -> Json:
     """A property's schema, with the definitions of `root` that it refers to."""
-    whole, seen, pending = dict(schema), set(), [schema]
+    whole, pending = dict(schema), [schema]
+    seen: set[str] = set()
     while pending:
         for reference in set(map(json.loads, _REFERENCE.findall(json.dumps(pending.pop())))) - seen:
             section, _, name = reference.removeprefix("#/").partition("/")

@@ -120,7 +120,7 @@ class Tokenizer:
         """By default the prompt for the assistant's next turn. `arguments` are those of `apply_chat_template`."""
         inner = self.require("chat")
         for name in variables or ():
-            if name in inspect.signature(inner.apply_chat_template).parameters or name in ("tokenizer", "template"):
+            if name in inspect.signature(inner.apply_chat_template).parameters:
                 raise RequestError(f"{name} is not a variable that a request may give to the chat template")
         given = {"add_generation_prompt": True, **(variables or {}), **arguments}
         return render_template(inner, template, conversation, **given)

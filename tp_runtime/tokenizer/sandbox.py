@@ -106,7 +106,7 @@ def trusting(template: str | None) -> Iterator[None]:
             _renderers.close()
 
 
-def render_template(tokenizer: Any, template: str, conversation: Sequence[Mapping[str, Any]], **given: Any) -> str:
+def render_template(tokenizer: Any, template: str, conversation: Sequence[Mapping[str, Any]], /, **given: Any) -> str:
     """The text that `apply_chat_template` of transformers' `tokenizer` gives. The arguments are plain data."""
     if len(conversation) > MAX_MESSAGES:
         raise RequestError(f"the conversation has {len(conversation)} messages, and the limit is {MAX_MESSAGES}")

@@ -76,6 +76,14 @@ def test_the_prompt_of_a_whole_round_is_transformers(tokenizer, name):
     assert Chat(tokenizer, template(name), ours, [WEATHER]).prompt == expected and "Sunny" in expected
 
 
+@pytest.mark.parametrize("name", [each[-1] for each in CLAIMED.values()])
+def test_a_reply_with_every_part_is_accepted_back(tokenizer, name):
+    turn = message(CALLS[0], content="One moment.", reasoning="Hmm.")
+    history = [*QUESTION, turn, {"role": "tool", "tool_call_id": "call00000", "content": "Sunny"}]
+    prompt = Chat(tokenizer, template(name), history, [WEATHER, {"name": "bare"}]).prompt
+    assert "75001" in prompt and "Sunny" in prompt
+
+
 def test_an_edited_template_is_still_recognised(tokenizer):
     edited = template("qwen2_5").replace("Qwen", "Polly").replace("<tool_call>\\n{", "<tool_call> {").replace("im_", "")
     chat = Chat(tokenizer, edited, tools=[CLOCK])

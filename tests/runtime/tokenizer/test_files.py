@@ -62,6 +62,16 @@ def test_the_default_among_named_templates(tmp_path):
     for name, jinja_files in [("in-config", False), ("in-files", True)]:
         theirs.save_pretrained(tmp_path / name, save_jinja_files=jinja_files)
         assert chat_ids(Tokenizer(tmp_path / name)) == theirs.apply_chat_template(CHAT, return_dict=False)
+        assert Tokenizer(tmp_path / name).tool_template == "tools"
+
+
+def test_a_processors_template_is_the_last_choice(tmp_path):
+    theirs = byte_tokenizer()
+    theirs.save_pretrained(tmp_path)
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}), "utf-8-sig")
+    assert Tokenizer(tmp_path).chat_template == theirs.chat_template
+    (tmp_path / "chat_template.jinja").unlink()
+    assert Tokenizer(tmp_path).chat_template == TEMPLATE
 
 
 def test_a_lone_sentencepiece_model(tmp_path):

@@ -17,8 +17,7 @@ from tp_runtime.openai.batch.source import Source, body_of, custom_id_of
 from tp_runtime.openai.protocol.errors import ApiError
 from tp_runtime.openai.protocol.models import Models
 from tp_runtime.openai.protocol.parsing import MAX_BODY_BYTES, parse_object
-from tp_runtime.openai.protocol.replies import Reply
-from tp_runtime.openai.protocol.routes import make_reply
+from tp_runtime.openai.protocol.routes import AnyReply, make_reply
 from tp_runtime.outputs import Completion
 from tp_runtime.sampling_params import SamplingParams
 
@@ -29,7 +28,7 @@ _LOG_SECONDS = 30.0
 class _Running:
     custom_id: str
     adapter: str | None
-    reply: Reply
+    reply: AnyReply
     requests: list[Request]
     outputs: dict[int, Completion] = field(default_factory=dict)
 

@@ -110,11 +110,12 @@ class GenerationBody(Body, kw_only=True):
             "min_p": self.min_p,
             "repetition_penalty": self.repetition_penalty,
         }
-        chosen = {name: value for name, value in given.items() if value is not None}
+        chosen: dict[str, Any] = {"max_tokens": None, **(defaults or {})}
+        chosen |= {name: value for name, value in given.items() if value is not None}
         structured_outputs = self._structured_outputs()
         with naming_field():
             return SamplingParams(
-                **{"max_tokens": None, **(defaults or {}), **chosen},
+                **chosen,
                 n=self.n,
                 min_tokens=self.min_tokens,
                 seed=self.seed,

@@ -109,7 +109,7 @@ def _messages(instructions: str | None, given: str | list[Json]) -> list[Json]:
     """The items of one turn of the assistant's become one message, as do the instructions and a system message."""
     items = [{"role": "user", "content": given}] if isinstance(given, str) else given
     check_count(items, "input")
-    messages = [{"role": "system", "content": instructions}] if instructions else []
+    messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
     for index, item in enumerate(items):
         message = _message(item, f"input[{index}]")
         if messages and messages[-1]["role"] == message["role"] in ("system", "assistant"):
