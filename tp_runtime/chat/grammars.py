@@ -20,9 +20,8 @@ Json = dict[str, Any]
 
 _ANY = "/(?s:.*)/"
 _PRINTABLE = r"/[^\x00-\x08]*/"  # transformers' parser keeps some of the others for its own use
-_PIECES = re.compile(
-    rf'{MARKER.pattern}|("[\w.-]*"|[{{}}\[:,])'
-)  # JSON's lexemes stay apart, as a JSON answer has them
+# JSON's lexemes stay apart, as they are in a JSON answer that may come in place of a call.
+_PIECES = re.compile(rf'{MARKER.pattern}|("[\w.-]*"|[{{}}\[:,])')
 _KEYED_KEYWORDS = schemas.ANNOTATIONS | {"type", "properties", "required", "additionalProperties"}
 
 
@@ -60,9 +59,9 @@ class ReplyGrammar:
     def _plain_content(self, calls: CallFormat) -> str:
         """The lexer never goes back, so content cannot begin as a call without a marker does."""
         text = _without(calls.trigger or re.escape(calls.marker))
-        return self._terminal(
-            rf"{text} & /([^{{](?s:.*))?/" if calls.before.startswith('{"') and calls.trigger else text
-        )
+        if calls.trigger and calls.before.startswith("{"):
+            text += " & /([^{](?s:.*))?/"
+        return self._terminal(text)
 
     def _calls(self, tools: ToolUse, calls: CallFormat, after_text: bool) -> str:
         head, quote, tail = re.split(r'("?)NAME\1', calls.before)
@@ -84,13 +83,9 @@ class ReplyGrammar:
             if not (isinstance(properties, dict) and isinstance(required, list) and all(map(_is_key, required))):
                 raise RequestError("properties must be an object, and required a list of its keys")
             if not (forced or function.get("strict")):
-                loose: Json = {
-                    key: one if schemas.is_text(schemas.branches(one, {})) else {} for key, one in properties.items()
-                }
-                return (
-                    self._keyed({"properties": loose}, calls.keyed) if calls.keyed else self._json({"type": "object"})
-                )
-            if "properties" in schema and schema.keys() <= _KEYED_KEYWORDS and set(required) <= properties.keys():
+                loose = {key: schemas.loosened(one, schema) for key, one in properties.items()}
+                schema = {"properties": loose} if calls.keyed else {"type": "object"}
+            elif "properties" in schema and schema.keys() <= _KEYED_KEYWORDS and set(required) <= properties.keys():
                 schema.setdefault("additionalProperties", False)  # a function would not know what to do with them
             return self._keyed(schema, calls.keyed) if calls.keyed else self._json(schema)
         except RequestError as error:
@@ -99,9 +94,7 @@ class ReplyGrammar:
     def _keyed(self, schema: Json, keyed: KeyedArguments) -> str:
         """The properties in order. From the last back, `rest` follows another argument and `first` does not."""
         for keyword in sorted(schema.keys() - _KEYED_KEYWORDS):
-            raise RequestError(
-                f"{keyword} cannot be enforced at the top level, since this format's arguments are not JSON"
-            )
+            raise RequestError(f"{keyword} cannot be enforced at the top, since this format's arguments are not JSON")
         properties, required = dict(schema.get("properties", {})), set(schema.get("required", ()))
         properties |= dict.fromkeys(sorted(required - properties.keys()), schema.get("additionalProperties", {}))
         first = rest = ""

@@ -70,17 +70,13 @@ class ChatPrompt:
             anchors = list(regex.finditer(delimiter(own, "start_anchor"), self.text, regex.DOTALL))
             prefix = self.text[anchors[-1].start() :] if anchors else ""
             return functools.partial(ReplyParser, own, prefix, calls, self._tools.parallel)
-        reasoning = found.reasoning or (
-            None if constrained else THINK
-        )  # many fine-tunes learn it with no template's help
+        # Many fine-tunes learn to write <think> with no help from their template.
+        reasoning = found.reasoning or (None if constrained else THINK)
         stage = self._stage(reasoning) if reasoning else "answer"
         fields: Json = {"content": {"close_pattern": reasoning.headers} if reasoning and reasoning.headers else {}}
         if reasoning and stage != "answer":
-            closing = reasoning.close_pattern or regex.escape(reasoning.close)
-            fields["reasoning"] = {
-                "open_pattern": rf"\A{SPACE}{regex.escape(reasoning.open)}",
-                "close_pattern": closing,
-            }
+            opening, closing = regex.escape(reasoning.open), reasoning.close_pattern or regex.escape(reasoning.close)
+            fields["reasoning"] = {"open_pattern": rf"\A{SPACE}{opening}", "close_pattern": closing}
         prefix = reasoning.open if reasoning and stage == "reasoning" else ""
         template = {"start_anchor_pattern": r"\A", "fields": fields}
         return functools.partial(ReplyParser, template, prefix, calls, self._tools.parallel)
@@ -129,9 +125,7 @@ class ChatPrompt:
     def _check_tools(self) -> None:
         found, names = self._format, (tool["function"]["name"] for tool in self._tools.offered)
         if found.drops_tools or not all(name in self.text for name in names):
-            raise RequestError(
-                "tools is not supported by this chat template, which would drop the tools from the prompt"
-            )
+            raise RequestError("tools is not supported by this chat template, which would drop the tools in silence")
         if not (found.calls or (found.response_template and "tool_calls" in found.response_template["fields"])):
             raise RequestError(
                 "the chat template writes tool calls in no format that we know; name one with tool_call_parser, or "

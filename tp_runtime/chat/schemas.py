@@ -55,6 +55,12 @@ def text_choices(alternatives: list[Json]) -> list[str] | None:
     return choices if choices and all(isinstance(choice, str) for choice in choices) else None
 
 
+def loosened(schema: Any, root: Json) -> Json:
+    """A schema that can always be enforced, for a value that is written as `schema` would have it."""
+    alternatives = branches(schema, root)
+    return {"type": "string"} if is_text(alternatives) or text_choices(alternatives) else {}
+
+
 def has_type(alternatives: list[Json], name: str) -> bool:
     return any(one.get("type") == name for one in alternatives)
 

@@ -131,6 +131,22 @@ def test_a_strict_tool_may_be_called_or_not_but_never_wrongly(either_tokenizer, 
     assert allows(chat, good) and allows(chat, header + '{"name": "a"}') and not allows(chat, header + "Fine.")
 
 
+def test_a_tool_that_is_not_strict_writes_its_strings_as_usual(tokenizer):
+    chat = Chat(tokenizer, template("qwen3_coder"), tools=[BOOK, CLOCK["function"] | {"strict": True}])
+    text = (
+        f"<tool_call>\n<function={BOOK['name']}>\n<parameter=cabin>\neconomy\n</parameter>\n</function>\n</tool_call>"
+    )
+    assert allows(chat, text) and parsed(chat.reply(text))[2][0]["arguments"] == {"cabin": "economy"}
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_coder", "gemma4"])
+def test_as_many_tools_as_openai_takes(tokenizer, name):
+    wide = {"properties": {f"p{index}": {"type": ["string", "integer"][index % 2]} for index in range(100)}}
+    tools = [BOOK | {"name": f"book_{index}"} for index in range(127)] + [{"name": "wide", "parameters": wide}]
+    chat = Chat(tokenizer, template(name), tools=tools, tool_choice="required")
+    assert random_reply(chat, random.Random(0)).tool_calls
+
+
 def test_a_forced_call_may_have_the_white_space_that_an_adapter_learnt(either_tokenizer):
     chat = Chat(either_tokenizer, template("qwen3"), tools=[CLOCK], tool_choice="required")
     assert allows(chat, '<tool_call>{"name":"get_time","arguments":{}}</tool_call>' * 2)
