@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
+from torch.linalg import vector_norm
+from torch.nn import functional
 
 from tp_plugins.adapter_table import ModuleWeights
 from tp_plugins.contract import BaseGemm
@@ -84,13 +87,15 @@ class Base:
         a, b = (family.stacks[role].view(buffer) for role in ("a", "b"))
         products = torch.empty(b.shape, dtype=torch.float32, device=b.device)
         for number, factor, product in zip(family.modules, a.mT, products, strict=True):
-            norms = []
-            for part, rows in dense_parts(self._targets[number], self._stored, max(1, _DENSE_VALUES // a.shape[2])):
+            target, step = self._targets[number], max(1, _DENSE_VALUES // a.shape[2])
+            if number not in self._norms:
+                parts = (rows for _, rows in dense_parts(target, self._stored, step))
+                self._norms[number] = torch.cat([vector_norm(rows, dim=1, dtype=torch.float32) for rows in parts])
+            if order := target.weights.get("order"):  # reordering A is far less work than restoring W's columns
+                factor = functional.pad(factor, (0, 0, 0, 1))[self._stored[order]]
+                target = replace(target, weights={role: one for role, one in target.weights.items() if one != order})
+            for part, rows in dense_parts(target, self._stored, step):
                 _multiply(rows, factor, product if len(rows) == len(product) else product[part])
-                if number not in self._norms:
-                    norms.append(torch.linalg.vector_norm(rows, dim=1, dtype=torch.float32))
-            if norms:
-                self._norms[number] = torch.cat(norms)
         a, b = a.float(), b.float() * family.sources.scale
         added = torch.baddbmm(products, b, a @ a.mT, beta=2).mul_(b).sum(2)
         return added + torch.stack([self._norms[number] for number in family.modules]).square()
