@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import json
 import re
 import threading
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +22,8 @@ from tp_runtime.sampling_params import StructuredOutputsParams
 from tp_runtime.tokenizer import Tokenizer
 
 _CACHED_GRAMMARS = 64  # for each tokenizer
+# A matcher's copies share its lexer, and hold a lock while they use it. So requests take turns at this many matchers.
+LEXERS = 8
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # its defaults bound the work of compiling and of each mask
 _JSON_OPTIONS = {"x-guidance": {"whitespace_pattern": " "}}  # replaces a schema's own, which could loosen the grammar
 _PLACE = re.compile(r"^at \d+\(\d+\): |\n +\d+ \|.*", re.DOTALL)  # in Lark text that the user did not write
@@ -27,11 +31,12 @@ _PLACE = re.compile(r"^at \d+\(\d+\): |\n +\d+ \|.*", re.DOTALL)  # in Lark text
 
 @dataclass(frozen=True)
 class Grammar:
-    """Requests share it, and each advances its own copy of the matcher."""
+    """A request's samples share it, and each advances its own copy of one of the matchers."""
 
-    matcher: llguidance.LLMatcher
+    matchers: tuple[llguidance.LLMatcher, ...]
     mask_words: int  # of 32 bits
     eos_ids: frozenset[int]  # each ends a complete answer
+    forget: Callable[[], None]  # empties the cache, because a lexer that has failed would fail later requests too
 
 
 class _Vocabulary:
@@ -43,7 +48,18 @@ class _Vocabulary:
             self.trie = llguidance.hf.from_tokenizer(inner)
         except ValueError as error:
             raise RequestError(f"structured outputs cannot use this tokenizer: {error}") from None
-        self.matcher = functools.lru_cache(_CACHED_GRAMMARS)(functools.partial(_matcher, self.trie))
+        self.matchers = functools.lru_cache(_CACHED_GRAMMARS)(functools.partial(_Matchers, self.trie))
+
+
+class _Matchers:
+    """Those of one grammar. Each is compiled when its turn first comes."""
+
+    def __init__(self, trie: llguidance.LLTokenizer, grammar: str) -> None:
+        self._compile = functools.cache(lambda lexer: _matcher(trie, grammar))
+        self._turns = itertools.cycle(range(LEXERS))
+
+    def take(self, count: int) -> tuple[llguidance.LLMatcher, ...]:
+        return tuple(map(self._compile, list(itertools.islice(self._turns, min(count, LEXERS)))))
 
 
 _vocabularies: weakref.WeakKeyDictionary[Tokenizer, _Vocabulary] = weakref.WeakKeyDictionary()
@@ -60,10 +76,12 @@ def preload(tokenizer: Tokenizer) -> None:
     threading.Thread(target=build, name="tp-runtime vocabulary").start()
 
 
-def compile_grammar(params: StructuredOutputsParams, tokenizer: Tokenizer, eos_ids: frozenset[int]) -> Grammar:
+def compile_grammar(
+    params: StructuredOutputsParams, tokenizer: Tokenizer, eos_ids: frozenset[int], samples: int
+) -> Grammar:
     vocabulary = _vocabulary(tokenizer)
-    matcher, trie = vocabulary.matcher(f"start: {lark_expression(params)}"), vocabulary.trie
-    return Grammar(matcher, -(-trie.vocab_size // 32), eos_ids | {trie.eos_token})
+    matchers, trie = vocabulary.matchers(f"start: {lark_expression(params)}").take(samples), vocabulary.trie
+    return Grammar(matchers, -(-trie.vocab_size // 32), eos_ids | {trie.eos_token}, vocabulary.matchers.cache_clear)
 
 
 def lark_expression(params: StructuredOutputsParams) -> str:

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from tp_plugins.errors import RequestError
 from tp_runtime.core.request import Request
 from tp_runtime.core.step import SchedulerOutput
+from tp_runtime.grammar import LEXERS
 from tp_workers.protocol.messages import Command
 from tp_workers.protocol.sampling_messages import Sample, SamplingMetadata
 
@@ -28,6 +29,7 @@ class _Row(NamedTuple):
 @dataclass
 class _Cursor:
     matcher: LLMatcher
+    lexer: int  # equal for matchers that share one
     position: int  # of the first token that it has not consumed
 
 
@@ -44,6 +46,7 @@ class StepSender:
         self._held: tuple[Sample, list[_Row]] | None = None
         self._behind: list[Command] = []
         self._cursors: dict[Request, _Cursor] = {}
+        self._scratch = np.empty(0, np.uint32)
 
     def send(self, command: Command) -> None:
         if self._held:
@@ -80,6 +83,8 @@ class StepSender:
             self._send(command)
         for _, request, _ in rows:
             if problem := self._cursors[request].matcher.get_error():
+                assert request.grammar is not None
+                request.grammar.forget()
                 self._fail(request, RequestError(f"the schema or grammar could not be enforced: {problem[:500]}"))
         self._cursors = {request: cursor for request, cursor in self._cursors.items() if not request.is_finished}
 
@@ -87,28 +92,32 @@ class StepSender:
         """Tokenizers may differ in size, and llguidance fills the masks of one size at a time."""
         bitmasks = [b""] * len(requests)
         grammars = [request.grammar for request in requests if request.grammar]
-        matchers = list(map(self._advance, requests))
+        cursors = list(map(self._advance, requests))
         for words in {grammar.mask_words for grammar in grammars}:
             rows = [row for row, grammar in enumerate(grammars) if grammar.mask_words == words]
-            masks = np.zeros((len(rows), words), np.uint32)
-            work = [(matchers[row], index) for index, row in enumerate(rows)]
+            rows.sort(key=lambda row: cursors[row].lexer)  # a thread takes neighbours
+            if len(self._scratch) < len(rows) * words:
+                self._scratch = np.empty(len(rows) * words, np.uint32)
+            masks = self._scratch[: len(rows) * words].reshape(len(rows), words)
+            work = [(cursors[row].matcher, index) for index, row in enumerate(rows)]
             _threads().unsafe_compute_mask_ptr(work, masks.ctypes.data, 4 * words, len(rows))
             for row, mask in zip(rows, masks, strict=True):
-                if matchers[row].is_accepting():
+                if cursors[row].matcher.is_accepting():
                     for token_id in grammars[row].eos_ids:
                         mask[token_id // 32 : token_id // 32 + 1] |= np.uint32(1 << token_id % 32)
                 bitmasks[row] = mask.tobytes()
         return bitmasks
 
-    def _advance(self, request: Request) -> LLMatcher:
+    def _advance(self, request: Request) -> _Cursor:
         assert request.grammar is not None
         if not (cursor := self._cursors.get(request)):
-            cursor = self._cursors[request] = _Cursor(request.grammar.matcher.deep_copy(), request.num_prompt_tokens)
+            matcher = request.grammar.matchers[request.seed % len(request.grammar.matchers)]
+            cursor = self._cursors[request] = _Cursor(matcher.deep_copy(), id(matcher), request.num_prompt_tokens)
         cursor.matcher.consume_tokens(request.token_ids[cursor.position : request.num_tokens])
         cursor.position = request.num_tokens
-        return cursor.matcher
+        return cursor
 
 
 @functools.cache
 def _threads() -> LLExecutor:
-    return LLExecutor(min(8, os.cpu_count() or 1))
+    return LLExecutor(min(LEXERS, os.cpu_count() or 1))

@@ -134,7 +134,7 @@ class LLMEngine:
         stop_ids = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else eos_ids)
         request = Request(ids, params, version, min(limit, self.max_model_len), stop_ids)
         if params.structured_outputs:
-            request.grammar = compile_grammar(params.structured_outputs, tokenizer, stop_ids | eos_ids)
+            request.grammar = compile_grammar(params.structured_outputs, tokenizer, stop_ids | eos_ids, params.n)
             request.stop_token_ids = request.grammar.eos_ids  # a complete answer ends even under `ignore_eos`
         return request
 

@@ -53,6 +53,10 @@ def split_k_tiling(tokens: int, width: int, depth: int, itemsize: int) -> Tiling
     block_width, (row_bytes, stages) = 64, _PIPELINES[block_tokens]
     if takes_several_waves(width, block_width):  # they go faster with two thread blocks an SM
         stages = max(3, stages - 1)
-    block_depth = row_bytes // itemsize
-    splits = max(1, min(8, MULTIPROCESSORS // -(-width // block_width), depth // (2 * block_depth)))
+    block_depth, blocks = row_bytes // itemsize, -(-width // block_width)
+    splits = max(1, min(8, MULTIPROCESSORS // blocks, depth // (2 * block_depth)))
+    if block_tokens == 16 and MULTIPROCESSORS < blocks <= 2 * MULTIPROCESSORS:  # or the second wave is far from full
+        return Tiling(block_tokens, block_width // 2, block_depth, splits, stages=5, warps=2)
+    if block_tokens == 16 and depth <= 4 * block_depth * splits:  # so short a loop gains from an earlier first stage
+        block_depth //= 2
     return Tiling(block_tokens, block_width, block_depth, splits, stages, warps=4)

@@ -49,7 +49,7 @@ ASKED = SamplingParams(structured_outputs=StructuredOutputsParams(json=ANSWER))
 
 
 def matcher_of(chat):
-    return compile_grammar(chat.params.structured_outputs, chat.tokenizer, chat.end_ids).matcher.deep_copy()
+    return compile_grammar(chat.params.structured_outputs, chat.tokenizer, chat.end_ids, 1).matchers[0].deep_copy()
 
 
 def random_reply(chat, generator):

@@ -3,15 +3,17 @@
 import json
 import random
 import re
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import jsonschema
+import llguidance
 import pydantic
 import pytest
 
 from tests.support import models
 from tests.support.faults import PHASES, sabotage, strike
-from tp_runtime import LLM, RequestError, SamplingParams, StructuredOutputsParams
+from tp_runtime import LLM, RequestError, SamplingParams, StructuredOutputsParams, grammar
 
 ADAPTERS = [None, *models.ADAPTERS]
 
@@ -177,3 +179,14 @@ def test_min_tokens_holds_back_every_stop_token(tiny_llm):
 def test_a_min_p_of_1_leaves_the_likeliest_token(tiny_llm):
     greedy, sampled = tiny_llm.generate([[1, 2]] * 2, [SamplingParams(temperature=0), SamplingParams(min_p=1)])
     assert sampled.token_ids == greedy.token_ids
+
+
+def test_a_grammar_that_becomes_too_complex_fails_its_request_alone(tiny_llm, monkeypatch):
+    params = constrained(200, regex="[a-c]{150}x", seed=0)
+    with monkeypatch.context() as patch, ThreadPoolExecutor(1) as pool:
+        patch.setattr(grammar, "_LIMITS", llguidance.LLParserLimits(max_lexer_states=100))
+        beside = pool.submit(tiny_llm.generate, "go", SamplingParams(max_tokens=120, ignore_eos=True))
+        with pytest.raises(RequestError, match="could not be enforced"):
+            tiny_llm.generate("go", params)
+    assert len(beside.result()[0].token_ids) == 120
+    assert all(len(answer.text) == 151 for answer in tiny_llm.generate(["go"] * grammar.LEXERS, params))

@@ -42,6 +42,7 @@ class Logits(NamedTuple):
     values: Tensor
     widths: Sequence[int]
     own: list[RowLogits]
+    greedy: tuple[Tensor, ...] = ()  # `Sampler.greedy` of `values`, if a CUDA graph has run that too
 
 
 class LMHead:
@@ -71,7 +72,7 @@ class LMHead:
     def compute_logits(self, hidden: Tensor, sequences: Sequences, logits_indices: list[int]) -> Iterator[Logits]:
         """For the rows `logits_indices` of the batch's hidden states, MAX_LOGITS_ROWS at a time."""
         adapter_slots: list[int] = []  # of each row, if any adapter in the batch changes the head
-        if self._changes_head(sequences.adapter_slots):
+        if self.changes_head(sequences.adapter_slots):
             adapter_slots = np.repeat(sequences.adapter_slots, sequences.query_lens)[logits_indices].tolist()
         if logits_indices == list(range(len(logits_indices))):
             hidden = hidden[: len(logits_indices)]
@@ -81,7 +82,10 @@ class LMHead:
             rows = slice(first, first + MAX_LOGITS_ROWS)
             yield self._logits(first, hidden[rows], adapter_slots[rows])
 
-    def _changes_head(self, adapter_slots: Sequence[int]) -> bool:
+    def base_logits(self, hidden: Tensor) -> Logits:
+        return self._logits(0, hidden, [])
+
+    def changes_head(self, adapter_slots: Sequence[int]) -> bool:
         return not self._adapters.heads.keys().isdisjoint(adapter_slots)
 
     def _logits(self, first_row: int, hidden: Tensor, adapter_slots: list[int]) -> Logits:
@@ -90,7 +94,7 @@ class LMHead:
             if _has_own_head(self._adapters.heads.get(adapter_slot)):
                 own_rows.setdefault(adapter_slot, []).append(row)
         shared = [0 if adapter_slot in own_rows else adapter_slot for adapter_slot in adapter_slots]
-        if self._changes_head(shared):
+        if self.changes_head(shared):
             outputs = self.adapted(self.batch(shared), hidden)
         else:
             outputs = self.plain(self.base_batch, hidden)

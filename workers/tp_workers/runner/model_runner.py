@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -31,8 +31,9 @@ from tp_workers.protocol.sampling_messages import Sample
 from tp_workers.runner import memory
 from tp_workers.runner.cache_pool import CachePool
 from tp_workers.runner.cuda_graphs import CudaGraphRunner, decode_capacities, dummy_batch
+from tp_workers.runner.head_graphs import HeadGraphs
 from tp_workers.runner.kernel_check import Comparison, KernelCheck
-from tp_workers.runner.lm_head import LMHead
+from tp_workers.runner.lm_head import LMHead, Logits
 from tp_workers.runner.long_steps import LongSteps
 from tp_workers.runner.sampler import Sampler, SamplerOutput
 from tp_workers.runner.warmup import DummyRun, compile_kernels, sampling_runs, warm_up_sampling
@@ -74,7 +75,8 @@ class ModelRunner:
         self._lm_head = LMHead(plain, adapted, self.adapters.table, config.vocabulary, rank, last_op)
         previous = builder.prev_sampled_token_ids
         self._sampler = Sampler(self._lm_head.base_batch, previous, everyone, config.vocabulary, rank)
-        self._unsampled: tuple[Forward, Tensor] | None = None
+        self._head_graphs: HeadGraphs | None = None
+        self._unsampled: Iterable[Logits] = ()
 
     def profile_num_blocks(self) -> ModelLoaded:
         """The blocks that fit. On a GPU this first runs the largest step, whose memory then stays reserved."""
@@ -105,18 +107,16 @@ class ModelRunner:
 
     def execute_model(self, forward: Forward) -> None:
         self.adapters.wait_until_vacated(itertools.chain.from_iterable(forward.sequences.block_tables))
-        self._unsampled = forward, self._hidden_states(forward)
+        self._unsampled = self._logits(forward, self._hidden_states(forward))
 
     def sample_tokens(self, sample: Sample) -> SamplerOutput:
-        assert self._unsampled is not None
-        (forward, hidden), self._unsampled = self._unsampled, None
-        logits = self._lm_head.compute_logits(hidden, forward.sequences, forward.logits_indices)
+        logits, self._unsampled = self._unsampled, ()
         return self._sampler(logits, sample.metadata, sample.bitmasks)
 
     def close(self) -> None:
         """Drop the CUDA graphs, and whatever else would outlive this object."""
         self.adapters.close()
-        self._cuda_graphs = None
+        self._cuda_graphs = self._head_graphs = None
         backends.release(self._config.engine)
 
     def _hidden_states(self, forward: Forward) -> Tensor:
@@ -127,6 +127,14 @@ class ModelRunner:
             return self._long_steps(sequences, forward.logits_indices)
         batch = self._metadata_builder.build(sequences)
         return self._body(batch, batch.tokens)[0]
+
+    def _logits(self, forward: Forward, hidden: Tensor) -> Iterable[Logits]:
+        """From a graph at once, or else a chunk at a time as the sampler asks."""
+        sequences, rows = forward.sequences, forward.logits_indices
+        usual = rows and rows == list(range(len(rows))) and not self._lm_head.changes_head(sequences.adapter_slots)
+        if self._head_graphs and usual and (logits := self._head_graphs.replay(hidden, len(rows))):
+            return [logits]
+        return self._lm_head.compute_logits(hidden, sequences, rows)
 
     def _warm_up(self, cuda_graphs: CudaGraphRunner) -> None:
         shard, builder = self._config.shard, self._metadata_builder
@@ -139,6 +147,8 @@ class ModelRunner:
         output = self._body(largest, largest.tokens)  # held, as it is while a step samples
         warm_up_sampling(self._lm_head, self._sampler, hidden)
         del output
+        if not backends.builds_ahead(self._config.engine):
+            self._head_graphs = HeadGraphs(self._lm_head, self._sampler, hidden)
         self.adapters.warm_up()
 
     def _body_runs(self, cuda_graphs: CudaGraphRunner) -> Iterator[DummyRun]:

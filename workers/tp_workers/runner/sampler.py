@@ -74,7 +74,7 @@ class Sampler:
         """A row with no metadata is greedy."""
         token_ids, logprobs, top_logprobs = [], [], []
         for logits in chunks:
-            result = self._greedy(logits.values)
+            result = logits.greedy or self.greedy(logits.values)
             first, count = logits.first_row, len(logits.values)
             wanted = {row - first: one for row, one in metadata.items() if first <= row < first + count}
             for own in logits.own:
@@ -93,7 +93,7 @@ class Sampler:
         copied = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
         return SamplerOutput(*on_host, top_logprobs, copied)
 
-    def _greedy(self, logits: Tensor) -> tuple[Tensor, ...]:
+    def greedy(self, logits: Tensor) -> tuple[Tensor, ...]:
         """Each row's likeliest id and its log-probability."""
         (partials,) = self._run(self.partial_argmax, logits=logits)
         return self._run(ArgmaxReduce(), summaries=self._communicator.all_gather(partials))
@@ -103,7 +103,8 @@ class Sampler:
         result: Sequence[Tensor], own_head: bool,
     ) -> list[_TopLogprobs]:  # fmt: skip
         """Overwrite some rows of the greedy `result`, which came from these logits unless `own_head`."""
-        whole, index = self._communicator.join_columns(logits.values, logits.widths).float(), self._index(logits.rows)
+        whole = self._communicator.join_columns(logits.values, logits.widths).float()
+        index = slice(None) if logits.rows == list(range(len(result[0]))) else self._index(logits.rows)
         token_ids = self._choose(whole, metadata, bitmasks)
         counts = {first_row + row: one.num_top_logprobs for row, one in zip(logits.rows, metadata, strict=True)}
         if own_head or any(counts.values()):
