@@ -56,6 +56,7 @@ def after_the_demo(ray_session, zoo, tmp_path, monkeypatch):
         ("api.md", r"-\d+\.\d+\n$"),
         ("adapters.md", r"name='pirate', kind='dora'.*tier='gpu', pinned=True"),
         ("vllm.md", r"^(Aye|Nay)\n$"),
+        ("structured-outputs.md", r"^\{'city': .*, 'capital': (True|False)\}\n$"),
         ("clusters.md", r"^0 .* cpu \d+\n1 .*\n2 .*\n3 .*\n$"),
         ("architecture.md", r"engine core.*\nranks \[\(\d+, 'cpu'\), \(\d+, 'cpu'\)\]"),
     ],
