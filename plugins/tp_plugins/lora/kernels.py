@@ -13,7 +13,7 @@ from tp_plugins.lora import shrink_splits
 from tp_plugins.primitives import RANK, SCALE, A, as_pointer, release, table_entry, wait
 
 _FEW_TILES = 8  # up to here, latency decides the time, and bandwidth beyond
-_PIECE_BYTES = 8 << 10  # of A, in the registers of one thread block
+_PIECE_BYTES = 4 << 10  # of A, in the registers of one warp
 _PIECE_SPAN = 2048  # long, so that the epilogue has few splits to sum
 
 
@@ -105,13 +105,15 @@ class FusedShrink(NamedTuple):
     arguments: tuple[Any, ...]  # for `shrink_piece`
 
 
-def fused_shrink(batch: ForwardBatch, x: Tensor, module: int, sections: int, workspace: Tensor) -> FusedShrink:
+def fused_shrink(
+    batch: ForwardBatch, x: Tensor, module: int, sections: int, workspace: Tensor, warps: int = 2
+) -> FusedShrink:
     """For a few tokens of a batch with ranks up to 32."""
     (tokens, depth), max_rank = x.shape, batch.max_rank
     splits = min(shrink_splits(batch, depth), triton.cdiv(depth, _PIECE_SPAN))
     shrunk = TensorSpec((tokens, sections, splits, max_rank), torch.float32).inside(workspace)
     span = triton.next_power_of_2(triton.cdiv(depth, splits))
-    ranks = max(1, min(max_rank, _PIECE_BYTES // (span * x.element_size())))
+    ranks = max(1, min(max_rank, warps * _PIECE_BYTES // (span * x.element_size())))
     config = FusedShrinkConfig(batch.adapters.modules, sections, depth, splits, span, ranks, max_rank)
     return FusedShrink(
         shrunk, shrunk.numel() // ranks, (x, shrunk, batch.adapter_slots, batch.adapters.entries, module, config)
