@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tp_plugins.activation import Activation, Gate
+from tp_plugins.adapter_table import USUAL_RANK
 from tp_plugins.batch import ForwardBatch
 from tp_plugins.epilogue.args import BLOCK_N, EpilogueArgs, launch_options
 from tp_plugins.epilogue.kernels import Chunk, ColumnRange, Pointers, load_tile, run_epilogue
@@ -60,9 +61,11 @@ def _act_and_mul(
 def act_and_mul(batch: ForwardBatch, args: EpilogueArgs, activation: Activation, out: Tensor) -> None:
     total = triton.cdiv(out.shape[1], BLOCK_N)
     chunks = args.chunks_per_block(batch, total)
+    # In prefill, a deferred norm would cost a thread block on each SM for the sake of four registers.
+    capped = args.x_squares is not None and not batch.decoding and batch.rank_block == USUAL_RANK
     batch.launcher(
         _act_and_mul, (triton.cdiv(total, chunks), len(batch.tiles)), out, *args.kernel_args(batch, out, chunks),
-        WIDTH=out.shape[1], ACTIVATION=activation, **launch_options(batch),
+        WIDTH=out.shape[1], ACTIVATION=activation, **launch_options(batch), **({"maxnreg": 80} if capped else {}),
     )  # fmt: skip
 
 
