@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Literal
+import itertools
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,10 +14,22 @@ from tp_plugins.activation import ActAndMul
 from tp_plugins.adapter_table import ModuleWeights
 from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Plugin, Specs, Tensors, TensorSpec
+from tp_plugins.moe import tiling
 
 Projection = Literal["gate_up", "down"]
 MXFP4_GROUP = 32  # inputs that share a scale
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+class Buffers(NamedTuple):
+    """The workspace. An assignment is one of a token's experts."""
+
+    chosen: Tensor  # [tokens, top_k] experts
+    lists: Tensor  # [E, tokens] each expert's assignments
+    counts: Tensor  # [E]
+    shrunk: Tensor  # [assignments, 2 max_rank]
+    hidden: Tensor  # [assignments, I]
+    y: Tensor  # [assignments, H]
 
 
 class FusedMoe(Plugin, frozen=True):
@@ -45,6 +59,9 @@ class FusedMoe(Plugin, frozen=True):
     def outputs(self, inputs: Specs) -> tuple[TensorSpec, ...]:
         return (inputs["x"],)
 
+    def workspace(self, batch: ForwardBatch, inputs: Specs) -> int:
+        return _offsets(self._buffers(batch, inputs))[-1]
+
     def reference(self, batch: ForwardBatch, inputs: Tensors) -> tuple[Tensor, ...]:
         x, used = inputs["x"], len(batch.sequences.tokens)
         chosen, weights = self.route({**inputs, "router_logits": inputs["router_logits"][:used]})
@@ -58,6 +75,25 @@ class FusedMoe(Plugin, frozen=True):
         if "shared" in inputs:
             total += inputs["shared_gate"].to(total.dtype).sigmoid() * inputs["shared"]
         return (total.to(x.dtype),)
+
+    def launch(self, batch: ForwardBatch, inputs: Tensors, outputs: Sequence[Tensor], workspace: Tensor) -> None:
+        from tp_plugins.moe.direct import direct_gemm
+        from tp_plugins.moe.grouped import grouped_gemm
+        from tp_plugins.moe.routing import combine, group
+
+        x, specs = inputs["x"], self._buffers(batch, {role: TensorSpec.of(one) for role, one in inputs.items()})
+        buffers = Buffers(*(spec.inside(workspace, start) for spec, start in zip(specs, _offsets(specs), strict=False)))
+        if len(x) <= tiling.MAX_DIRECT_TOKENS and batch.rank_limit <= tiling.MAX_DIRECT_RANK:
+            direct_gemm(batch, self, inputs, "gate_up", x, buffers.chosen, buffers.hidden)
+            direct_gemm(batch, self, inputs, "down", buffers.hidden, buffers.chosen, buffers.y)
+        else:
+            group(batch, inputs["router_logits"], buffers.chosen, buffers.lists, buffers.counts)
+            grouped_gemm(batch, self, inputs, "gate_up", x, buffers, buffers.hidden)
+            grouped_gemm(batch, self, inputs, "down", buffers.hidden, buffers, buffers.y)
+        combine(batch, self, inputs, buffers.chosen, buffers.y, outputs[0])
+
+    def first_module(self, projection: Projection) -> int:
+        return self.module if projection == "gate_up" else self.module + 2
 
     def route(self, inputs: Tensors) -> tuple[Tensor, Tensor]:
         """Each token's experts [tokens, top_k], the likeliest first, and their weights."""
@@ -80,6 +116,13 @@ class FusedMoe(Plugin, frozen=True):
             scales = scales.repeat_interleave(self.scale_group, -1)[..., : weight.shape[-1]]
         return weight.float() * scales
 
+    def _buffers(self, batch: ForwardBatch, inputs: Specs) -> list[TensorSpec]:
+        """In the order of `Buffers`."""
+        (tokens, hidden_size), (experts, rows, _) = inputs["x"].shape, inputs["gate_up"].shape
+        indices = [TensorSpec(shape, torch.int32) for shape in ((tokens, self.top_k), (experts, tokens), (experts,))]
+        widths = 2 * batch.max_rank, rows // 2, hidden_size
+        return indices + [TensorSpec((tokens * self.top_k, width), inputs["x"].dtype) for width in widths]
+
     def _linear(
         self, batch: ForwardBatch, inputs: Tensors, projection: Projection, expert: int, x: Tensor, slots: Tensor
     ) -> Tensor:
@@ -97,6 +140,10 @@ class FusedMoe(Plugin, frozen=True):
         gate, up = y.chunk(2, 1)
         gate = gate.clamp(max=self.limit)
         return gate * functional.sigmoid(self.alpha * gate) * (up.clamp(-self.limit, self.limit) + 1)
+
+
+def _offsets(specs: Sequence[TensorSpec]) -> list[int]:
+    return [0, *itertools.accumulate(-(-spec.nbytes // 128) * 128 for spec in specs)]
 
 
 def _adapted(weights: ModuleWeights, expert: int, x: Tensor, y: Tensor) -> Tensor:

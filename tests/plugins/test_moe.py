@@ -1,0 +1,43 @@
+"""The kernels of the mixture of experts against its reference."""
+
+import pytest
+import torch
+
+from tests.support.experts import expert_adapters, expert_weights
+from tests.support.kernels import check, make_batch, randn
+from tp_plugins.moe import FusedMoe
+
+EXPERTS, HIDDEN, INNER = 5, 96, 40
+
+
+def case(device, shape, scheme="dense", inner=INNER, padded=True, dtype=None):
+    batch, _ = make_batch(shape, expert_adapters(device, EXPERTS, HIDDEN, inner, dtype), padded=padded)
+    inputs = expert_weights(device, EXPERTS, HIDDEN, inner, scheme, dtype, group=32)
+    for role, width in (("x", HIDDEN), ("router_logits", EXPERTS)):
+        inputs[role] = randn(len(batch.tokens), width, device=device, dtype=dtype)
+        inputs[role][len(batch.sequences.tokens) :] = torch.nan
+    return batch, inputs
+
+
+@pytest.mark.parametrize("shape", ["usual-few", "rank-32", "one", "decode", "mixed", "prefill"])
+def test_mixed_adapters(kernel_device, shape):
+    batch, inputs = case(kernel_device, shape, padded=shape not in ("usual-few", "rank-32"))
+    check(FusedMoe(0, top_k=2), batch, **inputs)
+
+
+@pytest.mark.parametrize("shape", ["usual-few", "usual-mixed"])
+@pytest.mark.parametrize("scheme", ["fp8", "fp8_groups", "mxfp4"])
+def test_quantized_weights(kernel_device, shape, scheme):
+    batch, inputs = case(kernel_device, shape, scheme, inner=96 if scheme == "mxfp4" else INNER, padded=False)
+    check(FusedMoe(0, top_k=2, scale_group=32), batch, **inputs)
+
+
+@pytest.mark.parametrize("shape", ["usual-few", "decode"])
+@pytest.mark.parametrize("activation", ["gelu_tanh", "clamped_swiglu"])
+def test_every_optional_input(kernel_device, shape, activation):
+    batch, inputs = case(kernel_device, shape, padded=False)
+    tokens = len(batch.tokens)
+    shapes = {"gate_up_bias": (EXPERTS, 2 * INNER), "down_bias": (EXPERTS, HIDDEN), "expert_scales": (EXPERTS,)}
+    shapes |= {"shared": (tokens, HIDDEN), "shared_gate": (tokens, 1)}
+    inputs |= {role: randn(*size, device=kernel_device) for role, size in shapes.items()}
+    check(FusedMoe(0, top_k=3, renormalize=False, activation=activation, limit=1.0), batch, **inputs)
