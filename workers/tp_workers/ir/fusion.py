@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
@@ -167,4 +168,8 @@ def _join_4bit_layers(nodes: list[Node]) -> list[Node]:
             others = {role: value for role, value in node.inputs.items() if role != "y"}
             node = Node(AdaptedW4A16Gemm(gemm, node.op), joined.pop().inputs | others, node.outputs)
         joined.append(node)
+    places = [index for index, node in enumerate(joined) if isinstance(node.op, AdaptedW4A16Gemm)]
+    for index, following in itertools.pairwise(places):
+        ahead = {"next_qweight": joined[following].inputs["qweight"]}
+        joined[index] = replace(joined[index], inputs=joined[index].inputs | ahead)
     return joined
