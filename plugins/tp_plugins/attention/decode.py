@@ -22,8 +22,8 @@ from tp_plugins.primitives import only_if, prefetch_bytes, release, wait
 # Short contexts are prefetched into L2 before the queries exist. Long ones would only delay the GEMM that makes those.
 _PREFETCH_BYTES, _PREFETCH_BLOCKS, _SHORT_CONTEXT = 1 << 25, 8, tl.constexpr(1024)
 _LONG_ITEM = tl.constexpr(8)  # KV blocks
-_MERGE = tl.constexpr(8)  # partials in flight
-_PARTIAL_VALUES = 2048  # of one partial in a thread block, so that those in flight fit its registers
+_MERGE = 8  # partials in flight
+_PARTIAL_VALUES = 4096  # of one partial in a thread block. For wide heads, twice that is in flight.
 _LENGTH, _TABLE, _BEGIN, _END, _SPLIT, _SPLITS, _NUM_MEMBERS, _MEMBERS = map(
     tl.constexpr, range(decode_items.MEMBERS + 1)
 )
@@ -34,26 +34,26 @@ _ITEM_FIELDS, _MEMBER_FIELDS = tl.constexpr(decode_items.ITEM_FIELDS), tl.conste
 @triton.jit
 def _merge_splits(
     partials_ptr: tl.tensor, log_sums_ptr: tl.tensor, out_ptr: tl.tensor, splits: tl.tensor,
-    columns: tl.tensor, CONFIG: tl.constexpr, BG: tl.constexpr,
+    columns: tl.tensor, CONFIG: tl.constexpr, BG: tl.constexpr, MERGE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Merge some columns of the partials of one KV head's queries."""
     g, d = tl.arange(0, BG)[:, None], columns[None, :]
     inside = (g < CONFIG.group) & (d < CONFIG.head_dim)
     total, weight = tl.zeros(inside.shape, tl.float32), tl.zeros(g.shape, tl.float32)
     top = tl.full(g.shape, NO_SCORE, tl.float32)
-    for first in range(0, splits, _MERGE):
+    for first in range(0, splits, MERGE):
         log_sums, partials, new_top = (), (), top
-        for s in tl.static_range(_MERGE):
+        for s in tl.static_range(MERGE):
             index, there = (first + s) * (CONFIG.kv_heads * CONFIG.group) + g, first + s < splits
             log_sum = tl.load(log_sums_ptr + index, only_if(g < CONFIG.group, there), NO_SCORE, cache_modifier=".cg")
             at = partials_ptr + index * CONFIG.head_dim + d
             log_sums += (log_sum,)  # type: ignore[assignment]
             partials += (tl.load(at, only_if(inside, there), 0.0, cache_modifier=".cg"),)  # type: ignore[assignment]
-        for s in tl.static_range(_MERGE):
+        for s in tl.static_range(MERGE):
             new_top = tl.maximum(new_top, log_sums[s])
         fade = tl.exp2(top - new_top)
         total, weight, top = total * fade, weight * fade, new_top
-        for s in tl.static_range(_MERGE):
+        for s in tl.static_range(MERGE):
             share = tl.exp2(log_sums[s] - top)
             total, weight = total + partials[s] * share, weight + share
     tl.store(out_ptr + g * CONFIG.head_dim + d, total / tl.maximum(weight, 1e-30), inside)
@@ -63,7 +63,8 @@ def _merge_splits(
 def _decode(
     q_ptr: tl.tensor, key_cache_ptr: tl.tensor, value_cache_ptr: tl.tensor, out_ptr: tl.tensor, partials_ptr: tl.tensor,
     log_sums_ptr: tl.tensor, items_ptr: tl.tensor, block_table_ptr: tl.tensor, counters_ptr: tl.tensor,
-    prefetch_blocks: tl.int32, CONFIG: tl.constexpr, BG: tl.constexpr, PARTS: tl.constexpr, PDL: tl.constexpr,
+    prefetch_blocks: tl.int32, CONFIG: tl.constexpr, BG: tl.constexpr, PARTS: tl.constexpr, MERGE: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A thread block takes one KV head over one item's KV blocks, with that head's queries of each member as its rows.
 
@@ -126,7 +127,7 @@ def _decode(
                     source, target = first * HEADS + kv_head * CONFIG.group, row * HEADS + kv_head * CONFIG.group
                     _merge_splits(
                         partials_ptr + source * D, log_sums_ptr + source, out_ptr + target * D, count, columns,
-                        CONFIG, BG,
+                        CONFIG, BG, MERGE,
                     )  # fmt: skip
     elif tl.program_id(1) == 0:
         release(PDL)
@@ -145,11 +146,16 @@ def decode(batch: ForwardBatch, inputs: Tensors, out: Tensor, workspace: Tensor,
     # Each part needs counters. It takes those of the members for which such a group leaves no room.
     spare = decode_items.MAX_MEMBERS // decode_items.max_members(config.group)
     parts = max(1, min(spare, rows * config.padded_dim // _PARTIAL_VALUES))
+    merge = _MERGE
+    if config.padded_dim > 128:
+        merge = max(1, min(merge, 2 * _PARTIAL_VALUES * parts // (rows * config.padded_dim)))
+    if parts > 1 and has_small_tiles(inputs):  # a part of the values leaves shared memory for more keys
+        config = config._replace(tile_keys=min(config.block_size, 2 * config.tile_keys))
     # An item's span assumes 4 thread blocks an SM, which heads of 256 would miss by a few registers.
     registers = {"maxnreg": 128} if config.padded_dim == 256 else {}
     batch.launcher(
         _decode, (config.kv_heads * parts, items), q, keys, inputs["values"], out, scratch, log_sums,
         batch.decodes, batch.block_table, batch.counters, prefetch_blocks,
-        CONFIG=config, BG=rows, PARTS=parts,
+        CONFIG=config, BG=rows, PARTS=parts, MERGE=merge,
         num_warps=4, num_stages=3 if has_small_tiles(inputs) else 1, **registers,
     )  # fmt: skip
