@@ -56,7 +56,7 @@ def _grouped_shrink(
     num_rows: tl.int32, adapter_slots_ptr: tl.tensor, table_ptr: tl.tensor, module: tl.int32, CONFIG: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """x -> shrunk [assignments, max_rank sections], times the scale. A tile's thread blocks take its adapters in turn."""
+    """x -> shrunk [assignments, max_rank sections], scaled. A tile's thread blocks take its adapters in turn."""
     wait(PDL)
     release(PDL)
     tile = find_tile(lists_ptr, counts_ptr, num_rows, tl.program_id(0), CONFIG.experts, CONFIG.block_t)

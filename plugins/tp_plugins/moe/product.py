@@ -41,6 +41,7 @@ class ProductConfig(NamedTuple):
     block_t: int
     block_n: int
     block_k: int
+    stages: int
 
     @classmethod
     def of(
@@ -61,7 +62,7 @@ class ProductConfig(NamedTuple):
         sections = 2 if name == "gate_up" else 1
         return cls(
             experts, op.top_k, sections, rows // sections, depth, scheme, 0 if scales is None else scales.shape[2],
-            op.activation, op.alpha, op.limit, batch.adapters.modules, tokens, tile.width, block_k,
+            op.activation, op.alpha, op.limit, batch.adapters.modules, tokens, tile.width, block_k, tile.stages,
         )  # fmt: skip
 
     def blocks(self) -> int:
@@ -98,7 +99,7 @@ def weight_rows(expert: tl.tensor, block: tl.tensor, CONFIG: tl.constexpr) -> Ro
 def load_k(
     row_ptrs: tl.tensor, mask: tl.tensor, first: tl.tensor, BLOCK: tl.constexpr, DEPTH: tl.constexpr
 ) -> tl.tensor:
-    """[rows, BLOCK] from column `first` on. It bypasses L1, since a kernel may read what another wrote since it began."""
+    """[rows, BLOCK] from column `first` on. It bypasses L1, for kernels that read their input with no wait."""
     k = first + tl.arange(0, BLOCK)[None, :]
     inside = k < DEPTH if DEPTH % BLOCK else tl.full(k.shape, True, tl.int1)
     if mask is not None:
@@ -130,7 +131,7 @@ def multiply(
     shrunk = tl.zeros((1 if a_ptrs is None else a_ptrs.shape[0], BT), tl.float32)
     if GROUPS:
         scales = _load_scales(scales_ptr, rows, 0, CONFIG)
-    for step in range((K + BK - 1) // BK):
+    for step in tl.range(0, (K + BK - 1) // BK, num_stages=tl.constexpr(CONFIG.stages)):
         w = load_k(weight_ptrs, None, step * (BK // PACK), BK // PACK, K // PACK)
         x = tl.trans(load_k(x_ptrs, x_mask, step * BK, BK, K))
         if GROUPS:  # a step ahead, since loads this narrow are not pipelined
