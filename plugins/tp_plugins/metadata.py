@@ -106,7 +106,9 @@ class MetadataBuilder:
         lists = self._lists(sequences, blocks, tile)
         if capacity is None:
             layout = self._lay_out_exactly(lists, len(sequences.tokens))
-        elif not (layout := self._layouts.get(capacity)):  # type: ignore[assignment]
+        elif capacity in self._layouts:
+            layout = self._layouts[capacity]
+        else:
             layout = self._layouts[capacity] = self._lay_out(self._shapes(capacity), [()] * len(self._cache_lists))
         words = layout.tables_start + len(blocks)
         host = torch.empty(words, dtype=torch.int32, pin_memory=self._buffer.is_cuda)

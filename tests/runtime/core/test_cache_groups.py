@@ -170,6 +170,16 @@ def test_a_prefix_hits_while_the_window_at_its_end_is_cached():
     assert bench.run(prompt=range(70)) == 70
 
 
+def test_a_hit_that_one_group_shortens_must_suit_the_others_too():
+    bench = Bench(cache_groups=(attention(64), attention()))
+    request = bench.add(prompt=range(330))
+    bench.step()
+    pool, hashes = bench.scheduler.kv_cache_manager._pool, request.block_hashes
+    pool.discard(hashes[3] + b"1 0")  # the full group now has 3 blocks,
+    pool.discard(hashes[2] + b"0 0")  # where the sliding one lacks its window
+    assert bench.run(prompt=range(330)) == 330 - 2 * BLOCK_SIZE
+
+
 @pytest.mark.parametrize(("model", "each_twin"), [("mixed", 1), ("recurrent", 42)])
 def test_equal_prompts_in_one_step_are_computed_once(model, each_twin):
     bench = Bench(blocks=256, max_tokens=2048, cache_groups=MODELS[model])

@@ -61,8 +61,9 @@ def test_a_gemma_sequence_holds_within_a_fifth_of_what_its_layer_types_need(tmp_
 
 def test_a_qwen3_5_sequence_holds_one_state_and_the_kv_of_its_attention_layers():
     config, _ = executor_config(SHAPES / "qwen3.5-9b", max_model_len=LENGTH)
-    needed = 8 * LENGTH * 2 * 4 * 256 * 2 + 24 * (32 * 128 * 128 * 4 + 3 * 8192 * 2)
-    assert 1 <= bytes_held(config) / needed <= 1.05
+    state, attention = config.limits.groups
+    assert attention.layer_bytes * len(attention.layers) == 8 * BLOCK_SIZE * 2 * 4 * 256 * 2 < state.layer_bytes
+    assert bytes_held(config) == (24 + LENGTH // BLOCK_SIZE) * state.layer_bytes  # so a block is one layer's state
 
 
 def test_a_window_that_no_request_outgrows_needs_no_table_of_its_own():

@@ -10,8 +10,6 @@ from tp_workers.ir.graph import Shard
 from tp_workers.protocol import Message
 from tp_workers.protocol.adapter_messages import AdapterCommand, AdapterReply
 from tp_workers.protocol.sampling_messages import ModelRunnerOutput, Sample
-from tp_workers.protocol.sampling_messages import Penalties as Penalties
-from tp_workers.protocol.sampling_messages import SamplingMetadata as SamplingMetadata
 from tp_workers.protocol.toolkit_messages import Done, ToolkitCommand
 from tp_workers.weights.sources import Range
 
