@@ -73,6 +73,9 @@ def gaps_ms(llm: LLM, constraints: list[StructuredOutputsParams | None]) -> dict
 
 
 def report(llm: LLM, adapters: list[str], repeats: int) -> None:
+    tokenizer = llm._engine.tokenizer
+    for token_id in range(llm._engine.checkpoint.config.vocab_size):
+        tokenizer.token_bytes(token_id)  # fills a cache, whose misses would slow the free answers more
     plain = measure(llm, WORKLOADS["chat"], adapters, repeats)
     constrained = measure(llm, WORKLOADS["chat"], adapters, repeats, structured_outputs=schema())
     print(json.dumps({"chat": round(plain), "with_schema": round(constrained), "share": round(constrained / plain, 3)}))

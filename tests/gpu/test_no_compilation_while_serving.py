@@ -5,7 +5,7 @@ import logging
 import pytest
 
 from tests.support.models import ALL, random_prompts, write_adapter
-from tp_runtime import LLM, SamplingParams
+from tp_runtime import LLM, SamplingParams, StructuredOutputsParams
 
 pytestmark = pytest.mark.gpu
 ADAPTERS = {
@@ -28,4 +28,8 @@ def test_no_batch_needs_a_new_kernel(ray_session, zoo, tmp_path, caplog, quantiz
                 names = [mix[index % len(mix)] for index in range(count)]
                 params = SamplingParams(max_tokens=3, temperature=0.5, prompt_logprobs=0 if count == 5 else None)
                 assert len(llm.generate(random_prompts([length] * count), params, names)) == count
+        digits = SamplingParams(min_p=0.1, structured_outputs=StructuredOutputsParams(regex="[0-9]{3}"))
+        for mix in mixes:
+            answers = llm.generate(random_prompts([4] * len(mix)), digits, mix)
+            assert all(len(answer.text) == 3 and answer.text.isdigit() for answer in answers)
     assert [message for message in caplog.messages if "compile" in message] == []
