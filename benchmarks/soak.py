@@ -117,7 +117,7 @@ class Soak:
             if generator.random() < 1 / seconds_between_kills and self.engine.core_client.healthy:
                 if generator.random() < 0.3:  # as a cleaner of old files would
                     with self._lock:
-                        for folder in (cores[0]._folder, RaySession._janitor.folder):
+                        for folder in (cores[0]._supervisor.folder, RaySession._janitor.folder):
                             shutil.rmtree(folder, ignore_errors=True)
                     self.count("cleanings")
                 with self._lock:

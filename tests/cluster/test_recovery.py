@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from tests.support.faults import PHASES, running, sabotage, strike, workload
 from tests.support.serving import wait_until
 from tp_runtime import LLM, RankError, SamplingParams, TpRuntimeError
-from tp_runtime.core import engine_core, watchdog
+from tp_runtime.core import supervisor, watchdog
 from tp_runtime.executor.launchers.ray_session import RaySession
 from tp_runtime.frontend.output_processor import OutputProcessor
 from tp_workers.protocol.messages import Forward
@@ -62,11 +62,11 @@ def test_a_killed_rank_changes_no_answer(llm, core, tiny_llm, phase, rank, caplo
 
 
 def test_the_watchdog_names_and_replaces_a_stopped_rank(llm, core, tiny_llm, monkeypatch, caplog):
-    before, patient = llm.ranks(), core._options
+    before, patient = llm.ranks(), core._supervisor.options
 
     def stop():
         strike(llm, 1, signal.SIGSTOP)
-        monkeypatch.setattr(core, "_options", replace(patient, step_timeout=3.0))
+        monkeypatch.setattr(core._supervisor, "options", replace(patient, step_timeout=3.0))
 
     with sabotage(PHASES["decode"], stop, rank=1):
         answers = workload(llm, ADAPTERS)
@@ -86,7 +86,7 @@ def test_an_idle_rank_that_stops_is_unhealthy_until_it_goes_on_or_is_replaced(ll
 
     strike(llm, 1, signal.SIGSTOP)
     wait_until(lambda: not client.ready)
-    with mock.patch.object(core, "_options", replace(core._options, step_timeout=1.0)):
+    with mock.patch.object(core._supervisor, "options", replace(core._supervisor.options, step_timeout=1.0)):
         wait_until(lambda: core.num_restarts > restarts)
     assert f"rank 1 (pid {before[1].pid} on {before[1].node}) hung" in caplog.text
     assert len(llm.generate([1, 2, 3], GREEDY)[0].token_ids) == 4
@@ -94,7 +94,7 @@ def test_an_idle_rank_that_stops_is_unhealthy_until_it_goes_on_or_is_replaced(ll
 
 def test_removed_temporary_folders_lose_no_adapter_and_stop_no_restart(llm, core, tiny_llm, zoo, tmp_path):
     def clean():
-        for folder in (core._folder, RaySession._janitor.folder):
+        for folder in (core._supervisor.folder, RaySession._janitor.folder):
             shutil.rmtree(folder, ignore_errors=True)
 
     llm.load_adapter("lora", shutil.copytree(zoo.adapters("llama")["lora"], tmp_path / "lora"), replace=True)
@@ -103,7 +103,7 @@ def test_removed_temporary_folders_lose_no_adapter_and_stop_no_restart(llm, core
     clean()
     with sabotage(PHASES["decode"], lambda: (clean(), strike(llm, 0))):
         assert workload(llm, ADAPTERS) == expected
-    assert core.num_restarts == restarts + 1 and core._folder.stat().st_mode & 0o777 == 0o700
+    assert core.num_restarts == restarts + 1 and core._supervisor.folder.stat().st_mode & 0o777 == 0o700
     clean()
     load_adapters(llm, zoo)
     assert workload(llm, ADAPTERS) == expected
@@ -136,7 +136,7 @@ def test_an_exception_in_an_output_processor_fails_only_its_request(llm, core, m
 def test_groups_share_the_work_and_outlive_each_other_until_all_give_up(
     ray_session, zoo, tiny_llm, monkeypatch, caplog
 ):
-    monkeypatch.setattr(engine_core, "FIRST_BACKOFF", 0.25)
+    monkeypatch.setattr(supervisor, "FIRST_BACKOFF", 0.25)
     with LLM(zoo.model("llama"), data_parallel_size=2, engine="cpu", max_num_batched_tokens=48, max_restarts=1) as llm:
         load_adapters(llm, zoo)
         groups, expected = llm._engine.core_client.cores, workload(tiny_llm, ADAPTERS)
@@ -162,8 +162,7 @@ def test_groups_share_the_work_and_outlive_each_other_until_all_give_up(
         wait_until(lambda: client.healthy, timeout=120)
         assert workload(llm, ADAPTERS) == expected and groups[0].scheduler.waiting.num_steps > 1
 
-        monkeypatch.setattr(engine_core, "_MAX_BACKOFF", 0)  # so each begins again with the first back-off
-        monkeypatch.setattr(engine_core, "FIRST_BACKOFF", 600)
+        monkeypatch.setattr(supervisor, "FIRST_BACKOFF", 600)
         cause = r"gave up after 1 restarts: rank \d \(pid \d+ on 127.0.0.1\) died"
         with doom(0), doom(1), pytest.raises(RankError, match=cause):
             llm.generate([1, 2], GREEDY)

@@ -177,6 +177,8 @@ class Admission:
         if self._is_overdue(blocked):
             usable_by_own = {adapter for adapter in usable if adapter.pinned}
             holder = choose_holder(blocked, running, account_of, self._needed_earlier)
+            if not holder:
+                self._waiting.forfeit_credit(blocked)
             usable = usable_by_own | usable & {one.adapter for one in running} - {holder and holder.adapter}
         own = account_of[blocked]
 

@@ -1,11 +1,10 @@
-"""The thread that owns the requests of one tensor-parallel group: it runs the steps, and replaces ranks that fail."""
+"""The thread that owns the requests of one tensor-parallel group: it runs the steps, and replays them on new ranks."""
 
 from __future__ import annotations
 
 import contextlib
 import queue
 import threading
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
@@ -14,25 +13,16 @@ from typing import Protocol
 from tp_plugins.errors import RankError, TpRuntimeError
 from tp_runtime.adapters.version import AdapterVersion
 from tp_runtime.core.quarantine import Quarantine
-from tp_runtime.core.rank_group import RankGroup
-from tp_runtime.core.request import EngineCoreOutput, Request, RequestStatus
+from tp_runtime.core.request import EngineCoreOutput, Request, RequestStatus, make_probe
 from tp_runtime.core.scheduler import Scheduler
 from tp_runtime.core.stats import EngineCoreStats
+from tp_runtime.core.supervisor import Closed, Supervisor
 from tp_runtime.executor import Executor
 from tp_runtime.executor.launchers import Launcher
-from tp_runtime.executor.transport import Wakeup
 from tp_runtime.loader.executor_config import ExecutorConfig
 from tp_runtime.logger import log
 from tp_runtime.options import Options
 from tp_runtime.outputs import Tier
-from tp_runtime.sampling_params import SamplingParams
-
-_RECOVERED_AFTER = 60.0  # seconds for which idle ranks must last to count as sound
-FIRST_BACKOFF, _MAX_BACKOFF = 5.0, 300.0  # seconds before a group that has given up is tried again
-
-
-class _Closed(Exception):
-    pass
 
 
 class Client(Protocol):
@@ -52,41 +42,36 @@ class Client(Protocol):
 class EngineCore:
     """Any thread may call its public methods, once `started` has its result."""
 
-    _group: RankGroup  # the latest, even if its ranks have gone
-
     def __init__(
         self, launcher: Launcher, config: ExecutorConfig, options: Options, folder: Path, index: int, client: Client
     ) -> None:
-        self._launcher, self._config, self._options, self._folder = launcher, config, options, folder
-        self._first_rank, self._client = index * len(config.ranks), client
-        self._max_restarts = options.max_restarts if launcher.replaces_ranks else 0
-        self._quarantine = Quarantine(self._max_restarts, config.limits.sequences)
-        self._wakeup = Wakeup()
+        self._client, self._supervisor = client, Supervisor(launcher, config, options, folder, index, self._emit)
+        self._quarantine = Quarantine(self._supervisor.max_restarts, config.limits.sequences)
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._requests: set[Request] = set()  # submitted here, and not finished
         self._outputs: list[EngineCoreOutput] = []
-        self._closing = threading.Event()
-        self._has_ranks = False
-        self._failures = 0  # restarts since the last token
         self.started: Future[None] = Future()
         self.fatal_error: TpRuntimeError | None = None  # why it has given up
-        self.num_restarts = 0
         self._thread = threading.Thread(target=self._run, name="tp-runtime engine core", daemon=True)
         self._thread.start()
 
     @property
     def executor(self) -> Executor:
-        return self._group.executor
+        return self._supervisor.group.executor
 
     @property
     def scheduler(self) -> Scheduler:
-        return self._group.scheduler
+        return self._supervisor.group.scheduler
+
+    @property
+    def num_restarts(self) -> int:
+        return self._supervisor.num_restarts
 
     @property
     def healthy(self) -> bool:
         """Whether its ranks are up, and none has stopped."""
-        return self._has_ranks and not self.fatal_error and self._group.watchdog.hears_heartbeats
+        return self._supervisor.has_ranks and not self.fatal_error and self._supervisor.group.watchdog.hears_heartbeats
 
     @property
     def num_unfinished_requests(self) -> int:
@@ -105,7 +90,7 @@ class EngineCore:
 
     def load_adapter(self, version: AdapterVersion) -> None:
         """Bring an adapter to the ranks with a request for one token, which waits its turn like any other."""
-        request, last = _probe(version), Future[EngineCoreOutput]()
+        request, last = make_probe(version), Future[EngineCoreOutput]()
         request.on_output = last.set_result
         self.add_requests([request])
         if error := last.result().error:
@@ -114,7 +99,7 @@ class EngineCore:
     def retire_adapter(self, version: AdapterVersion) -> None:
         """Free what a retired version holds on the ranks, once no request wants it."""
         with self._lock, contextlib.suppress(TpRuntimeError):  # the ranks are gone, and their memory with them
-            self._call_locked(lambda: self.scheduler.retire_adapter(version) if self._has_ranks else None)
+            self._call_locked(lambda: self.scheduler.retire_adapter(version) if self._supervisor.has_ranks else None)
 
     def adapter_tier(self, version: AdapterVersion) -> Tier:
         return self.scheduler.adapter_manager.tier(version)
@@ -134,26 +119,25 @@ class EngineCore:
         return reached
 
     def stats(self) -> EngineCoreStats:
-        return self._group.stats(self.healthy, self.num_unfinished_requests, self.num_restarts)
+        return self._supervisor.group.stats(self.healthy, self.num_unfinished_requests, self.num_restarts)
 
     def close(self) -> None:
-        self._closing.set()
-        self._wakeup.set()
+        self._supervisor.closing.set()
+        self._supervisor.wakeup.set()
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
     # The step. Everything from here on runs on the engine core's thread, except `_call_locked`.
 
-    def _run_busy_loop(self, probe: Request | None = None) -> None:
-        """Run until the ranks fail or, given a probe, run that request alone."""
-        group = self._group
-        while not (probe and probe.is_finished):
-            self._check_open()
-            if not probe:
-                self._process_calls()
-            group.send_steps()
+    def _run_busy_loop(self) -> None:
+        """Run until the ranks fail."""
+        supervisor = self._supervisor
+        while True:
+            supervisor.check_open()
+            self._process_calls()
+            supervisor.group.send_steps()
             self._flush_outputs()  # only now, so that the ranks never wait for the frontend
-            group.receive(self._options.step_timeout)
+            supervisor.group.receive(supervisor.options.step_timeout)
 
     def _emit(self, output: EngineCoreOutput) -> None:
         self._outputs.append(output)
@@ -171,7 +155,7 @@ class EngineCore:
         if self.fatal_error:
             raise type(self.fatal_error)(*self.fatal_error.args)
         self._calls.put(function)
-        self._wakeup.set()
+        self._supervisor.wakeup.set()
 
     def _process_calls(self) -> None:
         self._release_held()
@@ -188,7 +172,7 @@ class EngineCore:
         self._abort([request for request in requests if request.abort_requested])
 
     def _release_held(self) -> None:
-        if self._has_ranks:
+        if self._supervisor.has_ranks:
             for request in self._quarantine.release():
                 self.scheduler.add_request(request)
 
@@ -205,29 +189,21 @@ class EngineCore:
             request.finish()
             self._emit(EngineCoreOutput(request, error=error))
 
-    def _check_open(self) -> None:
-        if self._closing.is_set():
-            raise _Closed
-
     # Start, recovery and the end.
 
     def _run(self) -> None:
-        try:
-            self._start_ranks(self._options.max_model_len)
-        except BaseException as error:
-            self._wakeup.close()
-            return self.started.set_exception(error)
-        self.started.set_result(None)
-        with contextlib.closing(self._wakeup), contextlib.suppress(_Closed):
-            backoff = FIRST_BACKOFF
-            while True:
-                began = time.monotonic()
-                self._shut_down(self._serve())
-                if time.monotonic() - began > _MAX_BACKOFF:
-                    backoff = FIRST_BACKOFF
-                while self.fatal_error:
-                    self._retry_after(backoff)
-                    backoff = min(2 * backoff, _MAX_BACKOFF)
+        supervisor = self._supervisor
+        with contextlib.closing(supervisor.wakeup), contextlib.suppress(Closed):
+            try:
+                supervisor.start(supervisor.options.max_model_len)
+            except BaseException as error:
+                return self.started.set_exception(error)
+            self.started.set_result(None)
+            while not self.fatal_error:
+                self._shut_down(cause := self._serve())
+                supervisor.retry(cause, lambda: not self._client.failed.done())
+                self._client.rejoin(self)
+            supervisor.stop()
 
     def _serve(self) -> TpRuntimeError:
         """Gives the reason why it stopped."""
@@ -237,7 +213,7 @@ class EngineCore:
                     self._run_busy_loop()
                 except TpRuntimeError as error:
                     self._recover(error)
-        except _Closed:
+        except Closed:
             return TpRuntimeError("the runtime is closed")
         except TpRuntimeError as error:
             return error
@@ -245,74 +221,16 @@ class EngineCore:
             log.exception("The engine core failed")
             return TpRuntimeError(f"the engine core failed: {error!r}")
 
-    def _start_ranks(self, max_model_len: int | None) -> None:
-        config, options = self._config, self._options
-        executor = Executor(self._launcher, len(config.ranks), self._folder, self._wakeup, self._first_rank)
-        try:
-            executor.start(config, options, self._check_open, max_model_len)
-        except BaseException:
-            executor.close()
-            raise
-        self._group, self._has_ranks = RankGroup(executor, config, options, self._emit), True
-
-    def _restart_ranks(self, probe: bool) -> None:
-        self.num_restarts += 1
-        try:
-            self._start_ranks(self.executor.pool.max_model_len)
-            if probe:
-                self.scheduler.add_request(request := _probe())
-                self._run_busy_loop(request)
-        except BaseException:
-            self._has_ranks = False
-            self.executor.close()
-            raise
-
     def _recover(self, cause: TpRuntimeError) -> None:
-        if self._group.has_sampled or self._group.watchdog.longest_idle > _RECOVERED_AFTER:
-            self._failures = 0
         culprit = self._stop_ranks()
-        if culprit and self._max_restarts:
-            # It must not use up the restarts of the others. Whether the ranks are sound without it is tested below.
-            self._failures = min(self._failures, self._max_restarts - 1)
-        latest = ""
-        self._launcher.check()
-        while self._failures < self._max_restarts:
-            self._failures += 1
-            log.warning("Replacing the ranks, because %s", cause)
-            try:
-                self._restart_ranks(probe=bool(culprit))
-            except TpRuntimeError as error:
-                self._launcher.check()
-                log.warning("The new ranks failed: %s", error)
-                latest = f"; the last new ranks failed too: {error}"
-                continue
-            if culprit:
-                self._fail(culprit, RankError(f"this request ends the ranks, even when it runs alone: {cause}"))
-            return
-        raise RankError(f"gave up after {self._failures} restarts: {cause}{latest}") if self._failures else cause
-
-    def _retry_after(self, seconds: float) -> None:
-        """Try new ranks for a group that has given up, while another group serves."""
-        if self._closing.is_set() or self._client.failed.done() or not self._max_restarts:
-            raise _Closed
-        log.warning("The group of rank %d is down, and will be tried again in %g s", self._first_rank, seconds)
-        if self._closing.wait(seconds) or self._client.failed.done():
-            raise _Closed
-        try:
-            self._restart_ranks(probe=True)
-        except TpRuntimeError as error:
-            return log.warning("The new ranks failed: %s", error)
-        self._client.rejoin(self)
-        if self.fatal_error:
-            self._stop_ranks()
-        else:
-            log.warning("The group of rank %d serves again", self._first_rank)
+        self._supervisor.replace(cause, blames_request=bool(culprit))
+        if culprit:
+            self._fail(culprit, RankError(f"this request ends the ranks, even when it runs alone: {cause}"))
 
     def _stop_ranks(self) -> Request | None:
         """End the ranks and take back their requests. Gives the request that is to blame, if that is known."""
-        self._has_ranks = False
         self._flush_outputs()
-        self.executor.close()
+        self._supervisor.stop()
         unfinished = self.scheduler.unfinished_requests()
         for request in unfinished:
             request.reset_for_replay()
@@ -321,14 +239,11 @@ class EngineCore:
     def _shut_down(self, error: TpRuntimeError) -> None:
         with self._lock:
             self.fatal_error = error
-        if not self._closing.is_set():
-            log.warning("The group of rank %d has given up: %s", self._first_rank, error)
         try:
-            if self._has_ranks:
+            if self._supervisor.has_ranks:
                 self._stop_ranks()
             self._process_calls()
         finally:
-            self._has_ranks = False
             self._hand_over(error)
 
     def _hand_over(self, error: TpRuntimeError) -> None:
@@ -344,8 +259,3 @@ class EngineCore:
             for request in requests:
                 self._fail(request, error)
             self._flush_outputs()
-
-
-def _probe(adapter: AdapterVersion | None = None) -> Request:
-    """A request for one token, which shows that the ranks can run."""
-    return Request([0], SamplingParams(max_tokens=1, temperature=0), adapter, max_num_tokens=2)

@@ -141,6 +141,13 @@ class FairQueue:
             floor = self._lowest_counter()
             self._debts = {key: counter for key, counter in self._debts.items() if counter > floor}
 
+    def forfeit_credit(self, request: Request) -> None:
+        """Its tenant waits only because it has its share of adapter slots, so the others owe it nothing for that."""
+        own = self.account_of[request]
+        others = [account.counter for account in self._backlog if account is not own]
+        own.counter = max(own.counter, min(others, default=0.0))
+        own.update_tag()
+
     def in_order(self, window: int) -> Iterator[Request]:
         """Each tenant's requests that prefill, and its first `window` that wait. The order follows charges."""
         return _merge(self._backlog, window, None)

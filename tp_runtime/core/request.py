@@ -119,3 +119,8 @@ class Request:
         self.num_computed_tokens, self.num_scheduled_prompt_logprobs = 0, self.num_reported_prompt_logprobs
         self.block_tables, self.blocked_since = [], None
         self.status = RequestStatus.HELD
+
+
+def make_probe(adapter: AdapterVersion | None = None) -> Request:
+    """A request for one token, which shows that the ranks can run."""
+    return Request([0], SamplingParams(max_tokens=1, temperature=0), adapter, max_num_tokens=2)

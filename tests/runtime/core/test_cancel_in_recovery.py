@@ -6,14 +6,14 @@ from unittest import mock
 
 from tests.support.faults import sabotage, strike
 from tp_runtime import LLM, SamplingParams
-from tp_runtime.core import engine_core
+from tp_runtime.core import supervisor
 from tp_runtime.core.client import EngineCoreClient
-from tp_runtime.core.engine_core import EngineCore
+from tp_runtime.core.supervisor import Supervisor
 from tp_workers.protocol.messages import Forward
 
 
 def test_a_cancel_holds_while_ranks_are_replaced_and_while_another_group_takes_over(ray_session, zoo, monkeypatch):
-    monkeypatch.setattr(engine_core, "FIRST_BACKOFF", 600)
+    monkeypatch.setattr(supervisor, "FIRST_BACKOFF", 600)
 
     def cancel_on_the_way_to(owner, method):
         """The first group's rank dies in the request's first step, and the cancel comes as recovery calls `method`."""
@@ -34,7 +34,7 @@ def test_a_cancel_holds_while_ranks_are_replaced_and_while_another_group_takes_o
 
     with LLM(zoo.model("llama"), data_parallel_size=2, engine="cpu", max_restarts=1) as llm:
         engine, cores = llm._engine, llm._engine.core_client.cores
-        cancel_on_the_way_to(EngineCore, "_start_ranks")
+        cancel_on_the_way_to(Supervisor, "start")
         assert (cores[0].num_restarts, cores[0].fatal_error) == (1, None)
         cancel_on_the_way_to(EngineCoreClient, "take_over")
         assert cores[0].fatal_error and cores[1].healthy

@@ -261,6 +261,16 @@ def test_time_alone_is_no_debt_and_time_away_is_no_credit():
     assert given[0] == pytest.approx(given[1], rel=0.1)
 
 
+def test_a_tenant_earns_no_credit_while_it_waits_for_its_own_adapter_slot():
+    generator, bench = random.Random(0), Bench(blocks=4096, max_seqs=8, max_loras=1)
+    steady, flood = Client(QUIET, 40, 20, 16), Client(LOUD, 40, 20, 16)
+    for _ in range(2):
+        bench.add(adapter(), tokens=10000, tenant=LOUD)
+    serve(bench, [steady], generator, 1000)
+    given = serve(bench, [steady, flood], generator, 400)
+    assert given[0] > 0.9 * given[1]
+
+
 @pytest.mark.parametrize("options", [dict(blocks=4096), dict(blocks=200)], ids=["seats", "KV blocks"])
 def test_tenants_that_keep_waiting_seldom_preempt_each_other(options):
     generator, bench = random.Random(0), Bench(max_tokens=2048, max_seqs=32, **options)

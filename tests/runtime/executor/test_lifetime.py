@@ -24,7 +24,7 @@ def placement_groups():
 
 
 def belongings(llm):
-    return [rank.pid for rank in llm.ranks()], llm._engine.core_client.cores[0]._folder
+    return [rank.pid for rank in llm.ranks()], llm._engine.core_client.cores[0]._supervisor.folder
 
 
 @pytest.fixture
