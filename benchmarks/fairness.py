@@ -2,9 +2,9 @@
 
     python benchmarks/fairness.py benchmarks/shapes/8b
 
-With no tenants file each adapter is a tenant, so the two use one DoRA adapter each. The quiet one streams `chat`
-prompts that arrive at random. `--seconds` ends a run early. Throughput counts the prompt and output tokens of both,
-in whole requests that finished, and is compared with the loud tenant's alone.
+Each has a DoRA adapter. The quiet one streams 16 tokens after a `chat` prompt, at random times. Throughput counts the
+prompt and output tokens of both, and the first line has that of the loud requests alone, as an offline call. If
+`--seconds` ends a run early, it is taken from the first loud request that finished to the last.
 """
 
 import asyncio
@@ -20,6 +20,7 @@ import typer
 from tp_runtime import AsyncLLM, SamplingParams
 from tp_runtime.benchmarking.adapters import write_random_adapter
 from tp_runtime.benchmarking.workloads import WORKLOADS, percentiles
+from tp_runtime.core.tenant import Tenant
 
 BULK, CHAT = WORKLOADS["bulk"], replace(WORKLOADS["chat"], tokens_out=16)
 random = np.random.default_rng()
@@ -41,33 +42,40 @@ async def load_adapters(llm):
         await llm.generate(prompts(llm, BULK, 2), params(CHAT), name)
 
 
-async def first_token(llm):
-    """Seconds until it comes. The rest of the answer is read too."""
-    (prompt,), began = prompts(llm, CHAT, 1), time.perf_counter()
-    times = [time.perf_counter() async for _ in llm.stream(prompt, params(CHAT), "quiet")]
-    return times[0] - began
+def submit(llm, workload, count, name, named, deliver, streaming=False):
+    """As the server does for a tenant's key."""
+    engine = llm._engine
+    version = engine.resolve_adapter(name)
+    requests = [engine.make_request(prompt, params(workload), version) for prompt in prompts(llm, workload, count)]
+    for request in requests:
+        request.tenant, request.streaming = Tenant(name) if named else None, streaming
+    engine.add_requests(requests, lambda index, output: deliver(time.perf_counter()), streaming)
+    return requests
 
 
-async def run(llm, requests, rate, seconds):
+async def run(llm, count, rate, seconds=float("inf")):
     (core,) = llm._engine.core_client.cores
-    preemptions = core.stats().num_preemptions
-    bulk = asyncio.create_task(llm.generate(prompts(llm, BULK, requests), params(BULK), "loud"))
-    while not core.stats().num_running_requests and not bulk.done():
-        await asyncio.sleep(0.001)
-    began, streams = time.perf_counter(), []
-    while not bulk.done() and time.perf_counter() - began < seconds:
+    preemptions, ends, streams = core.stats().num_preemptions, [], []
+    loud = submit(llm, BULK, count, "loud", bool(rate), ends.append)
+    began = time.perf_counter()
+    while len(ends) < count and time.perf_counter() - began < seconds:
         if rate:
-            streams.append(asyncio.create_task(first_token(llm)))
-        await asyncio.wait([bulk], timeout=random.exponential(1 / rate) if rate else 0.1)
-    took, tokens = time.perf_counter() - began, requests * (BULK.tokens_in + BULK.tokens_out)
-    bulk.result() if bulk.done() else bulk.cancel()
-    waits = await asyncio.gather(*streams)
-    tokens += len(waits) * (CHAT.tokens_in + CHAT.tokens_out)
+            streams.append(times := [time.perf_counter()])
+            submit(llm, CHAT, 1, "quiet", True, times.append, streaming=True)
+        await asyncio.sleep(random.exponential(1 / rate) if rate else 0.01)
+    finished = ends[:]
+    while any(len(times) <= CHAT.tokens_out for times in streams):
+        await asyncio.sleep(0.01)
+    llm._engine.abort_requests(loud)
+    start = began if len(finished) == count else finished[0]
+    tokens = sum(end > start for end in finished) * (BULK.tokens_in + BULK.tokens_out)
+    tokens += sum(start < times[-1] <= finished[-1] for times in streams) * (CHAT.tokens_in + CHAT.tokens_out)
     return {
-        "quiet_requests": len(waits),
-        "first_token_ms": percentiles(waits),
-        "seconds": round(took, 1),
-        "tokens_per_second": None if bulk.cancelled() else round(tokens / took),
+        "loud_finished": len(finished),
+        "seconds_counted": round(finished[-1] - start, 1),
+        "tokens_per_second": round(tokens / (finished[-1] - start)),
+        "quiet_requests": len(streams),
+        "first_token_ms": percentiles([times[1] - times[0] for times in streams]),
         "preemptions": core.stats().num_preemptions - preemptions,
     }
 
@@ -78,8 +86,8 @@ def main(model: str, requests: int = 2000, rate: float = 5.0, seconds: float = f
             model, load_format="dummy", max_model_len=2048, progress=False, **json.loads(options)
         ) as llm:
             await load_adapters(llm)
-            for quiet_rate in (0, rate):
-                print(json.dumps(await run(llm, requests, quiet_rate, seconds)), flush=True)
+            print(json.dumps(await run(llm, min(requests, 512), 0)), flush=True)
+            print(json.dumps(await run(llm, requests, rate, seconds)), flush=True)
 
     asyncio.run(measure())
 

@@ -18,6 +18,8 @@ from tp_runtime.options import Options
 from tp_workers.protocol.adapter_messages import Staged
 from tp_workers.protocol.sampling_messages import ModelRunnerOutput
 
+_MIN_DELAY = 0.001  # seconds; a poll cannot wait for less
+
 
 class RankGroup:
     """`executor` has started. `emit` is given each request's outputs, in order."""
@@ -32,17 +34,19 @@ class RankGroup:
         adapter_manager = AdapterManager(Budget.of(config, options, pool), kv_cache_manager, len(config.ranks), send)
         self.scheduler: Scheduler = Scheduler(config.limits, kv_cache_manager, adapter_manager, emit)
         self.has_sampled = False
+        self._timeout = POLL_INTERVAL
 
     def send_steps(self) -> None:
         """With two steps in flight, the ranks run one while the other is prepared."""
         self._sender.flush()
-        while scheduler_output := self.scheduler.schedule():
+        while (delay := self.scheduler.delay()) < _MIN_DELAY and (scheduler_output := self.scheduler.schedule()):
             self._sender.send_step(scheduler_output, self.scheduler.in_flight[-1].sampling)
+        self._timeout = min(delay, POLL_INTERVAL) if delay >= _MIN_DELAY else POLL_INTERVAL
 
     def receive(self, step_timeout: float) -> None:
-        """Wait for replies or the wakeup. Ranks that have failed, or that hang, are raised."""
+        """Wait for replies, the wakeup or the next step's time. Ranks that have failed, or that hang, are raised."""
         expected_reply, got_reply = self.scheduler.expects_reply, False
-        for _, reply in self.executor.receive(POLL_INTERVAL):
+        for _, reply in self.executor.receive(self._timeout):
             got_reply = True
             if isinstance(reply, ModelRunnerOutput):
                 self.scheduler.update_from_output(reply)

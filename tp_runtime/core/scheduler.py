@@ -61,6 +61,13 @@ class Scheduler:
             self._shared_until = 0
         self._batch.add(request)
 
+    def delay(self) -> float:
+        """Seconds until it is time to `schedule`, if positive. The later a step is made, the less newcomers wait."""
+        if len(self.in_flight) != 1 or not self._is_shared:
+            return 0.0
+        step = self.in_flight[0]
+        return self.step_budget.delay(step.sent, step.num_tokens) if step.num_tokens > step.num_sequences else 0.0
+
     def schedule(self) -> SchedulerOutput | None:
         """The next step, or None if nothing can run before the ranks reply."""
         if len(self.in_flight) >= MAX_STEPS_IN_FLIGHT:
@@ -111,6 +118,10 @@ class Scheduler:
         self.adapter_manager.purge(version)
         self._batch.may_admit = True
 
+    @property
+    def _is_shared(self) -> bool:
+        return self.waiting.num_steps < self._shared_until
+
     def _fill_step(self) -> dict[Request, int]:
         """Prefill is chosen first, because it may preempt requests that decode."""
         batch = self._batch
@@ -125,8 +136,7 @@ class Scheduler:
 
     def _token_budget(self) -> int:
         """Large steps are the most efficient, but each stalls every stream and newcomer for as long as it takes."""
-        waiting, limits = self.waiting, self._limits
-        shared = waiting.num_steps < self._shared_until
+        waiting, limits, shared = self.waiting, self._limits, self._is_shared
         if not shared and not any(request.streaming for request in self._batch.decoding):
             return limits.tokens
         admissible = min(1.0, (limits.sequences - len(self.running)) / max(len(waiting), 1))

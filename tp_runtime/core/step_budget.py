@@ -9,7 +9,8 @@ TARGET_SECONDS = 0.03
 _DECODE_STEPS = 3  # where decoding alone is slow, a step may take this many times as long
 _BACKLOG_STEPS = 6  # with more prefill waiting than fits in these, steps grow, or first tokens would come ever later
 _MAX_GROWTH = 2
-_MAX_SHARED_GROWTH = 1.4  # a newcomer's first token comes up to three steps after it: two in flight, and its own
+_SHARED_SECONDS = 0.048  # to which they may grow where another tenant may come: it waits for up to 2.3 steps
+_MIN_LEAD, _LEAD_SHARE = 0.012, 0.3  # the seconds, or the share of a step, before whose end the next one is sent
 _GRAIN = 256  # tokens; GEMMs are most efficient at multiples of it, and CUDA graphs exist for them
 _FIRST_GUESS = 1024
 
@@ -26,8 +27,14 @@ class StepBudget:
     def max_tokens(self, num_decodes: int, backlog: float, shared: bool = False) -> int:
         """`backlog` is the prompt tokens that are yet to run. `shared` says that another tenant may come."""
         tokens = self._usual_tokens
-        tokens = min(max(tokens, backlog / _BACKLOG_STEPS), (_MAX_SHARED_GROWTH if shared else _MAX_GROWTH) * tokens)
+        most = _SHARED_SECONDS / self._token_seconds if shared else _MAX_GROWTH * tokens
+        tokens = max(tokens, min(backlog / _BACKLOG_STEPS, most))
         return max(round(tokens / _GRAIN), num_decodes // _GRAIN + 1 + (num_decodes % _GRAIN > _GRAIN // 2)) * _GRAIN
+
+    def delay(self, sent: float, num_tokens: int) -> float:
+        """Seconds for which the step after this one can wait for newcomers, and still reach the ranks in time."""
+        seconds = num_tokens * self._token_seconds
+        return max(sent, self._last_reply) + seconds - max(_MIN_LEAD, _LEAD_SHARE * seconds) - self.clock()
 
     def record(self, sent: float, num_tokens: int, num_sequences: int) -> None:
         """A step has been answered. It began when it was sent, or when the one before it ended."""

@@ -302,7 +302,9 @@ def test_steps_are_short_where_another_tenant_may_come(named, company, short):
         forward = bench.scheduler.schedule().forward
         now[0] += (seconds := len(forward.sequences.tokens) * 25e-6)
         bench.reply(*[7] * len(forward.logits_indices))
-    assert (seconds < 1.6 * TARGET_SECONDS) == short
+    assert (seconds < 2 * TARGET_SECONDS) == short
+    bench.scheduler.schedule()
+    assert bench.scheduler.delay() == pytest.approx(0.7 * seconds if short else 0, rel=0.05)  # of the step after it
 
 
 def test_prefixes_are_shared_only_within_a_tenant_and_a_salt():
