@@ -113,7 +113,7 @@ def _bias(value: Any) -> bool:
 
 
 def _schema_text(value: Any) -> str:
-    schema = value.model_json_schema() if isinstance(value, type) else value
+    schema = value.model_json_schema() if isinstance(value, type) else value  # type: ignore[attr-defined]
     schema = json.loads(schema.removeprefix("\ufeff")) if isinstance(schema, str) else schema
     return json.dumps({**schema}, allow_nan=False, ensure_ascii=False)
 

@@ -153,10 +153,10 @@ class MetadataBuilder:
                 views[-1][name] = self._buffer[extent.start : extent.stop].view(shape)
                 end += -(-len(extent) // 4) * 4  # Triton compiles another kernel for an address off a 16-byte boundary
         absent = dict.fromkeys(("slot_mapping", "decodes", "prefills", "states"), self._buffer[:0])
-        by_cache = {}
+        by_cache: dict[int, dict[str, Any]] = {}
         for number, (group, kind) in enumerate(zip(self.limits.groups, self._cache_lists, strict=True)):
             for part in range(group.width):
-                fields = absent | {"state_lists": {}} | kind.fields(views[1 + number], part)
+                fields: dict[str, Any] = absent | {"state_lists": {}} | kind.fields(views[1 + number], part)
                 fields |= {"place": CachePlace(number, part, group.width, group.window)}
                 fields |= {"block_table": self._buffer[end + part :], "prefix_tiles": prefix_tiles[number]}
                 by_cache |= dict.fromkeys(

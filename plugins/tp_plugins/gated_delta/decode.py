@@ -30,10 +30,7 @@ from tp_plugins.gated_delta.kernels import (
 )
 from tp_plugins.primitives import only_if, opaque, prefetch_bytes, release, wait
 
-_WARPS = 4
-_EVICT = "evict_first"
-_AHEAD = 8
-_OPTIONS = {}
+_AHEAD = tl.constexpr(8)  # a thread block fetches into L2 the state of the sequence this far after its own
 
 
 class _Window(NamedTuple):
@@ -103,7 +100,7 @@ def _delta_step(
     norm_weight_ptr: tl.tensor, conv_state_ptr: tl.tensor, state_ptr: tl.tensor, pending_ptr: tl.tensor,
     sums_ptr: tl.tensor, out_ptr: tl.tensor, items_ptr: tl.tensor, states_ptr: tl.tensor, positions_ptr: tl.tensor,
     adapter_slots_ptr: tl.tensor, table_ptr: tl.tensor, norm_module: tl.int32, eps: tl.float32,
-    CONFIG: tl.constexpr, MODULES: tl.constexpr, EVICT: tl.constexpr, AHEAD: tl.constexpr, PDL: tl.constexpr,
+    CONFIG: tl.constexpr, MODULES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A thread block takes one head of one sequence, and has its state in registers before the projections end.
 
@@ -113,7 +110,7 @@ def _delta_step(
     DV: tl.constexpr = CONFIG.value_dim
     release(PDL)
     head, item = tl.program_id(0), load_item(items_ptr, tl.program_id(1))
-    later = load_item(items_ptr, tl.minimum(tl.program_id(1) + AHEAD, tl.num_programs(1) - 1))
+    later = load_item(items_ptr, tl.minimum(tl.program_id(1) + _AHEAD, tl.num_programs(1) - 1))
     if item.left > 0:
         row, position = item.first_row, tl.load(positions_ptr + item.first_row)
         source, target = load_blocks(states_ptr, item)
@@ -122,15 +119,14 @@ def _delta_step(
         new = head_state(state_ptr, pending_ptr, sums_ptr, target, head, CONFIG)
         qs, ks, vs = head_channels(head, CONFIG)
         at, inside = cells(old.state, ks, vs, CONFIG)
-        state = tl.load(at, only_if(inside, source >= 0), 0.0, eviction_policy=EVICT)
-        if AHEAD > 0:
-            wanted = (tl.program_id(1) + AHEAD < tl.num_programs(1)) & (later.left > 0) & (later_source >= 0)
-            ahead = head_state(state_ptr, pending_ptr, sums_ptr, later_source, head, CONFIG)
-            prefetch_bytes(ahead.state, tl.where(wanted, 4 * DK * DV, 0), PDL)
+        state = tl.load(at, only_if(inside, source >= 0), 0.0, eviction_policy="evict_first")
+        wanted = (tl.program_id(1) + _AHEAD < tl.num_programs(1)) & (later.left > 0) & (later_source >= 0)
+        ahead = head_state(state_ptr, pending_ptr, sums_ptr, later_source, head, CONFIG)
+        prefetch_bytes(ahead.state, tl.where(wanted, 4 * DK * DV, 0), PDL)
         count = position % PENDING
         if count == 0:
             state = add_pending(state, old, tl.where(source >= 0, PENDING, 0), ks, vs, CONFIG)
-            tl.store(cells(new.state, ks, vs, CONFIG)[0], state, inside, eviction_policy=EVICT)
+            tl.store(cells(new.state, ks, vs, CONFIG)[0], state, inside, eviction_policy="evict_first")
         r = tl.arange(0, PENDING)
         pending, valid = old.pending + r[:, None] * (DK + DV), (r < count)[:, None]
         keys = tl.load(pending + ks.each[None, :], valid & ks.mask[None, :], 0.0)
@@ -174,6 +170,5 @@ def decode(batch: ForwardBatch, op: GatedDeltaNet, inputs: Tensors, out: Tensor)
         _delta_step, (op.value_heads, len(steps)), inputs["y"], gates_of(op, inputs), inputs["conv_weight"],
         inputs["A_log"], inputs["dt_bias"], inputs["norm_weight"], inputs["conv_state"], *states_of(inputs), out, steps,
         batch.states, batch.positions, batch.adapter_slots, batch.adapters.entries, op.norm_module, op.eps,
-        CONFIG=DeltaConfig.of(op, inputs), MODULES=batch.adapters.modules, EVICT=_EVICT, AHEAD=_AHEAD, num_warps=_WARPS,
-        **_OPTIONS,
+        CONFIG=DeltaConfig.of(op, inputs), MODULES=batch.adapters.modules, num_warps=4,
     )  # fmt: skip

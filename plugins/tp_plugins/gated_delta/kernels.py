@@ -54,10 +54,9 @@ class DeltaConfig(NamedTuple):
     def of(cls, op: GatedDeltaNet, inputs: Tensors) -> "DeltaConfig":
         dims, taps = (op.key_dim, op.value_dim), inputs["conv_weight"].shape[2]
         tensors = inputs["y"], gates_of(op, inputs), inputs["conv_state"], *states_of(inputs)
-        return cls(
-            op.key_heads, op.value_heads, *dims, *(max(16, triton.next_power_of_2(dim)) for dim in dims),
-            op.channels, taps, triton.next_power_of_2(taps), *(tensor.stride(0) for tensor in tensors),
-        )  # fmt: skip
+        padded = [max(16, triton.next_power_of_2(dim)) for dim in dims]
+        sizes = op.key_heads, op.value_heads, *dims, *padded, op.channels, taps, triton.next_power_of_2(taps)
+        return cls(*sizes, *(tensor.stride(0) for tensor in tensors))
 
 
 class Item(NamedTuple):
