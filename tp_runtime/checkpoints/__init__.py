@@ -47,7 +47,7 @@ class Checkpoint:
         tokenizer: str | None = None,
     ) -> Checkpoint:
         """A folder or a hub id. The configuration is checked before any weights are downloaded."""
-        folder = find_folder(model, METADATA, ModelError, revision)
+        folder = find_folder(model, METADATA, ModelError, revision, commit_of="config.json")
         if not (folder / "config.json").exists():
             _refuse_adapter(folder)
         config = ModelConfig.read(folder, hf_overrides)
@@ -95,7 +95,7 @@ class Checkpoint:
 
 
 def _find_tokenizer(name: str) -> Path:
-    folder = find_folder(name, METADATA, ModelError)
+    folder = find_folder(name, METADATA, ModelError, commit_of="tokenizer_config.json")
     if not any(path for pattern in _VOCABULARIES for path in folder.glob(pattern)):
         raise ModelError(f"tokenizer names {folder}, which holds no tokenizer")
     return folder
@@ -111,7 +111,7 @@ def _read_tensors(
 ) -> tuple[Path, dict[str, Source]]:
     """The folder, with its weights downloaded, and their places. `named` is config.json's `transformers_weights`."""
     for patterns in (("*.safetensors" if named else "model*.safetensors",), _PICKLES):
-        folder = find_folder(model, (*METADATA, *patterns), ModelError, revision)
+        folder = find_folder(model, (*METADATA, *patterns), ModelError, revision, commit_of="config.json")
         if paths := _weight_files(folder, named):
             break
     else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import os
@@ -35,11 +36,13 @@ class _Entry(msgspec.Struct):
 
 
 def find_folder(
-    name: str | os.PathLike[str], patterns: Sequence[str], error: ErrorType, revision: str | None = None
-) -> Path:
+    name: str | os.PathLike[str], patterns: Sequence[str], error: ErrorType, revision: str | None = None,
+    commit_of: str | None = None,
+) -> Path:  # fmt: skip
     """A local folder, or the files of a hub repository that match `patterns`, downloaded.
 
-    A hub id may carry its revision, as `owner/name@revision`.
+    A hub id may carry its revision, as `owner/name@revision`. `commit_of` names a file whose commit all the others
+    are taken from, if it exists: a mirror may report a newer commit for a branch than the one that it holds.
     """
     if not isinstance(name, str | os.PathLike) or not os.fspath(name):
         raise error(f"expected a folder or a hub id, not {name!r:.80}")
@@ -54,12 +57,15 @@ def find_folder(
         raise error(f"there is no folder {path}")
     if revision is not None and hub_id["revision"] not in (None, revision):
         raise error(f"{name} names one revision, and revision={revision!r:.80} another")
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import errors, hf_hub_download, snapshot_download
 
-    repository, revision = hub_id["repository"], hub_id["revision"] or revision
+    repository, commit = hub_id["repository"], (revision := hub_id["revision"] or revision)
     try:
+        if commit_of:
+            with contextlib.suppress(errors.EntryNotFoundError):
+                commit = Path(hf_hub_download(repository, commit_of, revision=revision)).parent.name
         return Path(
-            snapshot_download(repository, revision=revision, allow_patterns=list(patterns), ignore_patterns=_NESTED)
+            snapshot_download(repository, revision=commit, allow_patterns=list(patterns), ignore_patterns=_NESTED)
         )
     except Exception as cause:  # the hub's client lets its HTTP library's errors through
         what = f"its revision {revision!r:.80}" if revision else "it"

@@ -27,7 +27,7 @@ def sentencepiece_tokenizer():
 def pair(request, tmp_path_factory):
     """Our tokenizer and transformers', from the same files."""
     if request.param == "smollm2":
-        folder = find_folder(SMOL, ["tokenizer*", "config.json"], ModelError)
+        folder = find_folder(SMOL, ["tokenizer*", "config.json"], ModelError, commit_of="config.json")
     else:
         folder = tmp_path_factory.mktemp("tokenizer")
         (byte_tokenizer() if request.param == "bytes" else sentencepiece_tokenizer()).save_pretrained(folder)
