@@ -48,6 +48,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     enable_prefix_caching: bool = True
     gpu_memory_utilization: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.9
     num_gpu_blocks_override: Count | None = None
+    placement_group_bundle_indices: tuple[Annotated[int, msgspec.Meta(ge=0)], ...] | None = None
     placement_timeout: Seconds = 60.0
     step_timeout: Seconds = 120.0
     max_restarts: Annotated[int, msgspec.Meta(ge=0)] = 3

@@ -74,7 +74,7 @@ def test_one_mpi_process_gets_its_memory_back_each_time(tmp_path):
 @pytest.mark.nccl
 def test_two_ranks_drop_their_graphs_and_then_nccl(monkeypatch):
     launcher = ProcessLauncher([f"cuda:{rank % torch.cuda.device_count()}" for rank in range(2)])
-    monkeypatch.setattr("tp_runtime.core.client.make_launcher", lambda options: launcher)
+    monkeypatch.setattr("tp_runtime.core.client.make_launcher", lambda *_: launcher)
     with LLM(SMOL, 2, share_gpus=True, max_model_len=128, gpu_memory_utilization=0.3, max_lora_rank=16) as llm:
         llm.generate([1, 2, 3], SamplingParams(max_tokens=2))
     print(launcher.printed)

@@ -50,6 +50,7 @@ _HELP = {
     "max_restarts": "Restarts in a row before requests fail.",
     "progress": "Draw progress bars on a terminal.",
 }
+PYTHON_ONLY = {"placement_group_bundle_indices"}  # a command is never inside a placement group
 _MAX_ENTRY = 75  # characters of a flag and its values, which are never wrapped
 _SHORT = {"tensor_parallel_size": ["-tp"], "data_parallel_size": ["-dp"]}
 _TYPES = {msgspec.inspect.IntType: int, msgspec.inspect.FloatType: float, msgspec.inspect.BoolType: bool}
@@ -81,6 +82,7 @@ def option_parameters() -> list[inspect.Parameter]:
     return [
         inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_annotation(field))
         for field in msgspec.structs.fields(Options)
+        if field.name not in PYTHON_ONLY
     ]
 
 

@@ -41,7 +41,7 @@ class EngineCoreClient:
             self._output_thread.start()
             stack.callback(self._stop_output_thread)
             count = options.data_parallel_size
-            launchers = [stack.enter_context(contextlib.closing(make_launcher(options))) for _ in range(count)]
+            launchers = [stack.enter_context(contextlib.closing(make_launcher(options, i))) for i in range(count)]
             self.executor_config = configure(launchers[0].device)
             for index, launcher in enumerate(launchers):
                 self.cores.append(EngineCore(launcher, self.executor_config, options, folder, index, self))

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import tp_runtime
 from tp_runtime.cli import app
-from tp_runtime.cli.flags import with_flag_names
+from tp_runtime.cli.flags import PYTHON_ONLY, with_flag_names
 from tp_runtime.options import Options
 from tp_runtime.quantizer import Job
 
@@ -49,6 +49,8 @@ def test_every_option_is_a_flag_that_shows_its_default():
         for entry in re.split(r"\n  (?:-\w+, )?(?=--)", printed("serve", "-h"))
     }
     for field in msgspec.structs.fields(Options):
+        if field.name in PYTHON_ONLY:
+            continue
         entry = entries["--" + field.name.replace("_", "-")]
         if field.default:
             assert f"[default: {'on' if field.default is True else field.default}]" in entry

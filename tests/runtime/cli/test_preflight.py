@@ -19,7 +19,7 @@ def refusal(zoo, tmp_path, monkeypatch):
     shutil.copytree(zoo.adapters("llama")["dora"], tmp_path / "dir/dora")
     write_lines(tmp_path / "in.jsonl", [completion_line("1", "base", "Hi")])
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("tp_runtime.core.client.make_launcher", lambda options: pytest.fail("the ranks started"))
+    monkeypatch.setattr("tp_runtime.core.client.make_launcher", lambda *_: pytest.fail("the ranks started"))
     monkeypatch.setattr(log, "handlers", [])
 
     def run(command, *arguments, model=None):

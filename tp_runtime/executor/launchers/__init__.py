@@ -51,12 +51,15 @@ def with_mpi_size(options: Options) -> Options:
         return options
     if options.data_parallel_size > 1:
         raise ConfigError("the mpi launcher runs one group of ranks; data_parallel_size needs the ray launcher")
+    if options.placement_group_bundle_indices is not None:
+        raise ConfigError("placement_group_bundle_indices needs the ray launcher")
     if options.tensor_parallel_size not in (1, ranks):
         raise ConfigError(f"tensor_parallel_size is {options.tensor_parallel_size}, but mpirun started {ranks} ranks")
     return replace(options, tensor_parallel_size=ranks)
 
 
-def make_launcher(options: Options) -> Launcher:
+def make_launcher(options: Options, index: int = 0) -> Launcher:
+    """For the data-parallel group of that index."""
     wait_for_dropped()
     if options.launcher == "mpi":
         from tp_runtime.executor.launchers.mpi import MpiLauncher
@@ -64,4 +67,4 @@ def make_launcher(options: Options) -> Launcher:
         return MpiLauncher(options)
     from tp_runtime.executor.launchers.ray_actors import RayLauncher
 
-    return RayLauncher(options)
+    return RayLauncher(options, index)

@@ -1,4 +1,4 @@
-"""One Ray actor for each rank, in a placement group."""
+"""One Ray actor for each rank, in a placement group: the caller's, or else one of their own."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from ray.util.placement_group import PlacementGroup, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from tp_plugins.errors import ConfigError, RankError
+from tp_runtime.executor.launchers.ray_callers_group import SHARE, CallersGroup, Claim
 from tp_runtime.executor.launchers.ray_session import ALL_GPUS_VISIBLE, LOOPBACK, RaySession
 from tp_runtime.logger import log
 from tp_runtime.options import Options
@@ -29,7 +30,6 @@ from tp_workers.protocol.channel import Endpoint
 from tp_workers.weights.driver_files import FileRequest, answer
 
 _ACTOR_START_TIMEOUT = 300.0  # seconds
-_SHARE = 0.01  # what a rank claims of a device that ranks divide among themselves
 _Actor, _PlacementActor = ray.remote(RankActor), ray.remote(PlacementActor)
 
 
@@ -46,6 +46,11 @@ class _ActorMonitor:
     def stop(self) -> None:
         self._results.put(None)
         self._thread.join()
+
+    def awaits_room(self) -> bool:
+        """An actor has a pid once it has its resources, which is long before it has imported torch."""
+        known = ray._private.state.actors(self.actor._actor_id.hex())
+        return not known.get("Pid") and self._thread.is_alive()
 
     def _result(self, reference: ray.ObjectRef) -> Any:
         reference.future().add_done_callback(self._results.put)
@@ -73,8 +78,8 @@ class _ActorMonitor:
 class RayLauncher:
     replaces_ranks = True
 
-    def __init__(self, options: Options) -> None:
-        self._options, self._size = options, options.tensor_parallel_size
+    def __init__(self, options: Options, index: int = 0) -> None:
+        self._options, self._size, self._index = options, options.tensor_parallel_size, index
         self._total_ranks = self._size * options.data_parallel_size
         self._monitors: list[_ActorMonitor] = []
         self._predecessors: list[Process] = []
@@ -84,26 +89,33 @@ class RayLauncher:
         has_gpus = ray.cluster_resources().get("GPU", 0) > 0
         self.device = "cpu" if options.engine == "cpu" or (options.engine == "auto" and not has_gpus) else "cuda"
         self.host = None if RaySession.embedded else ray.util.get_node_ip_address()
+        if self.device == "cuda":
+            self._kind, self._amount = "GPU", SHARE if options.share_gpus else 1.0
+        else:  # a machine of our own may have more ranks than cores
+            self._kind, self._amount = "CPU", SHARE if RaySession.embedded else 1.0
+        try:
+            indices = options.placement_group_bundle_indices
+            self._callers_group = CallersGroup.find(self._kind, self._amount, self._total_ranks, indices)
+        except BaseException:
+            RaySession.leave()
+            raise
 
     def start(self, endpoint: Endpoint, died: Callable[[int, str], None], check: Callable[[], None]) -> None:
         self.check()
         RaySession.restore_home()
-        if self.device == "cuda":
-            cpus, gpus = 0.0, _SHARE if self._options.share_gpus else 1.0
-        else:  # a machine of our own may have more ranks than cores
-            cpus, gpus = _SHARE if RaySession.embedded else 1.0, 0.0
-        needs: dict[str, Any] = {"num_cpus": cpus, "num_gpus": gpus}
-        if gpus and not RaySession.embedded:
-            needs["runtime_env"] = {"env_vars": ALL_GPUS_VISIBLE}
         try:
-            placement = self._place({"GPU": gpus} if gpus else {"CPU": cpus}, check)
-            for rank in range(self._size):
-                strategy = PlacementGroupSchedulingStrategy(placement, rank)
-                actor = _Actor.options(**needs, scheduling_strategy=strategy).remote()
+            if group := self._callers_group:
+                placement, claims = group.placement, group.claims[self._index * self._size :][: self._size]
+            else:
+                placement, claims = self._place(check), [Claim(rank, self._amount) for rank in range(self._size)]
+            for rank, claim in enumerate(claims):
+                actor = self._create_actor(placement, claim)
                 assignment = Assignment(
                     rank, endpoint, self._environment(rank), self._total_ranks, (*self._predecessors,)
                 )
                 self._monitors.append(_ActorMonitor(actor, assignment, died))
+            if group:
+                self._wait_for_room(group, check)
         except RayError as error:
             raise RankError(f"Ray did not start the ranks: {error}") from error
 
@@ -133,14 +145,34 @@ class RayLauncher:
         finally:
             RaySession.leave()
 
-    def _place(self, bundle: dict[str, float], check: Callable[[], None]) -> PlacementGroup:
-        ((kind, amount),) = bundle.items()
+    def _create_actor(self, placement: PlacementGroup, claim: Claim) -> Any:
+        needs: dict[str, Any] = {"num_cpus": 0, "num_gpus": 0, f"num_{self._kind.lower()}s": claim.amount}
+        if self.device == "cuda" and not RaySession.embedded:
+            needs["runtime_env"] = {"env_vars": ALL_GPUS_VISIBLE}
+        strategy = PlacementGroupSchedulingStrategy(placement, claim.bundle_index)
+        return _Actor.options(**needs, scheduling_strategy=strategy).remote()
+
+    def _wait_for_room(self, group: CallersGroup, check: Callable[[], None]) -> None:
+        """Ray would leave an actor pending for ever in a bundle that others have filled."""
+        timeout, began = self._options.placement_timeout, time.monotonic()
+        while any(monitor.awaits_room() for monitor in self._monitors):
+            check()
+            self.check()
+            if time.monotonic() - began > timeout:
+                raise ConfigError(
+                    f"after placement_timeout={timeout:g} s, {group.shortage()}; other actors must leave each rank "
+                    f"{group.claims[0].amount:g} of a {self._kind}{self._other_llm_hint()}"
+                )
+            time.sleep(0.1)
+
+    def _place(self, check: Callable[[], None]) -> PlacementGroup:
+        kind, amount = self._kind, self._amount
         asked = f"{self._total_ranks} ranks with {amount:g} {kind} each"
         advice = "lower tensor_parallel_size" + (", or pass share_gpus=True or engine='cpu'" if kind == "GPU" else "")
         total = ray.cluster_resources().get(kind, 0)
         if RaySession.embedded and amount * self._total_ranks > total:
             raise ConfigError(f"cannot place {asked}: this machine has {total:g} {kind}s; {advice}")
-        self._placement = self._create_placement_group([bundle] * self._size)
+        self._placement = self._create_placement_group([{kind: amount}] * self._size)
         timeout, began, announced = self._options.placement_timeout, time.monotonic(), False
         while not self._placement.wait(1):
             check()
