@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tp_plugins.errors import ConfigError
-from tp_runtime.cli.serve import ApiKey, api_key_from
+from tp_runtime.cli.serve import ApiKey
 from tp_runtime.cli.shared import ModelArguments, with_model_arguments
 from tp_runtime.logger import log
+from tp_runtime.openai.server.settings import api_key_from
 
 if TYPE_CHECKING:
     from tp_runtime.benchmarking.traffic import Client

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
-import re
 import signal
 from pathlib import Path
 from typing import Annotated
@@ -14,18 +12,9 @@ import typer
 from tp_plugins.errors import ConfigError
 from tp_runtime.cli.batch import ServedNames, SplitReasoning
 from tp_runtime.cli.shared import ModelArguments, with_model_arguments
-from tp_runtime.openai.server.settings import DRAIN_TIMEOUT, MAX_QUEUE, Settings
+from tp_runtime.openai.server.settings import DRAIN_TIMEOUT, KEY_VARIABLE, MAX_QUEUE, Settings, api_key_from
 
-_KEY_VARIABLE = "TP_RUNTIME_API_KEY"
-ApiKey = Annotated[str | None, typer.Option(help=f"The server's key. [default: ${_KEY_VARIABLE}]", show_default=False)]
-
-
-def api_key_from(flag: str | None) -> str | None:
-    """An empty key is refused, because a secret that failed to load must not open the server to all."""
-    key = os.environ.get(_KEY_VARIABLE) if flag is None else flag
-    if key is not None and not re.fullmatch(r"[!-~]+", key := key.strip()):
-        raise ConfigError("the API key must be one or more visible ASCII characters, with no spaces")
-    return key
+ApiKey = Annotated[str | None, typer.Option(help=f"The server's key. [default: ${KEY_VARIABLE}]", show_default=False)]
 
 
 @with_model_arguments
