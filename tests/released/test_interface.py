@@ -13,6 +13,7 @@ from tp_runtime.cli import app
 from tp_runtime.openai.server.app import make_app
 from tp_runtime.openai.server.settings import Settings
 from tp_runtime.options import Options
+from tp_runtime.ray import data, serve
 
 
 def parameters(name, function):
@@ -24,7 +25,7 @@ def parameters(name, function):
 
 
 def python_names():
-    for module in (tp_runtime, toolkit):
+    for module in (tp_runtime, toolkit, data, serve):
         for name in module.__all__:
             value, name = getattr(module, name), f"{module.__name__}.{name}"
             if not inspect.isclass(value):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Mapping
 
-_LOAD_COST = 8  # how many requests longer a group's queue may be before it is better to load the adapter elsewhere
+LOAD_COST = 8  # how many requests longer a group's queue may be before it is better to load the adapter elsewhere
 
 
 class Router:
@@ -22,7 +22,7 @@ class Router:
             resident = self._resident[group]
             if adapter is None or adapter in resident:
                 return loads[group], 0
-            return loads[group] + _LOAD_COST, len(resident)
+            return loads[group] + LOAD_COST, len(resident)
 
         chosen = min(loads, key=cost)
         if adapter is not None:

@@ -95,6 +95,11 @@ class AdapterRegistry:
     def names(self) -> list[str]:
         return list(dict.fromkeys([*self._versions, *self._dir.names()]))
 
+    def resident_names(self) -> list[str]:
+        """Those in the GPU pool of some group."""
+        versions = list(self._versions.values())
+        return [one.name for one in versions if any(core.adapter_tier(one) == "gpu" for core in self._cores)]
+
     def get(self, name: str) -> AdapterVersion:
         version = self._find(name)
         self._disk.touch(version)

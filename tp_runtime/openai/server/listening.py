@@ -32,7 +32,7 @@ class Server(uvicorn.Server):
         self.serving: ServingState = app.state.serving
         self._drain_timeout, self._should_reload = settings.drain_timeout, False
         config = uvicorn.Config(
-            app, http=self.serving.connections.protocol(), lifespan="off", ws="none",
+            app, http=self.serving.connections.protocol(), loop="asyncio", lifespan="off", ws="none",
             log_level="warning", access_log=False, server_header=False, timeout_keep_alive=IDLE_SECONDS,
         )  # fmt: skip
         super().__init__(config)

@@ -1,0 +1,1 @@
+"""Ray's libraries. `data.generate` and `serve.build_openai_app` are public; the rest is private."""
