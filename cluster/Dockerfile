@@ -10,7 +10,7 @@ RUN apt-get update \
     && apt-get install -y --no-install-recommends gcc libc6-dev openmpi-bin wget \
     && rm -rf /var/lib/apt/lists/*
 
-ARG EXTRAS=cuda,mpi,serve
+ARG EXTRAS=cuda,mpi,ray-serve
 ARG RAY_VERSION=2.61.0
 WORKDIR /opt/tp-runtime
 COPY pyproject.toml README.md LICENSE ./

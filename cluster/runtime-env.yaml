@@ -25,7 +25,7 @@ pip:
   - safetensors
   - sentencepiece
   - torch>=2.11
-  - transformers>=5.22
+  - transformers>=5.24
   - typer
   # The `cuda` extra, for GPU nodes.
   - triton>=3.6

@@ -1,5 +1,6 @@
 """The files in cluster/, against their tools' schemas and against each other."""
 
+import pkgutil
 import re
 import subprocess
 import tomllib
@@ -8,6 +9,8 @@ import typer
 import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.runtime_env import RuntimeEnv
+from ray.serve._private.api import call_user_app_builder_with_args_if_necessary
+from ray.serve.schema import ServeDeploySchema
 
 from tests.support.sandbox import ROOT
 from tp_runtime.cli import app
@@ -57,6 +60,21 @@ def test_the_deployment_runs_a_valid_command_and_probes_routes_that_need_no_key(
     assert given["drain_timeout"] < pod["terminationGracePeriodSeconds"]
     probes = [container[f"{kind}Probe"]["httpGet"]["path"] for kind in ("startup", "liveness", "readiness")]
     assert probes == ["/live", "/live", "/ready"]
+
+
+def test_the_ray_service_has_a_valid_serve_config_whose_replicas_fit_its_workers():
+    spec = load("rayservice.yaml")["spec"]
+    (application,) = ServeDeploySchema.model_validate(yaml.safe_load(spec["serveConfigV2"])).applications
+    built = call_user_app_builder_with_args_if_necessary(
+        pkgutil.resolve_name(application.import_path), application.args
+    )
+    server = built._bound_deployment.init_args[0]._bound_deployment
+    (workers,) = spec["rayClusterConfig"]["workerGroupSpecs"]
+    (container,) = workers["template"]["spec"]["containers"]
+    gpus = sum(bundle.get("GPU", 0) for bundle in server._replica_config.placement_group_bundles)
+    assert gpus == int(container["resources"]["limits"]["nvidia.com/gpu"])
+    assert server._deployment_config.autoscaling_config.max_replicas == workers["maxReplicas"]
+    assert spec["rayClusterConfig"]["rayVersion"] == load("rayjob.yaml")["spec"]["rayClusterSpec"]["rayVersion"]
 
 
 def test_the_slurm_script_starts_a_rank_for_each_task_with_its_arguments(tmp_path):
