@@ -73,11 +73,16 @@ def write_agent(model, folder):
     return folder
 
 
+def trained(zoo):
+    """Its folder. It is trained once."""
+    folder = zoo.model("llama").with_name("llama-agent")
+    return folder if folder.exists() else write_agent(zoo.model("llama"), folder)
+
+
 @contextlib.contextmanager
 def loaded(llm, zoo):
-    """As "agent". It is trained once."""
-    folder = zoo.model("llama").with_name("llama-agent")
-    llm.load_adapter("agent", folder if folder.exists() else write_agent(zoo.model("llama"), folder))
+    """As "agent"."""
+    llm.load_adapter("agent", folder := trained(zoo))
     try:
         yield folder
     finally:

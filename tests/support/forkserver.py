@@ -16,8 +16,8 @@ _ADDRESS = "TP_TEST_FORKSERVER"
 
 
 @contextlib.contextmanager
-def forked_workers():
-    """For a Ray that starts within this block."""
+def forked_workers(*modules):
+    """For a Ray that starts within this block. The server imports `modules` too."""
     import inspect
     import subprocess
     import tempfile
@@ -36,7 +36,7 @@ def forked_workers():
     with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
         listener.bind(f"{folder}/socket")
         listener.listen()
-        command = [sys.executable, "-c", f"from {__name__} import serve; serve({listener.fileno()})"]
+        command = [sys.executable, "-c", f"from {__name__} import serve; serve({listener.fileno()}, {modules})"]
         with (
             subprocess.Popen(
                 command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()], cwd=Path(__file__).parents[2]
@@ -47,9 +47,10 @@ def forked_workers():
             yield
 
 
-def serve(descriptor):
+def serve(descriptor, modules):
     """Runs until its stdin closes."""
     import gc
+    import importlib
     import runpy
 
     listener = socket.socket(fileno=descriptor)
@@ -65,8 +66,8 @@ def serve(descriptor):
             del os.environ[name]
         os.environ.update(environment)
         # Only now, since Ray and Triton read the environment when they are imported.
-        import tp_workers.actor  # noqa: F401
-
+        for module in ("tp_workers.actor", *modules):
+            importlib.import_module(module)
         gc.freeze()
         if not os.fork():
             gc.enable()
