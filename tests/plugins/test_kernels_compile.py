@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.timeout(1800)  # with an empty cache, on a slow machine
 SHARED_MEMORY = {90: 227 << 10, 89: 99 << 10, 86: 99 << 10}
 INSTRUCTIONS = {
     90: ["e4m3x2", ".f32.e4m3.e4m3", "dp4a", ".s32.s8.s8", "dp2a", "fma.rn.bf16x2"],

@@ -14,6 +14,7 @@ from tp_runtime.core.request import Request, RequestStatus
 from tp_runtime.core.running_batch import RunningBatch
 
 PATIENCE = 32  # steps for which the first request that waits for an adapter slot lets others use the resident adapters
+_LONG_WAIT = 4 * PATIENCE  # a shorter one is the usual cost of changing adapters, and is made up for afterwards
 _WINDOW = 4  # batches of each tenant's queue in which to look for those
 _LOOKAHEAD = 64  # requests that cannot run yet, whose adapters are fetched meanwhile
 
@@ -164,8 +165,13 @@ class Admission:
             self._claimants.append(request)
         return True
 
-    def _is_overdue(self, request: Request) -> bool:
-        return request.blocked_since is not None and self._waiting.num_steps - request.blocked_since >= PATIENCE
+    def _is_overdue(self, request: Request, steps: int = PATIENCE) -> bool:
+        return request.blocked_since is not None and self._waiting.num_steps - request.blocked_since >= steps
+
+    def _waits_for_its_own(self, request: Request) -> bool:
+        """For long answers of its own tenant, which hold that tenant's share of the slots."""
+        running = self._waiting.account_of[request].running
+        return self._is_overdue(request, _LONG_WAIT) and any(one.adapter for one in running)
 
     def _overtake(self, blocked: Request) -> None:
         """Start the requests that need no new slot. Once `blocked` is overdue, some adapters are left to drain.
@@ -177,7 +183,7 @@ class Admission:
         if self._is_overdue(blocked):
             usable_by_own = {adapter for adapter in usable if adapter.pinned}
             holder = choose_holder(blocked, running, account_of, self._needed_earlier)
-            if not holder:
+            if not holder and self._waits_for_its_own(blocked):
                 self._waiting.forfeit_credit(blocked)
             usable = usable_by_own | usable & {one.adapter for one in running} - {holder and holder.adapter}
         own = account_of[blocked]

@@ -90,12 +90,11 @@ SCARCE = {  # the bench, and the most tokens in and out that a client may choose
 }
 
 
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("scarce", SCARCE)
+@pytest.mark.parametrize(("scarce", "seed"), [*itertools.product(SCARCE, range(3)), ("adapter slots", 3)])
 def test_shares_of_the_work_follow_the_weights(scarce, seed):
     generator, (options, tokens_in, tokens_out) = random.Random(seed), SCARCE[scarce]
     bench, clients = Bench(**options), []
-    for index in range(2 + seed):
+    for index in range(2 + seed % 3):
         tenant, sizes = (
             Tenant(str(index), generator.choice([0.5, 1, 2, 3])),
             map(generator.choice, (tokens_in, tokens_out)),
