@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from tests.support.experts import expert_adapters, expert_weights
-from tests.support.kernels import check, make_batch, randn
+from tests.support.kernels import check, limits, make_batch, randn
+from tp_plugins.batch import Sequences
+from tp_plugins.metadata import MetadataBuilder
 from tp_plugins.moe import FusedMoe
 
 EXPERTS, HIDDEN, INNER = 5, 96, 40
@@ -41,3 +43,23 @@ def test_every_optional_input(kernel_device, shape, activation):
     shapes |= {"shared": (tokens, HIDDEN), "shared_gate": (tokens, 1)}
     inputs |= {role: randn(*size, device=kernel_device) for role, size in shapes.items()}
     check(FusedMoe(0, top_k=3, renormalize=False, activation=activation, limit=1.0), batch, **inputs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("experts", "top_k", "hidden", "inner", "scheme"),
+    [*((128, 8, 2048, 768, scheme) for scheme in ("dense", "fp8", "fp8_groups")), (32, 4, 2880, 2880, "mxfp4")],
+)
+def test_every_tiling_at_a_published_size(experts, top_k, hidden, inner, scheme):
+    """The sizes are compile-time constants, and ptxas has miscompiled one variant among many right ones."""
+    device, op = torch.device("cuda"), FusedMoe(0, top_k, activation="clamped_swiglu" if scheme == "mxfp4" else "silu")
+    table = expert_adapters(device, experts, hidden, inner)
+    with device:  # the CPU would take long to draw so many
+        weights = expert_weights(device, experts, hidden, inner, scheme)
+    builder = MetadataBuilder(limits(2048, 4, 16, 1), table)
+    grouped = [([1, 2, 3, 4], each * experts // top_k // 4) for each in (4, 16, 32, 100)]  # tokens for each expert
+    for adapter_slots, length in (([1], 1), ([0, 3, 4], 1), *grouped):
+        count, tokens = len(adapter_slots), len(adapter_slots) * length
+        batch = builder.build(Sequences([0] * tokens, [length] * count, [0] * count, adapter_slots, [[0] * 16] * count))
+        x, logits = randn(tokens, hidden, device=device), randn(tokens, experts, device=device)
+        check(op, batch, x=x, router_logits=logits, **weights)

@@ -56,7 +56,10 @@ def _direct_gemm(
         if CONFIG.sections == 2 and prefetch > 0:
             share = DOWN_SIZE // tl.num_programs(0)
             prefetch_bytes(down_ptr + expert.to(tl.int64) * DOWN_SIZE + block * share, prefetch, PDL)
-        acc = tl.dot(b, (shrunk * scale[:, None]).to(DTYPE), acc, input_precision="ieee") * gain[:, None]
+        # Only the first column is a token. A `dot` here would reuse the shared memory of those above with another
+        # swizzle, for which ptxas 12.8 can compute a wrong wgmma descriptor, and the kernel then faults.
+        expanded = tl.sum(b.to(tl.float32) * (tl.sum(shrunk, 1) * scale)[None, :], 1)
+        acc = (acc + expanded[:, None]) * gain[:, None]
         store_product(acc, bias_ptr, rows, block, out_ptr + assignment * CONFIG.width + 0 * t, t == 0, CONFIG)
 
 
