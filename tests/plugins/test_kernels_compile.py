@@ -45,6 +45,11 @@ def test_the_other_families_operators_compile_for_sm_90(variants):
     assert {"_rotate_and_cache", "_gate", "_gate_as_tail", "_mean_squares", "_soft_cap"} <= names
 
 
+def test_the_experts_kernels_compile_for_sm_90(variants):
+    names = {variant["name"] for variant in variants if variant["group"] == "experts"}
+    assert {"_direct_gemm", "_group", "_grouped_shrink", "_grouped_gemm", "_combine", "_decode"} <= names
+
+
 def test_every_variant_has_a_binary_and_fits_its_cards_shared_memory(variants):
     for variant in variants:
         assert Path(variant["cubin"]).stat().st_size, variant

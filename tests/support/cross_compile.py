@@ -13,18 +13,20 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from tests.support.experts import expert_adapters, expert_weights
 from tests.support.kernels import adapter_table, make_batch, randn
 from tests.support.local import LocalRank
 from tests.support.operators import ROPES, rope_inputs
 from tp_plugins.activation import Gate
 from tp_plugins.adapter_table import GENERAL
-from tp_plugins.attention import prefix
-from tp_plugins.batch import FLAGS, Sequences
+from tp_plugins.attention import PagedAttention, prefix
+from tp_plugins.batch import BLOCK_SIZE, FLAGS, Sequences
 from tp_plugins.epilogue import Epilogue
 from tp_plugins.fp8_gemm import Fp8Gemm
 from tp_plugins.gemm import Gemm
 from tp_plugins.greedy import ArgmaxReduce, PartialArgmax
 from tp_plugins.launcher import Compiler
+from tp_plugins.moe import FusedMoe
 from tp_plugins.norm import MeanSquares, RmsNorm
 from tp_plugins.qserve_gemm import QServeGemm
 from tp_plugins.quantize import FP8, Quantize
@@ -91,6 +93,18 @@ def compile_family_operators(launcher):
         plugin.run(batch, {"x": x})
 
 
+def compile_experts(launcher):
+    """Both paths, with the two kinds of GEMM instruction, and the attention sinks of the model that has MXFP4."""
+    cpu, dtype = torch.device("cpu"), torch.bfloat16
+    for shape, scheme in (("usual-few", "mxfp4"), ("decode", "fp8_groups")):
+        batch, blocks = make_batch(shape, expert_adapters(cpu, 5, 64, 64, dtype))
+        batch, x = dataclasses.replace(batch, launcher=launcher), randn(len(batch.tokens), 64, device=cpu, dtype=dtype)
+        inputs = expert_weights(cpu, 5, 64, 64, scheme) | {"x": x, "router_logits": x[:, :5].contiguous()}
+        FusedMoe(0, top_k=2).run(batch, inputs)
+    cache = x.new_empty(blocks, 1, BLOCK_SIZE, 32)
+    PagedAttention().run(batch, {"q": x, "keys": cache, "values": cache, "sinks": x[0, :2]})
+
+
 def launch_gemm(launcher, gemm, tokens):
     """At a size where it takes its real tiling, with the quantisation of its input."""
     batch = types.SimpleNamespace(launcher=launcher, tokens=torch.empty(0), flags=torch.zeros(FLAGS, dtype=torch.int32))
@@ -118,6 +132,7 @@ def launch_gemm(launcher, gemm, tokens):
 def main(model, options="{}"):
     compile_model(compiler_for(90, "model"), model, json.loads(options))
     compile_family_operators(compiler_for(90, "families"))
+    compile_experts(compiler_for(90, "experts"))
     for capability, route in ((90, "auto"), (86, "dequantize")):
         launcher = compiler_for(capability, "gemms")
         for gemm, sizes in (

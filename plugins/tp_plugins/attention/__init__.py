@@ -18,7 +18,7 @@ class PagedAttention(Plugin, frozen=True):
 
     The cache already holds this batch's own keys and values. A token sees at most `window` tokens, itself included;
     0 means no limit. The caches may have any stride between blocks. Scores are multiplied by `scale`, where 0
-    means head_dim ** -0.5.
+    means head_dim ** -0.5. With `sinks` [heads], a head's softmax has one more score, whose value is zero.
     """
 
     window: int = 0
@@ -45,6 +45,11 @@ class PagedAttention(Plugin, frozen=True):
             )
             distance = torch.arange(start, end, device=q.device)[:, None] - torch.arange(end, device=q.device)
             visible = (distance >= 0) & (distance < (self.window or end))
+            if "sinks" in inputs:  # a key of zeros, whose whole score comes from the mask
+                keys, values = functional.pad(keys, (0, 0, 0, 1)), functional.pad(values, (0, 0, 0, 1))
+                mask = functional.pad(torch.where(visible, 0.0, -torch.inf), (0, 1)).repeat(q.shape[1], 1, 1)
+                mask[..., -1] = inputs["sinks"][:, None]
+                visible = mask[None].to(q.dtype)
             result[span.rows] = functional.scaled_dot_product_attention(
                 q[None, span.rows].transpose(1, 2), keys, values, visible, scale=self.scale or None, enable_gqa=True
             )[0].transpose(0, 1)

@@ -14,6 +14,7 @@ from tp_plugins.attention.kernels import (
     empty_softmax,
     has_small_tiles,
     head_cache,
+    with_sink,
 )
 from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Tensors
@@ -33,8 +34,8 @@ _ITEM_FIELDS, _MEMBER_FIELDS = tl.constexpr(decode_items.ITEM_FIELDS), tl.conste
 
 @triton.jit
 def _merge_splits(
-    partials_ptr: tl.tensor, log_sums_ptr: tl.tensor, out_ptr: tl.tensor, splits: tl.tensor,
-    columns: tl.tensor, CONFIG: tl.constexpr, BG: tl.constexpr, MERGE: tl.constexpr,
+    partials_ptr: tl.tensor, log_sums_ptr: tl.tensor, out_ptr: tl.tensor, splits: tl.tensor, columns: tl.tensor,
+    sinks_ptr: tl.tensor, kv_head: tl.tensor, CONFIG: tl.constexpr, BG: tl.constexpr, MERGE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Merge some columns of the partials of one KV head's queries."""
     g, d = tl.arange(0, BG)[:, None], columns[None, :]
@@ -56,15 +57,16 @@ def _merge_splits(
         for s in tl.static_range(MERGE):
             share = tl.exp2(log_sums[s] - top)
             total, weight = total + partials[s] * share, weight + share
-    tl.store(out_ptr + g * CONFIG.head_dim + d, total / tl.maximum(weight, 1e-30), inside)
+    weight = with_sink(weight, top, sinks_ptr, kv_head * CONFIG.group + g, g < CONFIG.group)
+    tl.store(out_ptr + g * CONFIG.head_dim + d, total / weight, inside)
 
 
 @triton.jit(do_not_specialize=["prefetch_blocks"], do_not_specialize_on_alignment=["block_table_ptr"])
 def _decode(
     q_ptr: tl.tensor, key_cache_ptr: tl.tensor, value_cache_ptr: tl.tensor, out_ptr: tl.tensor, partials_ptr: tl.tensor,
     log_sums_ptr: tl.tensor, items_ptr: tl.tensor, block_table_ptr: tl.tensor, counters_ptr: tl.tensor,
-    prefetch_blocks: tl.int32, CONFIG: tl.constexpr, BG: tl.constexpr, PARTS: tl.constexpr, MERGE: tl.constexpr,
-    PDL: tl.constexpr,
+    sinks_ptr: tl.tensor, prefetch_blocks: tl.int32, CONFIG: tl.constexpr, BG: tl.constexpr, PARTS: tl.constexpr,
+    MERGE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A thread block takes one KV head over one item's KV blocks, with that head's queries of each member as its rows.
 
@@ -111,6 +113,8 @@ def _decode(
             release(PDL)
         weight = tl.maximum(weight, 1e-30)
         if whole:
+            if sinks_ptr is not None:
+                weight = with_sink(weight, top, sinks_ptr, head, used)
             tl.store(out_ptr + (at + columns[None, :]), total / weight[:, None], mask)
         else:
             own = (partial * HEADS + head)[:, None] * D + columns[None, :]
@@ -127,7 +131,7 @@ def _decode(
                     source, target = first * HEADS + kv_head * CONFIG.group, row * HEADS + kv_head * CONFIG.group
                     _merge_splits(
                         partials_ptr + source * D, log_sums_ptr + source, out_ptr + target * D, count, columns,
-                        CONFIG, BG, MERGE,
+                        sinks_ptr, kv_head, CONFIG, BG, MERGE,
                     )  # fmt: skip
     elif tl.program_id(1) == 0:
         release(PDL)
@@ -155,7 +159,7 @@ def decode(batch: ForwardBatch, inputs: Tensors, out: Tensor, workspace: Tensor,
     registers = {"maxnreg": 128} if config.padded_dim == 256 else {}
     batch.launcher(
         _decode, (config.kv_heads * parts, items), q, keys, inputs["values"], out, scratch, log_sums,
-        batch.decodes, batch.block_table, batch.counters, prefetch_blocks,
+        batch.decodes, batch.block_table, batch.counters, inputs.get("sinks"), prefetch_blocks,
         CONFIG=config, BG=rows, PARTS=parts, MERGE=merge,
         num_warps=4, num_stages=3 if has_small_tiles(inputs) else 1, **registers,
     )  # fmt: skip

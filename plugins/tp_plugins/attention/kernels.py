@@ -117,6 +117,14 @@ def attend(
     return total, top, weight
 
 
+@triton.jit
+def with_sink(weight: tl.tensor, top: tl.tensor, sinks_ptr: tl.tensor, head: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """The divisor of a finished softmax."""
+    if sinks_ptr is not None:
+        weight += tl.exp2(tl.minimum(tl.load(sinks_ptr + head, mask, 0.0).to(tl.float32) * LOG2_E - top, 126.0))
+    return tl.maximum(weight, 1e-30)
+
+
 def has_small_tiles(inputs: Tensors) -> bool:
     """Whether shared memory holds several tiles. The widest heads in float32 leave room for one."""
     return 16 * inputs["keys"].shape[3] * inputs["q"].element_size() <= _TILE_BYTES

@@ -1,5 +1,6 @@
 """Causal attention for runs of query tokens."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,6 +14,7 @@ from tp_plugins.attention.kernels import (
     empty_softmax,
     has_small_tiles,
     head_cache,
+    with_sink,
 )
 from tp_plugins.batch import QUERY_BLOCK, ForwardBatch
 from tp_plugins.contract import Tensors
@@ -28,9 +30,9 @@ _MAX_COLUMNS = 256  # of the output, whose sums must fit the registers
 )
 def _prefill(
     q_ptr: tl.tensor, key_cache_ptr: tl.tensor, value_cache_ptr: tl.tensor, out_ptr: tl.tensor, items_ptr: tl.tensor,
-    block_table_ptr: tl.tensor, prefix_out_ptr: tl.tensor, prefix_log_sums_ptr: tl.tensor, prefix_item: tl.int32,
-    prefix_row: tl.int32, prefix_keys: tl.int32, CONFIG: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    TILE: tl.constexpr, PDL: tl.constexpr,
+    block_table_ptr: tl.tensor, sinks_ptr: tl.tensor, prefix_out_ptr: tl.tensor, prefix_log_sums_ptr: tl.tensor,
+    prefix_item: tl.int32, prefix_row: tl.int32, prefix_keys: tl.int32, CONFIG: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A thread block takes ROWS queries of one head, and COLUMNS of their output.
 
@@ -66,8 +68,8 @@ def _prefill(
             masked_from = start // CONFIG.block_size
             softmax = attend(q, softmax, cache, first_block, masked_from, start + t, length, columns, CONFIG, False)
         end = tl.cdiv(length, CONFIG.block_size)
-        total, _, weight = attend(q, softmax, cache, masked_from, end, start + t, length, columns, CONFIG, True)
-        tl.store(out_ptr + offset, total / tl.maximum(weight, 1e-30)[:, None], mask)
+        total, top, weight = attend(q, softmax, cache, masked_from, end, start + t, length, columns, CONFIG, True)
+        tl.store(out_ptr + offset, total / with_sink(weight, top, sinks_ptr, head, True)[:, None], mask)
 
 
 def prefill(batch: ForwardBatch, inputs: Tensors, out: Tensor, config: AttentionConfig) -> None:
@@ -76,9 +78,9 @@ def prefill(batch: ForwardBatch, inputs: Tensors, out: Tensor, config: Attention
     def launch(items: Tensor, partial: prefix.Partial | None = None, place: tuple[int, ...] = (0, 0, 0)) -> None:
         batch.launcher(
             _prefill, (config.kv_heads * config.group, len(items), config.padded_dim // columns),
-            inputs["q"], inputs["keys"], inputs["values"], out, items, batch.block_table, *(partial or (None, None)),
-            *place, CONFIG=config, ROWS=QUERY_BLOCK, COLUMNS=columns, TILE=prefix.PREFIX_TILE,
-            num_warps=4, num_stages=_STAGES if has_small_tiles(inputs) else 1,
+            inputs["q"], inputs["keys"], inputs["values"], out, items, batch.block_table, inputs.get("sinks"),
+            *(partial or (None, None)), *place, CONFIG=config, ROWS=QUERY_BLOCK, COLUMNS=columns,
+            TILE=prefix.PREFIX_TILE, num_warps=4, num_stages=_STAGES if has_small_tiles(inputs) else 1,
         )  # fmt: skip
 
     items = batch.prefills
@@ -90,6 +92,8 @@ def prefill(batch: ForwardBatch, inputs: Tensors, out: Tensor, config: Attention
             loose = first_tiled = min(tile.items.start for tile in batch.prefix_tiles)
             for tile, partial in prefix.attend_to_prefixes(batch, inputs, config):
                 if tile.causal:
+                    if "sinks" in inputs:
+                        partial.out.mul_(torch.sigmoid(partial.log_sums.T - inputs["sinks"])[..., None])
                     out[tile.first_row : tile.first_row + tile.num_keys] = partial.out.flatten(1)
                 elif tile.items.start == first_tiled:
                     launch(items[: tile.items.stop], partial, (first_tiled, tile.first_row, tile.num_keys))
