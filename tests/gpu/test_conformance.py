@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.support.conformance import ADAPTERS, Conformance
-from tests.support.models import FAMILIES, random_model, tiny_config
+from tests.support.conformance import ADAPTERS, MOE_ADAPTERS, Conformance
+from tests.support.models import ALL_FAMILIES, FAMILIES, MOE_FAMILIES, random_model, tiny_config
 
 pytestmark = pytest.mark.gpu
 _GEMMA4 = dict(head_dim=256, global_head_dim=512, hidden_size=512)
@@ -18,11 +18,12 @@ PUBLISHED_HEADS = {
 
 
 def _check(model, folder, engine, ranks):
-    conformance = Conformance(model, folder)
+    adapters = MOE_ADAPTERS if model.name in MOE_FAMILIES else ADAPTERS
+    conformance = Conformance(model, folder, adapters)
     shared = torch.cuda.device_count() < ranks
     conformance.run(ranks, kill=False, engine=engine, dtype="bfloat16", share_gpus=shared)
     errors = []
-    for name in (None, *ADAPTERS):
+    for name in (None, *adapters):
         (exact, _), (rounded, _) = (conformance.theirs(name, dtype) for dtype in (torch.float32, torch.bfloat16))
         errors.append(torch.stack([conformance.ours(name) - exact, rounded - exact]))
     ours, theirs = torch.cat(errors, 1).square().mean(1).sqrt().tolist()
@@ -33,7 +34,7 @@ def _check(model, folder, engine, ranks):
 @pytest.mark.parametrize(
     ("engine", "ranks"), [("cuda", 1), ("tensorrt", 1), pytest.param("cuda", 2, marks=pytest.mark.nccl)]
 )
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_at_most_twice_the_error_of_peft(ray_session, zoo, tmp_path, family, engine, ranks):
     _check(zoo.model(family), tmp_path, engine, ranks)
 

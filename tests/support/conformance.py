@@ -10,7 +10,8 @@ from tp_runtime import LLM, SamplingParams
 
 # LoRA and DoRA on every linear module, and between the others on the embedding, the head, norms and biases.
 ADAPTERS = ("rslora", "rslora-dora", "ends-no-copies-dora", "saved-every-norm", "tokens-and-head", "lora-bias-and-all")
-_NAMES = [None, *ADAPTERS, "rslora-dora"]
+# On fused experts, PEFT has neither DoRA nor lora_bias.
+MOE_ADAPTERS = ("all-linear-7", "each-expert-dora", *ADAPTERS[2:5], "parameters")
 _LENGTHS = [130, 60, 150, 9, 63, 64, 100, 1]
 _MAX_MODEL_LEN, _CHUNK, _GENERATED = 192, 50, 8
 
@@ -18,29 +19,28 @@ _MAX_MODEL_LEN, _CHUNK, _GENERATED = 192, 50, 8
 class Conformance:
     """The prompts are longer than any tiny model's window, and than a step."""
 
-    def __init__(self, model, folder):
-        self._model = model
-        self._adapters = {name: write_variant(model, folder / name, name) for name in ADAPTERS}
+    def __init__(self, model, folder, adapters=ADAPTERS):
+        self._model, self._dora = model, adapters[1]
+        self._adapters = {name: write_variant(model, folder / name, name) for name in adapters}
         self._answers = []
 
     def run(self, ranks, kill=True, **options):
         """Through chunked prefill, pre-emption, a killed rank and a prefix hit."""
         options |= dict(max_model_len=_MAX_MODEL_LEN, max_num_batched_tokens=_CHUNK, max_num_seqs=8, max_lora_rank=16)
         scored = SamplingParams(max_tokens=_GENERATED, temperature=0, ignore_eos=True, prompt_logprobs=0)
-        prompts = [
-            variant_prompt(name, max(length, 8))[-length:] for name, length in zip(_NAMES, _LENGTHS, strict=True)
-        ]
+        names = [None, *self._adapters, self._dora]
+        prompts = [variant_prompt(name, max(length, 8))[-length:] for name, length in zip(names, _LENGTHS, strict=True)]
         with LLM(self._model, ranks, num_gpu_blocks_override=_MAX_MODEL_LEN // BLOCK_SIZE, **options) as llm:
             for name, folder in self._adapters.items():
                 llm.load_adapter(name, folder, pin=True)
             core = llm._engine.core_client.cores[0]
-            self._generate(llm, prompts, scored, _NAMES)
+            self._generate(llm, prompts, scored, names)
             assert core.scheduler.num_preemptions > 0
 
             plain, pid = SamplingParams(max_tokens=_GENERATED, temperature=0, ignore_eos=True), llm.ranks()[-1].pid
             if kill:
                 with sabotage(PHASES["decode"], lambda: strike(llm, ranks - 1)):
-                    self._generate(llm, random_prompts([45, 5], seed=1), plain, ["rslora-dora", None])
+                    self._generate(llm, random_prompts([45, 5], seed=1), plain, [self._dora, None])
                 assert llm.ranks()[-1].pid != pid
 
             hits, (prefix, first, second) = (
@@ -48,7 +48,7 @@ class Conformance:
                 random_prompts([64, 5, 9], 2),
             )
             for ending in (first, second):
-                self._generate(llm, [prefix + ending], plain, ["rslora-dora"])
+                self._generate(llm, [prefix + ending], plain, [self._dora])
             assert core.scheduler.kv_cache_manager.num_hit_tokens - hits == 64
 
     def ours(self, name):

@@ -46,7 +46,7 @@ _QWEN3_5 = dict(
     linear_value_head_dim=24,
 )  # fmt: skip
 _GRANITE = dict(embedding_multiplier=3.0, attention_multiplier=0.1, residual_multiplier=0.4, logits_scaling=2.0)
-# A line here puts a family through tests/runtime/models/test_conformance.py, and through its twin in tests/gpu.
+# A line here or in MOE_FAMILIES puts a family through tests/runtime/models/test_conformance.py and its GPU twin.
 FAMILIES = {
     "llama": ("llama", dict(attention_bias=True, mlp_bias=True, rope_parameters=_LLAMA3_ROPE)),
     "llama-tied": ("llama", dict(tie_word_embeddings=True)),
@@ -64,6 +64,22 @@ FAMILIES = {
     "qwen3_5": ("qwen3_5_text", _QWEN3_5),
     "smollm3": ("smollm3", dict(no_rope_layers=[1, 0], use_sliding_window=True, sliding_window=24)),
 }
+_EXPERTS = dict(num_experts=5, num_experts_per_tok=2, moe_intermediate_size=72)
+_LOCAL_EXPERTS = dict(num_local_experts=5, num_experts_per_tok=2, intermediate_size=72)
+MOE_FAMILIES = {
+    "gemma4-moe": (
+        "gemma4_text",
+        dict(_GEMMA4, **_EXPERTS, enable_moe_block=True, top_k_experts=2, hidden_size_per_layer_input=0),
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        dict(_LOCAL_EXPERTS, **_HYBRID, head_dim=16, swiglu_limit=1.5, rope_parameters=dict(_YARN, truncate=False)),
+    ),
+    "mixtral": ("mixtral", dict(_LOCAL_EXPERTS, sliding_window=24)),
+    "qwen3_5_moe": ("qwen3_5_moe_text", dict(_QWEN3_5, **_EXPERTS, shared_expert_intermediate_size=50)),
+    "qwen3_moe": ("qwen3_moe", dict(_EXPERTS, mlp_only_layers=[0])),
+}
+ALL_FAMILIES = FAMILIES | MOE_FAMILIES
 ADAPTERS = {
     "lora": dict(r=4, lora_alpha=8, target_modules=ALL),
     "dora": dict(r=20, lora_alpha=16, target_modules=ALL, use_dora=True),
@@ -101,7 +117,8 @@ def random_model(config, auto_class=transformers.AutoModelForCausalLM):
     for name, tensor in model.state_dict().items():
         if name.endswith("A_log"):  # most heads would forget within a token, which would hide a lost state
             tensor.copy_(torch.linspace(-5, 0, len(tensor)))
-        if tensor.dim() == 1:  # biases, norms and scalars start as constants, which would hide mistakes
+        # Biases, norms and scalars start as constants, which would hide mistakes.
+        if tensor.dim() == 1 or (name.endswith("_bias") and ".experts." in name):
             tensor += 0.1 * torch.randn_like(tensor)
     return model.eval()
 
@@ -149,7 +166,7 @@ class Zoo:
         self.reference = functools.cache(self._reference)
 
     def _model(self, family):
-        kind, settings = FAMILIES[family]
+        kind, settings = ALL_FAMILIES[family]
         model = random_model(tiny_config(kind, **settings))
         model.save_pretrained(self._folder / family, max_shard_size="300KB" if family == "qwen3" else "1GB")
         if kind == "llama":

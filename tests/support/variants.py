@@ -10,11 +10,13 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
 from tests.support.models import ALL, VOCABULARY, load
+from tests.support.unfused import unfuse
 
 ENDS = ["embed_tokens", "lm_head"]
 NORMS = [
     "norm", "q_norm", "k_norm", "input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm",
     "post_feedforward_layernorm", "per_layer_projection_norm", "post_per_layer_input_norm",
+    "post_feedforward_layernorm_1", "pre_feedforward_layernorm_2", "post_feedforward_layernorm_2",
 ]  # fmt: skip
 ADDED = [VOCABULARY, VOCABULARY + 1, VOCABULARY + 2]
 
@@ -27,6 +29,7 @@ class Variant:
     dtype: torch.dtype = torch.float32
     moved_base: bool = False  # the embedding and head were trained too, with no trace in the configuration
     old: bool = False  # the configuration has only the fields of 2023
+    unfused: bool = False  # each expert is a module
 
 
 def _variant(vocabulary=VOCABULARY, dtype=torch.float32, moved_base=False, old=False, saving=None, **config):
@@ -96,6 +99,16 @@ VARIANTS = {
     ),
     "old": _variant(old=True, saving={"safe_serialization": False}),
 }
+_FACTORS = {"r": 4, "lora_alpha": 8}
+_PARAMETERS = ["experts.gate_up_proj", "experts.down_proj", "mlp.gate.weight", "router.weight"]
+MOE_VARIANTS = {
+    # Where PEFT takes this to include the fused experts, it doubles the rank of gate_up_proj.
+    "all-linear-7": _variant(r=7, lora_alpha=3, use_rslora=True, target_modules="all-linear"),
+    "parameters": _variant(target_modules=["q_proj", "proj", "shared_expert_gate"], target_parameters=_PARAMETERS),
+    "each-expert-dora": Variant(_FACTORS | {"target_modules": ALL, "use_dora": True}, unfused=True),
+    "some-experts": Variant(_FACTORS | {"target_modules": r".*experts\.(1\.up|[14]\.down)_proj"}, unfused=True),
+}
+_EVERY = VARIANTS | MOE_VARIANTS
 _OLD_FIELDS = ("base_model_name_or_path", "bias", "lora_alpha", "peft_type", "r", "target_modules", "task_type")
 
 
@@ -103,12 +116,12 @@ def _base(model, variant, dtype=torch.float32):
     base = load(model, dtype)
     if variant.vocabulary != VOCABULARY:
         base.resize_token_embeddings(variant.vocabulary, mean_resizing=False)
-    return base
+    return unfuse(base) if variant.unfused else base
 
 
 @torch.no_grad()
 def write_variant(model, folder, name):
-    variant = VARIANTS[name]
+    variant = _EVERY[name]
     torch.manual_seed(zlib.crc32(name.encode()))
     base = _base(model, variant)
     if variant.moved_base:
@@ -131,12 +144,12 @@ def write_variant(model, folder, name):
 def variant_reference(model, folder, name, dtype=torch.float32):
     """PEFT's model, loaded from the files as a user would."""
     with warnings.catch_warnings(action="ignore"):
-        return PeftModel.from_pretrained(_base(model, VARIANTS[name], dtype), folder).eval()
+        return PeftModel.from_pretrained(_base(model, _EVERY[name], dtype), folder).eval()
 
 
 def variant_prompt(name, length):
     """It has tokens from both halves of the vocabulary, those that some variant trains, and this one's last."""
-    last = VARIANTS[name].vocabulary - 1 if name else VOCABULARY - 1
+    last = _EVERY[name].vocabulary - 1 if name else VOCABULARY - 1
     generator = torch.Generator().manual_seed(zlib.crc32(str(name).encode()))
     drawn = torch.randint(VOCABULARY - 2, (length - 8,), generator=generator).tolist()
     return [*drawn, 3, last, 200, 5, 9, last - 1, 1, 150]

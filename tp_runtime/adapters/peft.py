@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from tp_plugins.errors import AdapterError
+from tp_runtime.adapters.experts import ExpertAssignment
 from tp_runtime.adapters.settings import MERGE, ModuleMatcher, Settings
 from tp_runtime.checkpoints.names import canonical
 from tp_runtime.logger import log
@@ -65,7 +66,10 @@ class _Assignment:
         self._token_ids: dict[int, list[int]] = {}
         self._unassigned: dict[int, dict[str, str]] = defaultdict(dict)
         # A fused module is several targets of one name. The last stands for them all, until `contents` copies it.
-        numbers = self._numbers = {target.name: number for number, target in enumerate(model.targets)}
+        numbers = self._numbers = {
+            target.name: number for number, target in enumerate(model.targets) if not target.experts
+        }
+        self._experts = ExpertAssignment(settings, self._matcher, model.targets, model.max_rank)
         self._modules = {number: model.targets[number] for number in numbers.values()}
         self._by_id = [*(number for number, target in self._modules.items() if target.kind == "embedding"), model.head]
         for key, tensor in tensors.items():
@@ -76,6 +80,8 @@ class _Assignment:
                     f"the tensor {key:.200} is empty, as when a trainer saves under ZeRO-3 or FSDP without gathering "
                     "the shards; save it again from the full state dict"
                 )
+            if self._experts.take(key, tensor):
+                continue
             match = _KEY.fullmatch(key) if len(key) <= 512 else None
             if not match or (number := numbers.get(canonical(match["module"]))) is None:
                 raise AdapterError(f"the tensor {key:.200} fits no module of this model that an adapter may change")
@@ -98,17 +104,24 @@ class _Assignment:
         sources = {
             number: ModuleSources(
                 tensors,
-                self._matcher.scale(self._targets[number].name) if "a" in tensors else 1.0,
+                self._matcher.scale(self._adapted_name(number)) if "a" in tensors else 1.0,
                 tuple(self._token_ids.get(number, ())),
             )
             for number, tensors in self._assigned.items()
         }
-        owners = (self._numbers[target.name] for target in self._targets)
-        return Contents({number: sources[owner] for number, owner in enumerate(owners) if owner in sources}, vocabulary)
+        owners = (self._numbers.get(target.name) for target in self._targets)
+        modules = {number: sources[owner] for number, owner in enumerate(owners) if owner in sources}
+        return Contents(modules | self._experts.modules(), vocabulary)
 
     def _pop(self, number: int, part: str) -> Stored | None:
         key = self._unassigned[number].pop(part, None)
         return None if key is None else self._tensors[key]
+
+    def _adapted_name(self, number: int) -> str:
+        """The module's, or its weight's if that is in `target_parameters`, as for a router. Patterns go by this."""
+        target = self._targets[number]
+        weight = f"{target.name}.weight"
+        return weight if target.kind == "linear" and self._matcher.is_target_parameter(weight) else target.name
 
     def _adapted(self, number: int) -> bool:
         target, head = self._targets[number], self._model.head
@@ -116,6 +129,8 @@ class _Assignment:
         if number == head and tie and "a" in self._assigned.get(0, ()):
             if self._settings.target_modules is not None and "a" not in self._unassigned[head]:
                 raise AdapterError(f"ensure_weight_tying is set, but the LoRA tensors of {target.name} are missing")
+            return True
+        if self._adapted_name(number) != target.name:
             return True
         return target.kind != "norm" and self._matcher.adapted(target.name, target.kind == "linear" and number != head)
 
@@ -260,7 +275,7 @@ class _Assignment:
         target = self._targets[number]
         whole = (vocabulary, target.shape[1]) if number in self._by_id else target.shape
         outputs, inputs = (whole[-1], whole[0]) if target.kind == "embedding" else (whole[0], whole[-1])
-        rank = self._matcher.rank(target.name) if "a" in tensors else 0
+        rank = self._matcher.rank(self._adapted_name(number)) if "a" in tensors else 0
         if rank > self._model.max_rank:
             raise AdapterError(f"{target.name} has the rank {rank}, and max_lora_rank is {self._model.max_rank}")
         matrices = {"a": (rank, inputs), "b": (outputs, rank), "weight": whole}

@@ -28,7 +28,6 @@ _OTHER_MATHS = {
     "kasa_config": "KaSA, which truncates the base weights",
     "layer_replication": "a rebuilt stack of layers",
     "monteclora_config": "MonteCLoRA",
-    "target_parameters": "LoRA on bare parameters",
     "use_bdlora": "block-diagonal LoRA",
     "use_qalora": "QA-LoRA, which pools its inputs",
 }
@@ -64,6 +63,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     rank_pattern: dict[str, Rank] = {}
     alpha_pattern: dict[str, float] = {}
     target_modules: list[str] | str | None = None  # None lets the tensors decide
+    target_parameters: list[str] = []
     exclude_modules: list[str] | str = []
     layers_to_transform: list[int] | int = []
     layers_pattern: list[str] | str = []
@@ -91,6 +91,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         _check_init(settings)
         if settings.use_dora and settings.lora_bias:
             raise AdapterError("use_dora and lora_bias are both set, which PEFT does not allow")
+        if settings.target_parameters and (settings.use_dora or settings.lora_bias):
+            raise AdapterError("target_parameters is set with use_dora or lora_bias, which PEFT does not allow")
         return settings
 
 
@@ -155,6 +157,10 @@ class ModuleMatcher:
 
     def saved_whole(self, name: str) -> bool:
         return self._listed(self._settings.modules_to_save, self.spell(name))
+
+    def is_target_parameter(self, name: str) -> bool:
+        entries = self._settings.target_parameters
+        return bool(entries) and self._listed(entries, self.spell(name))
 
     def adapted(self, name: str, inner_linear: bool) -> bool:
         name, targets = self.spell(name), self._settings.target_modules

@@ -28,10 +28,11 @@ def write_random_adapter(
 ) -> None:
     """An adapter in PEFT's format, of realistic size for weights with a deviation of 0.02.
 
-    By default it adapts every linear module but the head, as PEFT's "all-linear" does.
+    By default it adapts every linear module but the head, as PEFT's "all-linear" does, and every expert.
     """
     random = np.random.default_rng(seed)
-    modules = modules or sorted({target.name.rpartition(".")[2] for target in targets[:-1] if target.kind == "linear"})
+    linear = (target for target in targets[:-1] if target.kind in ("linear", "experts"))
+    modules = modules or sorted({target.name.rpartition(".")[2] for target in linear})
     targets = list({target.name: target for target in targets if target.name.rpartition(".")[2] in modules}.values())
     longest = rank * max(max(target.shape) for target in targets)
     noise = torch.from_numpy(random.standard_normal(2 * longest, np.float32) * 0.01).bfloat16()
@@ -41,10 +42,12 @@ def write_random_adapter(
 
     tensors = {}
     for target in targets:
-        (outputs, inputs), prefix = target.shape, f"base_model.model.{target.name}"
-        tensors[f"{prefix}.lora_A.weight"], tensors[f"{prefix}.lora_B.weight"] = draw(rank, inputs), draw(outputs, rank)
-        if dora:
-            tensors[f"{prefix}.lora_magnitude_vector"] = (1 + draw(outputs)) * 0.02 * inputs**0.5
+        (outputs, inputs), (parent, _, last) = target.shape, target.name.rpartition(".")
+        for name in [f"{parent}.{expert}.{last}" for expert in range(target.experts)] or [target.name]:
+            prefix = f"base_model.model.{name}.lora"
+            tensors[f"{prefix}_A.weight"], tensors[f"{prefix}_B.weight"] = draw(rank, inputs), draw(outputs, rank)
+            if dora:
+                tensors[f"{prefix}_magnitude_vector"] = (1 + draw(outputs)) * 0.02 * inputs**0.5
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "use_dora": dora, "target_modules": list(modules)}
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "adapter_config.json").write_text(json.dumps(config))

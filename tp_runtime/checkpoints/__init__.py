@@ -15,9 +15,10 @@ from tp_runtime.checkpoints.config import DTYPES, ModelConfig
 from tp_runtime.checkpoints.files import find_folder, read_header, read_json
 from tp_runtime.checkpoints.formats import declared_format, undeclared_format
 from tp_runtime.checkpoints.formats.base import FLOATS, Format, Stored
+from tp_runtime.checkpoints.formats.mxfp4 import Mxfp4
 from tp_runtime.checkpoints.names import Naming
 from tp_runtime.checkpoints.pickles import read_pickle
-from tp_runtime.checkpoints.tensors import EMBEDDING, tie_weights, with_model_names
+from tp_runtime.checkpoints.tensors import EMBEDDING, split_fused_experts, tie_weights, with_model_names
 from tp_runtime.logger import log
 from tp_workers.weights.sources import RandomTensor, Source
 
@@ -52,6 +53,8 @@ class Checkpoint:
             _refuse_adapter(folder)
         config = ModelConfig.read(folder, hf_overrides)
         declared = declared_format(folder, config.quantization_config)
+        if isinstance(declared, Mxfp4) and config.model_type != "gpt_oss":
+            raise ModelError(f"{folder} is quantised with mxfp4, which is supported only for gpt_oss")
         declares_tied = config.tie_word_embeddings
         tokenizer_folder = folder if tokenizer is None or tokenizer == model else _find_tokenizer(tokenizer)
         if dummy:
@@ -67,7 +70,8 @@ class Checkpoint:
         tied = declares_tied and tie_weights(tensors)
         stored_dtype = tensors[EMBEDDING].dtype if EMBEDDING in tensors else None
         dtype = config.dtype or (stored_dtype if stored_dtype in DTYPES else "float32")
-        config = replace(config, tie_word_embeddings=tied, dtype=dtype)
+        fused_experts = bool(config.num_experts) and split_fused_experts(tensors, config.num_experts)
+        config = replace(config, tie_word_embeddings=tied, dtype=dtype, fused_experts=fused_experts)
         found = declared or undeclared_format(Stored(folder, tensors))
         return cls(folder, tokenizer_folder, config, tensors, found, declares_tied, Naming.of(stored))
 
@@ -79,8 +83,7 @@ class Checkpoint:
     def source(self, name: str, shape: tuple[int, ...]) -> Source:
         """A floating-point tensor that the model needs."""
         if self.tensors is None:
-            mean = 1 - self.config.norm_offset if name.endswith("norm.weight") else float(name.endswith("_scalar"))
-            return RandomTensor(shape, self.config.dtype, name, mean, 0.02)
+            return _random_tensor(self.config, name, shape)
         if name not in self.tensors:
             raise ModelError(f"{self.folder} has no tensor {name}")
         tensor = self.tensors[name]
@@ -92,6 +95,14 @@ class Checkpoint:
         if self.format and f"{name}_scale" in self.tensors:
             raise ModelError(f"{self.folder} has {name}_scale, but only the decoder's linear layers may be quantised")
         return tensor
+
+
+def _random_tensor(config: ModelConfig, name: str, shape: tuple[int, ...]) -> RandomTensor:
+    """Random attention makes hidden states alike, so that few experts are chosen, unless the embedding outweighs it."""
+    is_norm = name.endswith(("norm.weight", "norm_1.weight", "norm_2.weight"))
+    mean = 1 - config.norm_offset if is_norm else float(name.endswith(("_scalar", "scale")))
+    std = config.num_hidden_layers if config.num_experts and name == EMBEDDING else 0.02
+    return RandomTensor(shape, config.dtype, name, mean, std)
 
 
 def _find_tokenizer(name: str) -> Path:

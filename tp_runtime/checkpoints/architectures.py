@@ -9,8 +9,8 @@ from typing import Any
 from tp_plugins.errors import ModelError
 
 MODEL_TYPES = (
-    "gemma3_text", "gemma4_text", "gemma4_unified_text", "granite", "llama", "ministral", "ministral3", "mistral",
-    "olmo3", "phi3", "qwen2", "qwen3", "qwen3_5_text", "smollm3",
+    "gemma3_text", "gemma4_text", "gemma4_unified_text", "gpt_oss", "granite", "llama", "ministral", "ministral3",
+    "mistral", "mixtral", "olmo3", "phi3", "qwen2", "qwen3", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_moe", "smollm3",
 )  # fmt: skip
 # Of these, only the language model runs. Each has the types that its `text_config` may have, the default first.
 MULTIMODAL = {
@@ -20,13 +20,13 @@ MULTIMODAL = {
     "llava": ("llama", "mistral", "phi3", "qwen2", "qwen3"),
     "mistral3": ("mistral", "ministral", "ministral3"),
     "qwen3_5": ("qwen3_5_text",),
+    "qwen3_5_moe": ("qwen3_5_moe_text",),
 }
 _MAX_LAYERS = 1024
 # For each field, the values that change nothing, and what the others select.
 _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "is_causal": ((True,), "bidirectional attention"),
     "use_bidirectional_attention": ((None, False, "vision"), "bidirectional attention"),
-    "enable_moe_block": ((None, False), "a mixture of experts"),
     "attention_chunk_size": ((None,), "chunked attention"),
     "kv_sharing_modes": ((None,), "a KV cache that layers share"),
     "configuration_files": ((None, []), "a configuration for each version of transformers"),
@@ -105,6 +105,8 @@ def _check_supported(raw: Mapping[str, Any]) -> None:
     for name, (harmless, meaning) in _UNSUPPORTED.items():
         if name in text and text[name] not in harmless:
             raise ModelError(f"{name}={text[name]!r:.80} is not supported: it selects {meaning}")
+    if text.get("enable_moe_block") and text["model_type"] != "gemma4_text":
+        raise ModelError(f"enable_moe_block=True is not supported: {text['model_type']} has no mixture of experts")
     if isinstance(layers := text.get("num_hidden_layers"), int) and layers > _MAX_LAYERS:
         raise ModelError(f"num_hidden_layers is {layers}, and at most {_MAX_LAYERS} are supported")
 

@@ -18,7 +18,8 @@ from tp_runtime.logger import log
 
 DTYPES = ("bfloat16", "float16", "float32")
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
-_ZERO_CENTERED_NORMS = ("gemma3_text", "qwen3_5_text")
+_ZERO_CENTERED_NORMS = ("gemma3_text", "qwen3_5_moe_text", "qwen3_5_text")
+_WITH_EXPERTS = ("gpt_oss", "mixtral", "qwen3_5_moe_text", "qwen3_moe")
 
 Size = Annotated[int, msgspec.Meta(ge=1)]
 
@@ -47,6 +48,8 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     norm_offset: float  # an RMSNorm multiplies by this plus its weight
     activation: Activation
     tie_word_embeddings: bool  # `Checkpoint.open` clears it if the stored head differs from the embedding
+    num_experts: Annotated[int, msgspec.Meta(ge=0, le=1024)] = 0  # in a layer
+    fused_experts: bool = False  # `Checkpoint.open` sets it if the experts' gate and up are stored as one
     attention_bias: bool = False
     mlp_bias: bool = False
     sliding_window: int | None = None
@@ -117,6 +120,9 @@ def _convert(raw: Mapping[str, Any], whole: Any) -> ModelConfig:
         "hf": text,
         "multimodal": multimodal,
         "head_shapes": [_head_shape(layer) for layer in layers],
+        "intermediate_size": getattr(text, "intermediate_size", None) or getattr(text, "moe_intermediate_size", None),
+        "num_experts": _num_experts(text),
+        "fused_experts": None,
         "norm_offset": float(text.model_type in _ZERO_CENTERED_NORMS),
         "activation": _activation(text),
         "tie_word_embeddings": bool(whole.tie_word_embeddings),
@@ -136,6 +142,12 @@ def _head_shape(layer: Any) -> dict[str, Any]:
     return {"num_key_value_heads": layer.num_key_value_heads, "head_dim": head_dim}
 
 
+def _num_experts(text: Any) -> int:
+    if getattr(text, "enable_moe_block", False) and not text.num_experts:
+        raise ModelError("enable_moe_block=True asks for a mixture of experts, but num_experts is not set")
+    return text.num_experts if text.model_type in _WITH_EXPERTS or getattr(text, "enable_moe_block", False) else 0
+
+
 def _activation(text: Any) -> str:
     field = "hidden_activation" if hasattr(type(text), "hidden_activation") else "hidden_act"
     if (name := getattr(text, field)) not in _ACTIVATIONS:
@@ -148,7 +160,7 @@ def _check_consistent(config: ModelConfig) -> None:
         raise ModelError("num_attention_heads is not a multiple of num_key_value_heads")
     if config.layer_types and len(config.layer_types) != config.num_hidden_layers:
         raise ModelError("layer_types does not have num_hidden_layers entries")
-    other = "linear_attention" if config.model_type == "qwen3_5_text" else "sliding_attention"
+    other = "linear_attention" if config.model_type.startswith("qwen3_5") else "sliding_attention"
     if unknown := set(config.layer_types) - {"full_attention", other}:
         raise ModelError(f"layer_types has {min(unknown)!r}; supported are full_attention and {other}")
     if config.dtype and config.dtype not in DTYPES:

@@ -16,10 +16,15 @@ _NAME = re.compile(
     r"(?:(?P<decoder>(?:embed_tokens\w*|layers|norm|per_layer_\w+)(?:\..+)?)|(?P<head>lm_head(?:\..+)?))"
 )
 _OTHER_PART = re.compile(rf"(?:model\.)?({'|'.join(OTHER_PARTS)})(?:\..+)?")
+_MIXTRAL_BLOCK = ".block_sparse_moe."  # which transformers now calls mlp
+_MIXTRAL_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
 def canonical(name: str) -> str:
     """A bare decoder's names lack the prefix `model.`, and those of a wrapped one have more than that."""
+    if _MIXTRAL_BLOCK in name:
+        parts = name.replace(_MIXTRAL_BLOCK, ".mlp.").split(".")
+        name = ".".join(_MIXTRAL_PROJECTIONS.get(part, part) for part in parts)
     match = _NAME.fullmatch(name)
     return (match["head"] or f"model.{match['decoder']}") if match else name
 
@@ -30,20 +35,24 @@ def other_part(name: str) -> str | None:
 
 
 class Naming(NamedTuple):
-    """The prefixes of the decoder's modules and of the LM head in one file."""
+    """The prefixes of the decoder's modules and of the LM head in one file, and its name for a layer's MLP."""
 
     decoder: str = "model."
     head: str = ""
+    mlp: str = ".mlp."
 
     @classmethod
     def of(cls, names: Iterable[str]) -> Naming:
-        matches = filter(None, map(_NAME.fullmatch, names))
+        matches = list(filter(None, map(_NAME.fullmatch, names)))
         prefixes = {bool(match["decoder"]): match["prefix"] for match in matches}
         head = prefixes.get(False, "language_model." if prefixes.get(True, "").startswith("language_model.") else "")
-        return cls(prefixes.get(True, f"{head}model."), head)
+        mlp = _MIXTRAL_BLOCK if any(_MIXTRAL_BLOCK in match.string for match in matches) else ".mlp."
+        return cls(prefixes.get(True, f"{head}model."), head, mlp)
 
     def spell(self, name: str) -> str:
         """The file's name for a canonical one."""
         if not (match := _NAME.fullmatch(name)):
             return name
-        return self.decoder + match["decoder"] if match["decoder"] else self.head + match["head"]
+        if match["head"]:
+            return self.head + match["head"]
+        return self.decoder + match["decoder"].replace(".mlp.", self.mlp)

@@ -9,7 +9,8 @@ import torch
 from tp_plugins.errors import ModelError
 
 ALL_LAYERS = ""  # in place of a layer type
-_PARTIAL = ("phi3", "qwen3_5_text")  # in transformers, only these can leave a part of each head unrotated
+# In transformers, only these can leave a part of each head unrotated.
+_PARTIAL = ("phi3", "qwen3_5_moe_text", "qwen3_5_text")
 
 
 class Frequencies(NamedTuple):

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 
 from tp_plugins.errors import ModelError
-from tp_plugins.tensors import bytes_of
+from tp_plugins.tensors import bytes_of, dtype_of
 from tp_runtime.checkpoints.names import canonical
-from tp_workers.weights.sources import Files, Range, Source
+from tp_workers.weights.sources import Files, FileTensor, InlineTensor, Range, Source
 
 EMBEDDING, LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _COMPARED_VALUES = 1 << 19  # at a time, so that both chunks stay in the CPU's cache
+_FUSED_EXPERTS = re.compile(
+    r"(model\.layers\..+\.experts)\.(gate_up_proj|down_proj)(|_bias|_blocks|_scales|_scale|_scale_inv)"
+)
 
 
 def with_model_names(folder: Path, stored: Mapping[str, Source]) -> dict[str, Source]:
@@ -24,6 +29,28 @@ def with_model_names(folder: Path, stored: Mapping[str, Source]) -> dict[str, So
         if keys.setdefault(name, key) != key:
             raise ModelError(f"{folder} has both {keys[name]} and {key}, which are one parameter")
     return {name: stored[key] for name, key in keys.items()}
+
+
+def split_fused_experts(tensors: dict[str, Source], num_experts: int) -> bool:
+    """Add each expert's part of a fused tensor, named as if the expert were a module. Returns whether there was one."""
+    matches = [match for name in tensors if (match := _FUSED_EXPERTS.fullmatch(name))]
+    for match in matches:
+        (layer, projection, suffix), whole = match.groups(), tensors[match.string]
+        if whole.shape[:1] != (num_experts,):
+            raise ModelError(f"{match.string} has shape {whole.shape}, but config.json has {num_experts} experts")
+        part = suffix[1:] if suffix in ("_bias", "_blocks", "_scales") else f"weight{suffix}"
+        for expert in range(num_experts):
+            tensors[f"{layer}.{expert}.{projection}.{part}"] = _row(whole, expert)
+    return bool(matches)
+
+
+def _row(whole: Source, index: int) -> Source:
+    shape = whole.shape[1:]
+    size = math.prod(shape) * dtype_of(whole.dtype).itemsize
+    if isinstance(whole, FileTensor):
+        return replace(whole, shape=shape, offset=whole.offset + index * size)
+    assert isinstance(whole, InlineTensor)
+    return replace(whole, shape=shape, data=whole.data[index * size : (index + 1) * size])
 
 
 def tie_weights(tensors: dict[str, Source]) -> bool:

@@ -86,11 +86,17 @@ def _adapter_sizes(shard: Shard, options: Options) -> tuple[int, int]:
 
     def size(targets: Sequence[AdapterTarget], rank: int, vectors: int) -> int:
         padded = -(-rank // RANK_ALIGNMENT) * RANK_ALIGNMENT
-        shapes = [(len(target.rows), len(target.columns) if target.columns else target.shape[-1]) for target in targets]
-        return sum(padded * (rows + columns) * itemsize + vectors * (4 * rows + 16) for rows, columns in shapes)
+        shapes = [
+            (max(target.experts, 1), len(target.rows), len(target.columns) if target.columns else target.shape[-1])
+            for target in targets
+        ]
+        return sum(
+            count * (padded * (rows + columns) * itemsize + vectors * (4 * rows + 16))
+            for count, rows, columns in shapes
+        )
 
     itemsize, embedding = dtype_of(shard.dtype).itemsize, shard.targets[0]
-    projections = [target for target in shard.targets[:-1] if target.kind == "linear"]
+    projections = [target for target in shard.targets[:-1] if target.kind in ("linear", "experts")]
     largest = size([embedding, *projections, shard.targets[-1]], options.max_lora_rank, vectors=2)
     saved_embeddings = 2 * len(embedding.rows) * embedding.shape[1] * itemsize
     usual = size(projections, min(USUAL_RANK, options.max_lora_rank), vectors=1)

@@ -1,4 +1,4 @@
-"""Gemma 4: Gemma 3's layers with larger global heads, KV caches that later layers share, and per-layer inputs."""
+"""Gemma 4: Gemma 3's layers with larger global heads, shared KV caches, per-layer inputs and experts."""
 
 from dataclasses import dataclass
 
@@ -10,10 +10,13 @@ from tp_runtime.checkpoints.config import ModelConfig
 from tp_runtime.models.gemma3 import GemmaLayer, embedding_scale
 from tp_runtime.models.layers.attention import Attention
 from tp_runtime.models.layers.builder import GraphBuilder
-from tp_runtime.models.layers.decoder import GatedMLP, causal_lm, embed_tokens
+from tp_runtime.models.layers.decoder import GatedMLP, Module, causal_lm, embed_tokens
+from tp_runtime.models.layers.experts import Experts, router
 from tp_runtime.models.layers.linear import ReplicatedLinear
 from tp_runtime.models.layers.norm import ResidualStream, RMSNorm
 from tp_runtime.models.layers.vocabulary import VocabParallelEmbedding
+from tp_workers.ir.graph import AdapterTarget
+from tp_workers.weights.sources import Range, Slice
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,8 @@ class Gemma4Layer:
             sliding_window=config.window(self.layer),
         )
         widening = 2 if kv_owner and config.hf.use_double_wide_mlp else 1
-        mlp = GatedMLP(config, intermediate_size=widening * config.intermediate_size)
+        dense = GatedMLP(config, intermediate_size=widening * config.intermediate_size)
+        mlp = _with_experts(config, name, dense, hidden) if config.num_experts else dense
         GemmaLayer(self_attn, mlp)(builder, name, hidden)
         if self.per_layer_inputs:  # its projections are too small to repay a third all-reduce
             width = config.hf.hidden_size_per_layer_input
@@ -55,6 +59,35 @@ class Gemma4Layer:
         if not (owners := [layer for layer in range(len(types) - shared) if types[layer] == types[self.layer]]):
             raise ModelError(f"num_kv_shared_layers is {shared}, which leaves no {types[self.layer]} layer a KV cache")
         return f"model.layers.{owners[-1]}.self_attn"
+
+
+def _with_experts(config: ModelConfig, layer: str, dense: Module, hidden: ResidualStream) -> Module:
+    """Experts beside the dense MLP. Each has a norm after it, so each has an all-reduce of its own."""
+    size, eps = config.hidden_size, config.rms_norm_eps
+    experts = Experts(config, config.hf.moe_intermediate_size, config.hf.top_k_experts)
+
+    def mlp(builder: GraphBuilder, name: str, x: str) -> str:
+        def vector(name: str, size: int) -> str:
+            return builder.stack(f"{layer}.{name}", [Slice(builder.source(f"{layer}.{name}", (size,)))])
+
+        def norm(name: str, **inputs: str) -> str:
+            module, weight = RMSNorm(f"{layer}.{name}", size, eps).declare(builder)
+            return builder.add_many(RmsNorm(0, eps, post_module=module), 2, post_weight=weight, **inputs)[0]
+
+        y = norm("post_feedforward_layernorm_1", x=dense(builder, name, x))
+        module = builder.target(AdapterTarget(f"{layer}.router.scale", "norm", (size,), Range(0, size)))
+        router_norm = RmsNorm(0, eps, post_module=module, scale=size**-0.5)
+        x = builder.add_many(router_norm, 2, x=hidden.residual, post_weight=vector("router.scale", size))[0]
+        routed = experts(
+            builder,
+            f"{layer}.experts",
+            router_logits=router(builder, config, f"{layer}.router.proj", x),
+            x=norm("pre_feedforward_layernorm_2", x=hidden.residual),
+            expert_scales=vector("router.per_expert_scale", config.num_experts),
+        )
+        return norm("post_feedforward_layernorm_2", x=routed, residual=y)
+
+    return mlp
 
 
 def _per_layer_inputs(builder: GraphBuilder, config: ModelConfig, embeddings: str) -> str | None:

@@ -1,12 +1,14 @@
 """Qwen3: an RMSNorm on each head of q and k."""
 
+from collections.abc import Callable
+
 from tp_runtime.checkpoints.config import ModelConfig
 from tp_runtime.models.layers.attention import Attention
 from tp_runtime.models.layers.builder import GraphBuilder
-from tp_runtime.models.layers.decoder import DecoderLayer, GatedMLP, causal_lm
+from tp_runtime.models.layers.decoder import DecoderLayer, GatedMLP, Module, causal_lm
 
 
-def describe(builder: GraphBuilder, config: ModelConfig) -> None:
+def describe(builder: GraphBuilder, config: ModelConfig, mlp: Callable[[int], Module] | None = None) -> None:
     layers = [
         DecoderLayer(
             Attention(
@@ -17,7 +19,7 @@ def describe(builder: GraphBuilder, config: ModelConfig) -> None:
                 qk_norm="head",
                 sliding_window=config.window(layer),
             ),
-            GatedMLP(config),
+            mlp(layer) if mlp else GatedMLP(config),
         )
         for layer in range(config.num_hidden_layers)
     ]

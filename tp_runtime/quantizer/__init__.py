@@ -59,6 +59,8 @@ def quantize(job: Job) -> Report:
         checkpoint = Checkpoint.open(job.model)
         if checkpoint.format:
             raise ModelError(f"{checkpoint.folder} is already quantised; start from the original model")
+        if checkpoint.config.num_experts:
+            raise ModelError(f"{checkpoint.folder} is a mixture of experts, which can be quantised only as it loads")
         tokenizer, positions = Tokenizer(checkpoint.folder), checkpoint.config.max_position_embeddings
         unseen_name = str(job.evaluation or f"the last tenth of {job.calibration}")
         calibration = texts.windows(text, str(job.calibration), tokenizer, job.calibration_tokens, positions)

@@ -11,7 +11,7 @@ import transformers
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
-from tests.support.models import FAMILIES, all_logprobs, byte_tokenizer, random_model, random_prompts, tiny_config
+from tests.support.models import ALL_FAMILIES, all_logprobs, byte_tokenizer, random_model, random_prompts, tiny_config
 from tests.support.quantized import distance
 from tests.support.scoring import read_adapter, score
 from tests.support.variants import write_variant
@@ -22,6 +22,7 @@ from tp_runtime.quantizer import Job, quantize
 (TOKENS,) = random_prompts([30], vocabulary=290)
 _TOWER = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
 _IMAGES = dict(_TOWER, image_size=8, patch_size=4)
+_QWEN_TOWER = dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=2)
 # The family inside each, and its other settings.
 WRAPPERS = {
     "gemma3": ("gemma3", dict(vision_config=_IMAGES, mm_tokens_per_image=4)),
@@ -32,7 +33,8 @@ WRAPPERS = {
     "gemma4_unified": ("gemma4-unified", {}),
     "llava": ("llama", dict(vision_config=dict(_IMAGES, model_type="clip_vision_model"))),
     "mistral3": ("ministral3", dict(vision_config=dict(_IMAGES, model_type="pixtral", head_dim=8))),
-    "qwen3_5": ("qwen3_5", dict(vision_config=dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=2))),
+    "qwen3_5": ("qwen3_5", dict(vision_config=_QWEN_TOWER)),
+    "qwen3_5_moe": ("qwen3_5_moe", dict(vision_config=_QWEN_TOWER)),
 }
 # The prefixes of the decoder and the head: in a text model, in a multimodal one, and there before transformers 4.52.
 FORMS = [("model.", ""), ("model.language_model.", ""), ("language_model.model.", "language_model.")]
@@ -47,7 +49,7 @@ def saved(tmp_path_factory):
     @functools.cache
     def save(wrapper):
         family, settings = WRAPPERS[wrapper]
-        model_type, text = FAMILIES[family]
+        model_type, text = ALL_FAMILIES[family]
         text_config = tiny_config(model_type, **text | {"pad_token_id": 0}).to_dict()
         config = transformers.AutoConfig.for_model(wrapper, text_config=text_config, image_token_id=299, **settings)
         folder = tmp_path_factory.mktemp(wrapper)
@@ -99,7 +101,7 @@ def test_an_adapter_of_any_form_loads_on_either_with_its_patterns(zoo, saved, tm
         rank_pattern={"^model.language_model.layers.1.mlp.down_proj": 7},
         alpha_pattern={"^model.language_model.layers.0.self_attn.q_proj": 30, "^lm_head": 2},
     )
-    whole, text = _load(saved("llava")), transformers.LlamaForCausalLM(tiny_config("llama", **FAMILIES["llama"][1]))
+    whole, text = _load(saved("llava")), transformers.LlamaForCausalLM(tiny_config("llama", **ALL_FAMILIES["llama"][1]))
     text.model, text.lm_head = whole.model.language_model, whole.lm_head
     text.save_pretrained(tmp_path / "text")
     adapted = _train(whole, tmp_path / "trained", **patterns)

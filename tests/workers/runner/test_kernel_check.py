@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 import logging
 import re
@@ -7,7 +8,7 @@ import pytest
 import torch
 
 from tests.support.kernels import model_dtype
-from tests.support.models import FAMILIES
+from tests.support.models import ALL_FAMILIES
 from tp_plugins.attention import PagedAttention
 from tp_plugins.contract import Plugin
 from tp_plugins.embedding import Embedding
@@ -16,6 +17,7 @@ from tp_plugins.errors import ConfigError
 from tp_plugins.fp8_gemm import Fp8Gemm
 from tp_plugins.gemm import Gemm
 from tp_plugins.greedy import ArgmaxReduce, PartialArgmax
+from tp_plugins.moe import FusedMoe
 from tp_plugins.norm import RmsNorm
 from tp_plugins.quantize import FP8, Quantize
 from tp_plugins.rope import Rope
@@ -80,6 +82,16 @@ def test_a_kernel_that_drops_the_lora_is_refused_by_name(kernel_device, zoo, mon
     monkeypatch.setattr(Epilogue, "expand", lambda self, batch, shrunk, *rest: expand(self, batch, shrunk * 0, *rest))
     with pytest.raises(ConfigError, match=r"on .*Triton .*: Epilogue\(widths=\(301,\)[^;]* off by \d+\.\d%[^;]*Try"):
         check(model_runner(zoo.model("llama"), kernel_device))
+
+
+def test_experts_that_drop_their_adapters_are_refused_by_name(zoo, monkeypatch):
+    def start(plugin, batch, inputs):
+        unadapted = dataclasses.replace(batch, adapter_slots=0 * batch.adapter_slots)
+        return *plugin.reference(unadapted if isinstance(plugin, FusedMoe) else batch, inputs), None
+
+    monkeypatch.setattr(Plugin, "start", start)
+    with pytest.raises(ConfigError, match=r": FusedMoe\([^;]* off by [^;]*Try"):
+        check(model_runner(zoo.model("mixtral"), CPU, max_num_batched_tokens=8))
 
 
 def reversed_columns(batch, inputs, result):
@@ -149,7 +161,7 @@ def test_its_batches_fit_any_limits(zoo, references_as_kernels, options):
     assert max(check(model_runner(zoo.model("qwen2"), CPU, **options))).error < TOLERANCE / 5
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_it_reaches_every_kind_of_layer(zoo, references_as_kernels, family):
     runner = model_runner(zoo.model(family), CPU, max_num_seqs=2, max_num_batched_tokens=4, max_lora_rank=16)
     comparisons = runner.check_kernels([runner._metadata_builder.capacity(4, prefill=True)])

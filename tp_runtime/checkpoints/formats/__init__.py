@@ -11,7 +11,7 @@ import msgspec
 
 from tp_plugins.errors import ModelError
 from tp_runtime.checkpoints.files import read_json
-from tp_runtime.checkpoints.formats import compressed_tensors, fp8, w4a8, w4a16
+from tp_runtime.checkpoints.formats import compressed_tensors, fp8, mxfp4, w4a8, w4a16
 from tp_runtime.checkpoints.formats.base import Format, Stored
 
 _DECLARED: dict[str, Callable[[Path, dict[str, Any]], Format]] = {
@@ -20,6 +20,7 @@ _DECLARED: dict[str, Callable[[Path, dict[str, Any]], Format]] = {
     "fp8": fp8.PlainFp8,
     "gptq": w4a16.Gptq,
     "modelopt": fp8.ModelOpt,
+    "mxfp4": mxfp4.Mxfp4,
     w4a8.METHOD: w4a8.OwnW4A8,
 }
 # Where tools that leave config.json alone put their settings.

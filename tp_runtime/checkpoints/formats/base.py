@@ -72,6 +72,6 @@ class Format:
         """The module's weight, or None if it was left unquantised. `layout` is the option `w4a8_layout`."""
         raise NotImplementedError
 
-    def dummy_matrix(self, module: str, weight: Named, shape: Shape) -> Matrix:
+    def dummy_matrix(self, module: str, weight: Named, shape: Shape) -> Matrix | None:
         """Random floats, quantised so that they run as fast as the module's stored weight would."""
         return AT_LOAD[self.quantization](weight, shape)

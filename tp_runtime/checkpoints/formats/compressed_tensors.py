@@ -104,7 +104,7 @@ class CompressedTensors(Fp8Format):
             g_idx = stored.get(f"{module}.weight_g_idx", [(columns,)], INDICES)
         return PackQuantizedMatrix(shape, size, weight, scales, zeros, g_idx)
 
-    def dummy_matrix(self, module: str, weight: Named, shape: Shape) -> Matrix:
+    def dummy_matrix(self, module: str, weight: Named, shape: Shape) -> Matrix | None:
         group = self._group(module)
         if group and group.int4:
             weights = self._int4_weights(module)

@@ -20,6 +20,7 @@ from tp_runtime.models.layers.linear import MergedColumnParallelLinear, RowParal
 from tp_runtime.models.layers.norm import RMSNorm
 from tp_runtime.models.layers.sharding import Heads, split_heads
 from tp_workers.weights.loaders import Angles
+from tp_workers.weights.sources import Slice
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Attention:
     scale: float = 0.0  # of the scores; 0 for 1 / sqrt(head_dim)
     sliding_window: int = 0  # 0 for none
     output_gate: bool = False  # q_proj also gives a sigmoid gate for each head's output
+    sinks: bool = False  # each head has a learnt score that joins its softmax
 
     def __call__(self, builder: GraphBuilder, name: str, x: str) -> str:
         config, head_dim = self.config, self._head_dim
@@ -50,7 +52,11 @@ class Attention:
 
         qkv = MergedColumnParallelLinear(self._projections(name, heads), self.qkv_bias)(builder, x)
         q, *gate = self._rotary_emb(builder, name, heads, qkv, cache, kv_cache)  # [tokens, heads head_dim]
-        x = builder.add(PagedAttention(self.sliding_window, scale=self.scale, cache=cache), q=q, **kv_cache)
+        inputs = {"q": q, **kv_cache}
+        if self.sinks:
+            sinks = Slice(builder.source(f"{name}.sinks", (config.num_attention_heads,)), heads.queries)
+            inputs["sinks"] = builder.stack(f"{name}.sinks", [sinks])
+        x = builder.add(PagedAttention(self.sliding_window, scale=self.scale, cache=cache), **inputs)
         return o_proj(builder, builder.add(Gate("sigmoid"), y=gate[0], up=x) if gate else x)
 
     @property

@@ -30,6 +30,7 @@ class GatedMLP:
     bias: bool = False
     fused_gate_up: bool = False  # the checkpoint has one gate_up_proj
     intermediate_size: int | None = None  # by default the config's
+    reduce_results: bool = True  # otherwise the result is this rank's term of the sum
 
     def __call__(self, builder: GraphBuilder, name: str, x: str) -> str:
         config = self.config
@@ -39,7 +40,9 @@ class GatedMLP:
         up_proj = Projection(f"{name}.up_proj", (intermediate_size, hidden_size), shard)
         projections = fused(f"{name}.gate_up_proj", gate_proj, up_proj) if self.fused_gate_up else (gate_proj, up_proj)
         gate_up_proj = MergedColumnParallelLinear(projections, self.bias)
-        down_proj = RowParallelLinear(f"{name}.down_proj", intermediate_size, hidden_size, self.bias, shard)
+        down_proj = RowParallelLinear(
+            f"{name}.down_proj", intermediate_size, hidden_size, self.bias, shard, self.reduce_results
+        )
         return down_proj(builder, builder.add(ActAndMul(config.activation), y=gate_up_proj(builder, x)))
 
 

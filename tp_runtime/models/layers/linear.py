@@ -94,6 +94,7 @@ class RowParallelLinear:
     out_features: int
     bias: bool
     columns: Range
+    reduce_results: bool = True
 
     def __call__(self, builder: GraphBuilder, x: str) -> str:
         projections = [
@@ -101,5 +102,6 @@ class RowParallelLinear:
         ]
         gemm = add_gemm(builder, x, projections)
         overlapped = builder.quantization.fp8_route == "overlapped" and isinstance(gemm.op, Fp8Gemm)
-        y = builder.sum_over_ranks(add_adapters(builder, x, projections, gemm), overlapped)
+        y = add_adapters(builder, x, projections, gemm)
+        y = builder.sum_over_ranks(y, overlapped) if self.reduce_results else y
         return add_bias(builder, y, projections) if self.bias else y

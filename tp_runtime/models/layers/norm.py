@@ -36,6 +36,11 @@ class ResidualStream:
         self._builder, self._config = builder, config
         self._begin(x=embeddings)
 
+    @property
+    def residual(self) -> str:
+        """The hidden states at the last `read`, before its norm."""
+        return self._inputs["residual"]
+
     def add(self, x: str, norm: str | None = None, multiplier: float = 1.0) -> None:
         """Add multiplier * norm(x), where `norm` names a module."""
         self._op, self._inputs["x"] = replace(self._op, scale=multiplier), x

@@ -12,11 +12,13 @@ from torch.nn import functional
 
 from tp_plugins.adapter_table import ModuleWeights
 from tp_plugins.contract import BaseGemm
+from tp_plugins.moe import FusedMoe
 from tp_workers.adapters.layout import Family, Packed
 from tp_workers.ir.graph import AdapterTarget, Shard
 from tp_workers.weights.loaders import Stacked
 
 _DENSE_VALUES = 1 << 26  # of a weight at a time
+_EXPERT_VALUES = 1 << 23  # of experts' weights at a time, or one expert
 NORM_ROWS = 4096  # of a weight at a time, where B A is formed
 
 
@@ -78,6 +80,9 @@ class Base:
             if stack := family.stacks.get("magnitude"):
                 if family.target.kind == "embedding" or family.target is self._targets[-1]:
                     stack.view(squares)[0] = self._vocabulary_squares(family.target, packed[family.modules[0]])
+                elif family.target.experts:
+                    for number, sums in zip(family.modules, stack.view(squares), strict=True):
+                        sums.copy_(self._expert_squares(self._targets[number], packed[number]))
                 else:
                     stack.view(squares).copy_(self._linear_squares(family, packed.buffer))
         return squares
@@ -99,6 +104,17 @@ class Base:
         a, b = a.float(), b.float() * family.sources.scale
         added = torch.baddbmm(products, b, a @ a.mT, beta=2).mul_(b).sum(2)
         return added + torch.stack([self._norms[number] for number in family.modules]).square()
+
+    def _expert_squares(self, target: AdapterTarget, weights: ModuleWeights) -> Tensor:
+        assert isinstance(target.gemm, FusedMoe) and weights.a is not None and weights.b is not None
+        inputs, sums = {role: self._stored[value] for role, value in target.weights.items()}, []
+        step = max(1, _EXPERT_VALUES // (len(target.rows) * weights.a.shape[2]))
+        for experts in (slice(first, first + step) for first in range(0, target.experts, step)):
+            dense = target.gemm.dense(inputs, "down" if target.columns else "gate_up", experts)
+            dense = dense[:, target.first_row : target.first_row + len(target.rows)].float()
+            merged = torch.baddbmm(dense, weights.b[experts].float(), weights.a[experts].float(), alpha=weights.scale)
+            sums.append(merged.square_().sum(2))
+        return torch.cat(sums)
 
     def _vocabulary_squares(self, target: AdapterTarget, weights: ModuleWeights) -> Tensor:
         """An adapter may replace the weight here, so the sum is formed. An embedding's norm runs over the ids."""

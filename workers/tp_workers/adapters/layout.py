@@ -38,19 +38,27 @@ class Stack:
     shape: tuple[int, ...]
     dtype: torch.dtype
     count: int
+    experts: int = 0  # in a module, back to back
     offset: int = 0
 
     @property
     def stride(self) -> int:
         """Bytes from one module to the next."""
-        return -(-math.prod(self.shape) * self.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+        return -(-max(self.experts, 1) * math.prod(self.shape) * self.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
 
     def view(self, buffer: Tensor) -> Tensor:
-        """[count, *shape]"""
+        """[count, *shape], or [count, experts, *shape]"""
+        return self._as((self.experts, *self.shape) if self.experts else self.shape, buffer)
+
+    def matrices(self, buffer: Tensor) -> Tensor:
+        """[count, experts or 1, rows, columns]"""
+        return self._as((max(self.experts, 1), math.prod(self.shape[:-1]), self.shape[-1]), buffer)
+
+    def _as(self, shape: tuple[int, ...], buffer: Tensor) -> Tensor:
         size = self.dtype.itemsize
-        strides = (self.stride // size, *self.shape[1:], 1)
+        strides = (self.stride // size, *(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
         return buffer.view(self.dtype).as_strided(
-            (self.count, *self.shape), strides, (buffer.storage_offset() + self.offset) // size
+            (self.count, *shape), strides, (buffer.storage_offset() + self.offset) // size
         )
 
 
@@ -78,13 +86,14 @@ class Layout:
         for number, sources in sorted(contents.modules.items()):
             target, shapes = targets[number], tuple((role, one.shape) for role, one in sources.tensors.items())
             parent, _, name = target.name.rpartition(".")
-            key = name, siblings[parent], target.rows, target.columns, shapes, sources.scale
+            key = name, target.experts, siblings[parent], target.rows, target.columns, shapes, sources.scale
             (families.get(key) or families.setdefault(key, Family(target, sources))).modules.append(number)
         self.families = list(families.values())
         self.places = {number: (one, index) for one in self.families for index, number in enumerate(one.modules)}
         for family in self.families:
             family.stacks = dict(self._stacks(family))
         self._share_tied_weight()
+        self._share_fused_factor()
         self._ends = self._place()
         self.size = self._ends[_INT32]
 
@@ -130,22 +139,30 @@ class Layout:
                 rank = Range(0, tensors["a"].shape[0])
                 padded = -(-len(rank) // RANK_ALIGNMENT) * RANK_ALIGNMENT
                 if role == "a":
-                    yield role, Stack(rank, inputs, (padded, len(inputs)), dtype, count)
+                    yield role, Stack(rank, inputs, (padded, len(inputs)), dtype, count, target.experts)
                 else:
-                    yield role, Stack(outputs, rank, (len(outputs), padded), dtype, count)
+                    yield role, Stack(outputs, rank, (len(outputs), padded), dtype, count, target.experts)
             elif role == "token_rows":
                 yield role, Stack(Range(0, stored.shape[0]), columns, stored.shape, dtype, count)
                 yield "token_map", Stack(Range(0, 1), rows, (len(rows),), torch.int32, count)
             elif len(stored.shape) == 2:
                 yield role, Stack(rows, columns, (len(rows), len(columns)), dtype, count)
             elif role not in ("bias", "lora_bias") or columns.start == 0:  # a row layer adds a bias on one rank
-                yield role, Stack(Range(0, 1), outputs, (len(outputs),), dtype, count)
+                yield role, Stack(Range(0, 1), outputs, (len(outputs),), dtype, count, target.experts)
 
     def _share_tied_weight(self) -> None:
         first: dict[object, Stack] = {}
         for family in self.families:
             if "weight" in family.stacks and family.target.kind != "norm":
                 family.stacks["weight"] = first.setdefault(family.sources.tensors["weight"], family.stacks["weight"])
+
+    def _share_fused_factor(self) -> None:
+        """The experts' gate and up have one A, if they were adapted as one parameter."""
+        first: dict[object, Stack] = {}
+        for family in self.families:
+            if family.target.experts:
+                stored = tuple(self.contents.modules[number].tensors["a"] for number in family.modules)
+                family.stacks["a"] = first.setdefault(stored, family.stacks["a"])
 
     def _place(self) -> list[int]:
         """Give each stack its offset, and return where each region ends."""

@@ -14,6 +14,7 @@ from torch import Tensor
 from tp_plugins.errors import AdapterError
 from tp_plugins.tensors import bytes_of, dtype_of, name_of
 from tp_workers.adapters.layout import Layout, Packed, Stack
+from tp_workers.protocol.adapter_messages import ABSENT
 from tp_workers.weights.sources import Files
 
 ROUND_BYTES = 128 << 20  # of the file at a time, which bounds the memory in transit
@@ -28,14 +29,14 @@ class _Block(NamedTuple):
     stack: int  # its index in `Schedule.stacks`
     first_row: int
     rows: int
-    width: int
+    strides: tuple[int, int]
     dtype: torch.dtype
 
 
 @dataclass
 class _Round:
     runs: list[list[int]] = field(default_factory=list)  # the offset in the file, that in the round, and the length
-    members: dict[_Block, list[tuple[int, int]]] = field(default_factory=lambda: defaultdict(list))
+    members: dict[_Block, list[tuple[int, int, int]]] = field(default_factory=lambda: defaultdict(list))
     size: int = 0
 
     def place(self, start: int, stop: int, itemsize: int) -> int | None:
@@ -58,13 +59,13 @@ class Schedule:
         self.layout = layout
         self.stacks: list[Stack] = []
         self.rounds = [_Round()]
-        for start, stop, block, member in sorted(self._pieces(), key=lambda piece: piece[0]):
+        for start, stop, block, member, expert in sorted(self._pieces(), key=lambda piece: piece[0]):
             while (offset := self.rounds[-1].place(start, stop, block.dtype.itemsize)) is None:
                 self.rounds.append(_Round())
-            self.rounds[-1].members[block].append((member, offset // block.dtype.itemsize))
+            self.rounds[-1].members[block].append((member, expert, offset // block.dtype.itemsize))
         self.gathers = [_gathers(one, device) for one in self.rounds]
 
-    def _pieces(self) -> Iterator[tuple[int, int, _Block, int]]:
+    def _pieces(self) -> Iterator[tuple[int, int, _Block, int, int]]:
         modules, seen = self.layout.contents.modules, set()
         for family in self.layout.families:
             for role in family.sources.tensors:
@@ -74,26 +75,24 @@ class Schedule:
                 self.stacks.append(stack)
                 for member, number in enumerate(family.modules):
                     stored = modules[number].tensors[role]
-                    dtype, width = dtype_of(stored.dtype), stored.shape[-1]
+                    dtype, (width, gap) = dtype_of(stored.dtype), stored.strides or (stored.shape[-1], 1)
                     step = max(1, ROUND_BYTES // 4 // (width * dtype.itemsize))
                     for row in range(stack.rows.start, stack.rows.stop, step):
                         rows = min(step, stack.rows.stop - row)
-                        start = stored.offset + (row * width + stack.columns.start) * dtype.itemsize
-                        stop = start + ((rows - 1) * width + len(stack.columns)) * dtype.itemsize
-                        yield (
-                            start,
-                            stop,
-                            _Block(len(self.stacks) - 1, row - stack.rows.start, rows, width, dtype),
-                            member,
-                        )
+                        start = stored.offset + (row * width + stack.columns.start * gap) * dtype.itemsize
+                        stop = start + ((rows - 1) * width + (len(stack.columns) - 1) * gap + 1) * dtype.itemsize
+                        block = _Block(len(self.stacks) - 1, row - stack.rows.start, rows, (width, gap), dtype)
+                        for expert, distance in enumerate(stored.experts or (0,)):
+                            if distance != ABSENT:
+                                yield start + distance, stop + distance, block, member, expert
 
 
-def _gathers(one: _Round, device: torch.device) -> list[tuple[_Block, Tensor, Tensor]]:
-    """Each block with the members that it fills and their offsets."""
-    pairs = [pair for members in one.members.values() for pair in members]
-    table = torch.tensor(pairs, dtype=torch.int64).view(-1, 2).T.contiguous().to(device)
-    parts = table.split([len(members) for members in one.members.values()], dim=1) if pairs else ()
-    return [(block, part[0], part[1]) for block, part in zip(one.members, parts, strict=True)]
+def _gathers(one: _Round, device: torch.device) -> list[tuple[_Block, Tensor, Tensor, Tensor]]:
+    """Each block with the members and experts that it fills, and their offsets."""
+    places = [place for members in one.members.values() for place in members]
+    table = torch.tensor(places, dtype=torch.int64).view(-1, 3).T.contiguous().to(device)
+    parts = table.split([len(members) for members in one.members.values()], dim=1) if places else ()
+    return [(block, part[0], part[1], part[2]) for block, part in zip(one.members, parts, strict=True)]
 
 
 class Reader:
@@ -109,14 +108,13 @@ class Reader:
         buffer.zero_()
         for one, gathers in zip(schedule.rounds, schedule.gathers, strict=True):
             raw = self._fetch(one, files, path)
-            for block, members, offsets in gathers:
+            for block, members, experts, offsets in gathers:
                 stack, values = schedule.stacks[block.stack], raw.view(block.dtype)
-                columns = len(stack.columns)
-                starts = len(values) - (block.rows - 1) * block.width - columns + 1
-                windows = values.as_strided((starts, block.rows, columns), (1, block.width, 1))
-                target = stack.view(buffer) if len(stack.shape) == 2 else stack.view(buffer)[:, None]
+                columns, (width, gap) = len(stack.columns), block.strides
+                starts = len(values) - (block.rows - 1) * width - (columns - 1) * gap
+                windows = values.as_strided((starts, block.rows, columns), (1, width, gap))
                 rows = slice(block.first_row, block.first_row + block.rows)
-                target[:, rows, :columns][members] = windows[offsets].to(stack.dtype)
+                stack.matrices(buffer)[:, :, rows, :columns][members, experts] = windows[offsets].to(stack.dtype)
         _check_finite(layout, buffer)
         _map_tokens(layout, buffer)
         return Packed(layout, buffer)

@@ -60,14 +60,16 @@ class AdapterTarget(msgspec.Struct, frozen=True):
     """A module that adapters may change. Its index among the shard's targets is its number in the adapter table."""
 
     name: str
-    kind: Literal["linear", "norm", "embedding"]
-    shape: tuple[int, ...]  # of the whole weight
+    kind: Literal["linear", "norm", "embedding", "experts"]
+    shape: tuple[int, ...]  # of the whole weight, or of one expert's
     rows: Range  # the part that this rank holds
     columns: Range | None = None
     summed_over: Group = ()  # the ranks whose outputs add up, for a row-parallel layer
     gemm: AnyPlugin | None = None  # with `weights` and `first_row`, where DoRA finds the rows
     weights: dict[str, str] = {}
     first_row: int = 0
+    experts: int = 0  # how many, where the target is one projection of all of a layer's routed experts
+    interleaved: bool = False  # gate's and up's rows alternate in the model's fused parameter
 
 
 def cache_value(name: str, role: str) -> str:

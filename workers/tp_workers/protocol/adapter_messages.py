@@ -11,14 +11,17 @@ from tp_workers.protocol import Message
 
 # A `gain` is a DoRA `magnitude` that is already divided by its norm. `bias` and `weight` replace the model's own.
 Role = Literal["a", "b", "magnitude", "gain", "bias", "lora_bias", "weight", "token_rows"]
+ABSENT = -1
 
 
 class Stored(msgspec.Struct, frozen=True, array_like=True):
-    """A row-major tensor at a byte offset in an adapter's file."""
+    """A row-major tensor at a byte offset in an adapter's file, or a tensor of that shape for each of some experts."""
 
     offset: int
     shape: tuple[int, ...]
     dtype: str
+    experts: tuple[int, ...] = ()  # the bytes from `offset` to each, or ABSENT
+    strides: tuple[int, int] | None = None  # in elements, if they are not row-major
 
 
 class ModuleSources(msgspec.Struct, frozen=True, array_like=True):

@@ -29,6 +29,7 @@ from tp_plugins.gemm import Gemm
 from tp_plugins.greedy import ArgmaxReduce, PartialArgmax
 from tp_plugins.lora import Lora
 from tp_plugins.metadata import Capacity, MetadataBuilder
+from tp_plugins.moe import FusedMoe
 from tp_plugins.qserve_gemm.adapted import AdaptedQServeGemm
 from tp_plugins.sampling import TopKTopPSample
 from tp_plugins.tensors import dtype_of
@@ -46,7 +47,9 @@ _DECODE_TOKENS, _MIXED_TOKENS = (1, 4, 64), (256,)
 _SEQUENCES, _BLOCKS_EACH = 4, 4
 _LOGITS_ROWS = 4
 _WEIGHT_ROWS = 4096  # widened to float32 at a time
-_ADAPTER_KERNELS = Epilogue | AdaptedQServeGemm | AdaptedW4A16Gemm | Lora | Dora  # which differ by rank limit
+_ADAPTER_KERNELS = (
+    Epilogue | AdaptedQServeGemm | AdaptedW4A16Gemm | Lora | Dora | FusedMoe
+)  # which differ by rank limit
 
 
 class Comparison(NamedTuple):
@@ -179,12 +182,12 @@ class KernelCheck:
         rank = min(self._table.max_rank, GENERAL_BLOCK + RANK_ALIGNMENT) if general else rank_limit
 
         @functools.cache
-        def weights(projection: str, outputs: int, inputs: int, shifted: bool) -> ModuleWeights:
+        def weights(projection: str, outputs: int, inputs: int, shifted: bool, *experts: int) -> ModuleWeights:
             return ModuleWeights(
-                a=self._randn(rank, inputs) * shard.hidden_size**-0.5,
-                b=self._randn(outputs, rank) * rank**-0.5,
+                a=self._randn(*experts, rank, inputs) * shard.hidden_size**-0.5,
+                b=self._randn(*experts, outputs, rank) * rank**-0.5,
                 scale=0.5,
-                gain=1 + 0.25 * self._randn(outputs, dtype=torch.float32),
+                gain=1 + 0.25 * self._randn(*experts, outputs, dtype=torch.float32),
                 shift=0.02 * self._randn(outputs, dtype=torch.float32) if shifted else None,
             )
 
@@ -193,6 +196,8 @@ class KernelCheck:
             rows, columns = len(target.rows), len(target.columns) if target.columns else target.shape[-1]
             if target.kind == "linear":
                 modules[module] = weights(target.name.rpartition(".")[2], rows, columns, general)
+            elif target.kind == "experts":
+                modules[module] = weights(target.name.rpartition(".")[2], rows, columns, False, target.experts)
             elif target.kind == "embedding":
                 modules[module] = weights(target.name, columns, rows, False)
         return modules

@@ -15,6 +15,7 @@ from tp_plugins.qserve_gemm.packing import pack, pack_groups
 from tp_plugins.quantize import FP8, GROUP, padded_depth
 from tp_plugins.tensors import dtype_of
 from tp_workers.distributed import Communicator, Group
+from tp_workers.weights.matrices.experts import Fp8Experts, StackedExperts
 from tp_workers.weights.matrices.fp8 import Fp8Matrix
 from tp_workers.weights.matrices.reading import Named
 from tp_workers.weights.matrices.w4a8_files import AnyW4A8Matrix
@@ -168,8 +169,21 @@ class W4A16Weights(WeightLoader, frozen=True):
         return self.shard.load(context.files, context.device)
 
 
+class ExpertWeights(WeightLoader, frozen=True):
+    """A tensor of `FusedMoe`, with its scales if it is in FP8."""
+
+    stack: StackedExperts | Fp8Experts
+
+    def specs(self) -> dict[str, TensorSpec]:
+        return self.stack.specs()
+
+    def load(self, context: Context) -> dict[str, Tensor]:
+        return self.stack.load(context.files, context.device)
+
+
 AnyWeightLoader = (
     Angles
+    | ExpertWeights
     | Fp8Weights
     | InputScale
     | QServeWeights

@@ -91,7 +91,10 @@ class InlineTensor(_Source, frozen=True):
 
 
 class RandomTensor(_Source, frozen=True):
-    """Normal values that depend on the name and the kind of device, but not on the sharding."""
+    """Normal values that depend on the name and the kind of device, but not on the sharding.
+
+    Bytes are uniform, within `std` of `mean`.
+    """
 
     name: str
     mean: float
@@ -100,7 +103,11 @@ class RandomTensor(_Source, frozen=True):
     def chunks(self, rows: Range, files: Files, device: torch.device) -> Iterator[Tensor]:
         generator = torch.Generator(device).manual_seed(zlib.crc32(self.name.encode()))
         whole = torch.empty(self.shape, dtype=dtype_of(self.dtype), device=device)
-        yield whole.normal_(self.mean, self.std, generator=generator)[rows.slice]
+        if whole.dtype == torch.uint8:
+            whole.random_(int(self.mean - self.std), int(self.mean + self.std) + 1, generator=generator)
+        else:
+            whole.normal_(self.mean, self.std, generator=generator)
+        yield whole[rows.slice]
 
 
 Source = FileTensor | InlineTensor | RandomTensor

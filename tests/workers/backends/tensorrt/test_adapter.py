@@ -10,7 +10,7 @@ import torch
 
 from tests.support.kernels import adapter_table, assert_close, make_batch, randn
 from tests.support.local import LocalRank
-from tests.support.models import FAMILIES
+from tests.support.models import ALL_FAMILIES
 from tp_plugins.contract import TensorSpec
 from tp_plugins.dora import Dora
 from tp_plugins.errors import ConfigError
@@ -160,7 +160,7 @@ class WithPluginLayers:
 
 
 @pytest.mark.parametrize(
-    ("family", "quantization"), [*((family, None) for family in FAMILIES), ("gemma4", "fp8"), ("mistral", "w4a8")]
+    ("family", "quantization"), [*((family, None) for family in ALL_FAMILIES), ("gemma4", "fp8"), ("mistral", "w4a8")]
 )
 def test_with_plugin_layers_a_whole_model_lowers_to_one_network(zoo, monkeypatch, family, quantization):
     monkeypatch.setattr(trt, "DimsExprs", tuple)  # only the builder can make the expressions that the real one holds

@@ -8,7 +8,7 @@ import torch
 
 from tests.support.kernels import adapter_table, assert_close, make_batch, randn
 from tests.support.local import LocalRank
-from tests.support.models import FAMILIES
+from tests.support.models import ALL_FAMILIES
 from tp_plugins.activation import ActAndMul
 from tp_plugins.adapter_table import ModuleWeights
 from tp_plugins.batch import Sequences
@@ -37,15 +37,15 @@ def adapted_rank(model, device, dtype="float32", **options):
 
 
 def assign_random_adapter(rank, adapter_slot, device, dtype):
-    weights = {
-        module: ModuleWeights(
-            a=0.1 * torch.randn(8, target.shape[1], device=device, dtype=dtype),
-            b=0.1 * torch.randn(len(target.rows), 8, device=device, dtype=dtype),
-            gain=torch.rand(len(target.rows), device=device) + 0.5 if adapter_slot == 2 else None,
-        )
-        for module, target in enumerate(rank.build.shard.targets)
-        if target.kind == "linear"
-    }
+    weights = {}
+    for module, target in enumerate(rank.build.shard.targets):
+        if target.kind in ("linear", "experts"):
+            experts = [target.experts] if target.experts else []
+            weights[module] = ModuleWeights(
+                a=0.1 * torch.randn(*experts, 8, target.shape[1], device=device, dtype=dtype),
+                b=0.1 * torch.randn(*experts, len(target.rows), 8, device=device, dtype=dtype),
+                gain=torch.rand(*experts, len(target.rows), device=device) + 0.5 if adapter_slot == 2 else None,
+            )
     rank.table.assign(adapter_slot, weights)
 
 
@@ -57,7 +57,7 @@ def programs_of(rank, engine):
     return rank.program(engine), rank.program(engine, "adapted_head")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_every_family_gives_the_references_answer_with_the_plans_that_build_foresees(kernel_device, plans, zoo, family):
     rank = adapted_rank(zoo.model(family), kernel_device)
     ours, theirs = programs_of(rank, "tensorrt"), programs_of(rank, "cpu")
