@@ -71,6 +71,8 @@ def limits(checkpoint: Checkpoint, quantization: str | None, bandwidth: float, f
 
 def main(model: str) -> None:
     checkpoint = Checkpoint.open(model, dummy=True)
+    if checkpoint.config.num_experts:
+        sys.exit(f"{model} is a mixture of experts, and these limits are those of dense models")
     bandwidth, bf16, fp8 = measure_card()
     card = {"terabytes_per_second": bandwidth, "bf16_teraflops": bf16, "fp8_teraflops": fp8}
     print(json.dumps({name: round(value / 1e12, 2) for name, value in card.items()}))

@@ -21,14 +21,18 @@ from msgspec.structs import replace
 from tp_plugins.adapter_table import AdapterTable, ModuleWeights
 from tp_plugins.batch import BLOCK_SIZE, ForwardBatch, Sequences
 from tp_plugins.cache import make_block_tables
+from tp_plugins.contract import Plugin, Tensors
 from tp_plugins.launcher import compiling
 from tp_plugins.metadata import MetadataBuilder
+from tp_plugins.moe import FusedMoe
 from tp_plugins.tensors import dtype_of
 from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.loader.executor_config import make_executor_config
 from tp_runtime.options import Options
 from tp_workers import backends
+from tp_workers.backends.overlap import Apply
 from tp_workers.distributed import Communicator
+from tp_workers.ir.graph import AdapterTarget
 from tp_workers.runner.cache_pool import CachePool
 from tp_workers.runner.model_runner import load_weights
 from tp_workers.weights.loaders import Context
@@ -62,13 +66,9 @@ class ShardRunner:
         self.stored |= pool.tensors
         for adapter_slot in range(1, adapters + 1):
             weights = {
-                module: ModuleWeights(
-                    a=self._random(rank, len(target.columns) if target.columns else target.shape[1]),
-                    b=self._random(len(target.rows), rank),
-                    gain=torch.ones(len(target.rows), device=self.device),
-                )
+                module: self._dora(target, rank)
                 for module, target in enumerate(shard.targets[:-1])
-                if target.kind == "linear"
+                if target.kind in ("linear", "experts")
             }
             self.table.assign(adapter_slot, weights)
 
@@ -99,6 +99,26 @@ class ShardRunner:
         self.body(batch, batch.tokens)
         graph.capture_end()
         return graph
+
+    def experts_in_use(self, batch: ForwardBatch) -> list[int]:
+        """For each layer that has experts, how many of them this batch reads."""
+
+        def count(apply: Apply, plugin: Plugin, batch: ForwardBatch, inputs: Tensors) -> tuple[torch.Tensor, ...]:
+            if isinstance(plugin, FusedMoe):
+                counts.append(len(plugin.route(inputs)[0][: len(batch.sequences.tokens)].unique()))
+            return apply(plugin, batch, inputs)
+
+        counts: list[int] = []
+        self.body(batch, batch.tokens, observer=count)
+        return counts
+
+    def _dora(self, target: AdapterTarget, rank: int) -> ModuleWeights:
+        experts = [target.experts] if target.experts else []
+        return ModuleWeights(
+            a=self._random(*experts, rank, len(target.columns) if target.columns else target.shape[1]),
+            b=self._random(*experts, len(target.rows), rank),
+            gain=torch.ones(*experts, len(target.rows), device=self.device),
+        )
 
     def _random(self, *shape: int) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype_of(self.config.shard.dtype), device=self.device).normal_(0, 0.01)
@@ -159,6 +179,8 @@ def main() -> None:
             graph = runner.capture(batch)
             print(f"{step}, {adapters} adapters: {microseconds(graph.replay) / runner.layers:.1f} us a layer")
             print("   ", ", ".join(f"{name} {gain:.1f}" for name, gain in timeline(graph.replay, runner.layers)))
+            if counts := runner.experts_in_use(batch):
+                print(f"    a layer reads {min(counts)} to {max(counts)} experts, mean {statistics.mean(counts):.1f}")
 
 
 if __name__ == "__main__":
