@@ -11,6 +11,7 @@ _NOT_NEEDED = {
     "enable_auto_tool_choice": "tool calls are always read, in the format of each adapter's chat template",
     "enable_chunked_prefill": "long prompts are always prefilled in chunks, of max_num_batched_tokens",
     "enable_lora": "adapters are always on",
+    "enable_sleep_mode": "sleep() always works, and costs nothing until it is called",
     "enable_tokenizer_info_endpoint": "the server always has /tokenizer_info",
     "enforce_eager": "CUDA graphs are always used on a GPU",
     "fully_sharded_loras": "adapters are always sharded as their layers are",

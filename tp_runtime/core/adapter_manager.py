@@ -131,6 +131,11 @@ class AdapterManager:
                 return True
         return False
 
+    def evict_all(self) -> None:
+        """None may be in use, or on its way."""
+        for version in list(self._entries):
+            self._drop(version, keep=self._keep(version, None))
+
     def note_wait(self, shortage: Shortage) -> None:
         """A request could run, but for room for its adapter."""
         self.waits += 1

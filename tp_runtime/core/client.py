@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import queue
 import threading
@@ -32,6 +33,7 @@ class EngineCoreClient:
         self._router = Router(options.data_parallel_size, options.max_loras)
         self._lock = threading.Lock()
         self._closing = False
+        self.sleeping = False  # from the call of `sleep` until `wake_up` has succeeded
         self._outputs: queue.SimpleQueue[list[EngineCoreOutput] | None] = queue.SimpleQueue()
         self._output_thread = threading.Thread(target=self._process_outputs, name="tp-runtime outputs", daemon=True)
         self.failed: Future[TpRuntimeError] = Future()  # its result is why no group will ever serve again
@@ -74,6 +76,8 @@ class EngineCoreClient:
     def _route(self, requests: Sequence[Request]) -> None:
         """Groups that are replacing their ranks get requests only if all are."""
         with self._lock:
+            if self.sleeping:
+                raise TpRuntimeError("the runtime is asleep; call wake_up() first")
             alive = {index: core for index, core in enumerate(self.cores) if not core.fatal_error}
             usable = [index for index, core in alive.items() if core.healthy] or list(alive) or [0]
             loads = {index: self.cores[index].num_unfinished_requests for index in usable}
@@ -99,6 +103,29 @@ class EngineCoreClient:
             request.abort_requested = True
         for core in self.cores:
             core.abort_requests(requests)
+
+    def sleep(self) -> None:
+        """Refuse new requests, wait for those under way, and free the GPUs. One thread at a time may call it."""
+        with self._lock:
+            self.sleeping = True
+        self._set_sleeping(True)
+
+    def wake_up(self) -> None:
+        """If a group cannot, all stay asleep."""
+        try:
+            self._set_sleeping(False)
+        except TpRuntimeError as error:
+            self._set_sleeping(True)
+            raise TpRuntimeError(f"the runtime cannot wake up, and is still asleep: {error}") from None
+        self.sleeping = False
+
+    def _set_sleeping(self, sleep: bool) -> None:
+        for result in [core.set_sleeping(sleep) for core in self.cores]:
+            result()
+        if self._closing:
+            raise TpRuntimeError("the runtime is closed")
+        if self.failed.done():
+            raise copy.copy(self.failed.result())
 
     def ranks(self) -> list[RankInfo]:
         return [rank for core in self.cores for rank in core.executor.ranks]

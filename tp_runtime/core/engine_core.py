@@ -6,7 +6,7 @@ import contextlib
 import queue
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
 from typing import Protocol
 
@@ -15,6 +15,7 @@ from tp_runtime.adapters.version import AdapterVersion
 from tp_runtime.core.quarantine import Quarantine
 from tp_runtime.core.request import EngineCoreOutput, Request, RequestStatus, make_probe
 from tp_runtime.core.scheduler import Scheduler
+from tp_runtime.core.sleeper import Order, Sleeper
 from tp_runtime.core.stats import EngineCoreStats
 from tp_runtime.core.supervisor import Closed, Supervisor
 from tp_runtime.executor import Executor
@@ -47,11 +48,13 @@ class EngineCore:
     ) -> None:
         self._client, self._supervisor = client, Supervisor(launcher, config, options, folder, index, self._emit)
         self._quarantine = Quarantine(self._supervisor.max_restarts, config.limits.sequences)
+        self._sleeper = Sleeper(self._supervisor, self._process_calls)
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._requests: set[Request] = set()  # submitted here, and not finished
         self._outputs: list[EngineCoreOutput] = []
         self.started: Future[None] = Future()
+        self._ended: Future[None] = Future()
         self.fatal_error: TpRuntimeError | None = None  # why it has given up
         self._thread = threading.Thread(target=self._run, name="tp-runtime engine core", daemon=True)
         self._thread.start()
@@ -118,6 +121,18 @@ class EngineCore:
             reached.set()
         return reached
 
+    def set_sleeping(self, sleep: bool) -> Callable[[], None]:
+        """Sleep once its requests have finished, or wake up. The result waits for that, and raises if it fails."""
+        self._sleeper.orders.append(order := Order(sleep, Future()))
+        self._supervisor.wakeup.set()
+
+        def result() -> None:
+            wait([order.done, self._ended], return_when=FIRST_COMPLETED)
+            if order.done.done():
+                order.done.result()
+
+        return result
+
     def stats(self) -> EngineCoreStats:
         return self._supervisor.group.stats(self.healthy, self.num_unfinished_requests, self.num_restarts)
 
@@ -137,7 +152,10 @@ class EngineCore:
             self._process_calls()
             supervisor.group.send_steps()
             self._flush_outputs()  # only now, so that the ranks never wait for the frontend
-            supervisor.group.receive(supervisor.options.step_timeout)
+            if self._sleeper.orders and not self._requests and not self.scheduler.expects_reply:
+                self._sleeper.follow_orders()
+            else:
+                supervisor.group.receive(supervisor.options.step_timeout)
 
     def _emit(self, output: EngineCoreOutput) -> None:
         self._outputs.append(output)
@@ -172,7 +190,7 @@ class EngineCore:
         self._abort([request for request in requests if request.abort_requested])
 
     def _release_held(self) -> None:
-        if self._supervisor.has_ranks:
+        if self._supervisor.has_ranks and not self._sleeper.asleep:
             for request in self._quarantine.release():
                 self.scheduler.add_request(request)
 
@@ -193,7 +211,8 @@ class EngineCore:
 
     def _run(self) -> None:
         supervisor = self._supervisor
-        with contextlib.closing(supervisor.wakeup), contextlib.suppress(Closed):
+        with contextlib.closing(supervisor.wakeup), contextlib.suppress(Closed), contextlib.ExitStack() as stack:
+            stack.callback(self._ended.set_result, None)
             try:
                 supervisor.start(supervisor.options.max_model_len)
             except BaseException as error:
@@ -201,7 +220,7 @@ class EngineCore:
             self.started.set_result(None)
             while not self.fatal_error:
                 self._shut_down(cause := self._serve())
-                supervisor.retry(cause, lambda: not self._client.failed.done())
+                supervisor.retry(cause, lambda: not self._client.failed.done(), self._sleeper.back_off)
                 self._client.rejoin(self)
             supervisor.stop()
 

@@ -120,6 +120,11 @@ class KVCacheManager:
         del self._num_offered[request], self._next_change[request]
         request.block_tables = []
 
+    def reset_prefix_cache(self) -> None:
+        """No request may be running."""
+        for key in list(self._pool.block_of):
+            self._pool.discard(key)
+
     def overlap(self, blocks: range) -> range:
         """Those of the pool's blocks that the KV cache may use."""
         return range(blocks.start, min(blocks.stop, self.num_blocks))

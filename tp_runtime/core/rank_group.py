@@ -16,6 +16,7 @@ from tp_runtime.executor import Executor
 from tp_runtime.loader.executor_config import ExecutorConfig
 from tp_runtime.options import Options
 from tp_workers.protocol.adapter_messages import Staged
+from tp_workers.protocol.messages import Sleep, WakeUp
 from tp_workers.protocol.sampling_messages import ModelRunnerOutput
 
 _MIN_DELAY = 0.001  # seconds; a poll cannot wait for less
@@ -34,7 +35,7 @@ class RankGroup:
         adapter_manager = AdapterManager(Budget.of(config, options, pool), kv_cache_manager, len(config.ranks), send)
         self.scheduler: Scheduler = Scheduler(config.limits, kv_cache_manager, adapter_manager, emit)
         self.has_sampled = False
-        self._timeout = POLL_INTERVAL
+        self._timeout, self._step_timeout = POLL_INTERVAL, options.step_timeout
 
     def send_steps(self) -> None:
         """With two steps in flight, the ranks run one while the other is prepared."""
@@ -54,8 +55,19 @@ class RankGroup:
             elif isinstance(reply, Staged):
                 self.scheduler.update_from_staged(reply)
         self.watchdog.update(expected_reply, got_reply, self.executor.last_heard_from_all)
-        if self.watchdog.has_expired(step_timeout):
-            raise RankError(f"{self.executor.unresponsive()} hung: no reply within step_timeout={step_timeout:g} s")
+        self._check_watchdog(step_timeout)
+
+    def sleep(self, check: Callable[[], None]) -> None:
+        """For ranks with no request and nothing in flight. Adapters go to the tiers below, pinned ones too."""
+        self.scheduler.adapter_manager.evict_all()
+        self.scheduler.kv_cache_manager.reset_prefix_cache()
+        self._change_memory(Sleep(), check)
+
+    def wake_up(self, check: Callable[[], None]) -> str:
+        """All ranks wake up, or none does, and the result says why."""
+        if shortage := self._change_memory(WakeUp(), check):
+            self._change_memory(Sleep(), check)
+        return shortage
 
     def stats(self, healthy: bool, num_unfinished_requests: int, num_restarts: int) -> EngineCoreStats:
         scheduler = self.scheduler
@@ -73,3 +85,17 @@ class RankGroup:
             num_adapter_evictions=adapters.evictions,
             num_adapter_waits=adapters.waits,
         )
+
+    def _change_memory(self, command: Sleep | WakeUp, check: Callable[[], None]) -> str:
+        """The first sleep may take longer than any step, so only the heartbeats count."""
+
+        def check_heartbeats() -> None:
+            check()
+            self.watchdog.update(False, False, self.executor.last_heard_from_all)
+            self._check_watchdog(self._step_timeout)
+
+        return self.executor.change_memory(command, check_heartbeats)
+
+    def _check_watchdog(self, step_timeout: float) -> None:
+        if self.watchdog.has_expired(step_timeout):
+            raise RankError(f"{self.executor.unresponsive()} hung: no reply within step_timeout={step_timeout:g} s")

@@ -74,13 +74,13 @@ class Supervisor:
         while self._failures < self.max_restarts:
             self._failures += 1
             log.warning("Replacing the ranks, because %s", cause)
-            if not (error := self._restart(probe=blames_request)):
+            if not (error := self.restart(probe=blames_request)):
                 return
             self._launcher.check()
             latest = f"; the last new ranks failed too: {error}"
         raise RankError(f"gave up after {self._failures} restarts: {cause}{latest}") if self._failures else cause
 
-    def retry(self, cause: TpRuntimeError, is_wanted: Callable[[], bool]) -> None:
+    def retry(self, cause: TpRuntimeError, is_wanted: Callable[[], bool], wait: Callable[[float], None]) -> None:
         """After it has given up, try new ranks with back-off until they answer a probe, or nobody wants them."""
         if time.monotonic() - self._retried_at > MAX_BACKOFF:
             self._num_retries = 0
@@ -90,14 +90,16 @@ class Supervisor:
                 raise Closed
             seconds = min(FIRST_BACKOFF * 2 ** min(self._num_retries, 32), MAX_BACKOFF)
             log.warning("Group %d will be tried again in %g s: %s", self._index, seconds, error)
-            if self.closing.wait(seconds) or not is_wanted():
+            wait(seconds)
+            if self.closing.is_set() or not is_wanted():
                 raise Closed
             self._num_retries += 1
-            error = self._restart(probe=True)
+            error = self.restart(probe=True)
         self._retried_at = time.monotonic()
         log.warning("Group %d serves again", self._index)
 
-    def _restart(self, probe: bool) -> TpRuntimeError | None:
+    def restart(self, probe: bool) -> TpRuntimeError | None:
+        """Try new ranks once. Gives the reason if they fail."""
         self.num_restarts += 1
         try:
             self.start(self.group.executor.pool.max_model_len)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -26,11 +27,14 @@ from tp_workers.protocol.messages import (
     Handshake,
     InitializeCache,
     LogMessage,
+    MemoryReport,
     ModelLoaded,
     Progress,
     Reply,
+    Sleep,
     Stop,
     StoreEntry,
+    WakeUp,
 )
 
 _START_TIMEOUT = 900.0  # seconds without a reply from any rank
@@ -78,6 +82,12 @@ class Executor:
             self.ranks.append(
                 RankInfo(rank=self._first_rank + rank, **handshake, engine=config.engine, memory=initialized.memory)
             )
+
+    def change_memory(self, command: Sleep | WakeUp, check: Callable[[], None]) -> str:
+        """Names a rank that found no room, and why, if there is one."""
+        reports = self.collective_rpc([command] * self._size, MemoryReport, check)
+        self.ranks = [dataclasses.replace(old, memory=new.memory) for old, new in zip(self.ranks, reports, strict=True)]
+        return next((f"{self._name(rank)}: {one.shortage}" for rank, one in enumerate(reports) if one.shortage), "")
 
     def collective_rpc(
         self,

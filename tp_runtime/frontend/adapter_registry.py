@@ -45,7 +45,7 @@ class AdapterRegistry:
         core_client: EngineCoreClient,
         folder: Path,
     ) -> None:
-        self._cores, executor_config = core_client.cores, core_client.executor_config
+        self._client, self._cores, executor_config = core_client, core_client.cores, core_client.executor_config
         self._slots, self._bytes = options.max_loras, executor_config.adapter_bytes
         self._dir = AdapterDir(options.adapter_dir)
         self._disk = Disk(folder, options.adapter_disk_bytes, self._in_use, self._remove)
@@ -54,7 +54,7 @@ class AdapterRegistry:
         self._versions: dict[str, AdapterVersion] = {}
         self._retired: weakref.WeakSet[AdapterVersion] = weakref.WeakSet()  # that requests still refer to
         self._lock = threading.Lock()  # nothing else is taken while it is held
-        self._pinning = threading.Lock()
+        self.pinning = threading.Lock()  # the ranks neither fall asleep nor wake up while it is held
 
     def close(self) -> None:
         self._disk.close()
@@ -69,7 +69,7 @@ class AdapterRegistry:
         version = self._read(name, source, config, revision)
         old = self._versions.get(name)
         if old is not None and old.pinned if pin is None else pin:
-            with self._pinning:
+            with self.pinning:
                 self._publish_pinned(version, replace)
         else:
             self._publish(version, replace)
@@ -91,6 +91,12 @@ class AdapterRegistry:
             retired = [old for old in self._retired if old.name == name]
         start = time.monotonic()
         return (min(_POLL_SECONDS + (time.monotonic() - start) / 20, _MAX_POLL_SECONDS) for _ in self._drain(retired))
+
+    def restore_pins(self) -> None:
+        """After a sleep. The caller holds `pinning`."""
+        for version in list(self._versions.values()):
+            if version.pinned:
+                self._bring_to_ranks(version)
 
     def names(self) -> list[str]:
         return list(dict.fromkeys([*self._versions, *self._dir.names()]))
@@ -190,15 +196,18 @@ class AdapterRegistry:
         for other in (version, *old):
             other.pinned = other is version
         try:
-            for core in self._cores:
-                if core.healthy:
-                    core.load_adapter(version)
+            self._bring_to_ranks(version)
             self._publish(version, replace)
         except BaseException:
             for other in old:
                 other.pinned = not other.retired
             self._retire(version)
             raise
+
+    def _bring_to_ranks(self, version: AdapterVersion) -> None:
+        for core in self._cores:
+            if core.healthy and not self._client.sleeping:
+                core.load_adapter(version)
 
     def _remove(self, version: AdapterVersion) -> None:
         with self._lock:

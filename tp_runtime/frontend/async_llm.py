@@ -95,6 +95,15 @@ class AsyncLLM:
     def ranks(self) -> list[RankInfo]:
         return self._engine.core_client.ranks()
 
+    async def sleep(self) -> None:
+        await asyncio.wrap_future(self._adapter_threads.submit(self._engine.sleep))
+
+    async def wake_up(self) -> None:
+        await asyncio.wrap_future(self._adapter_threads.submit(self._engine.wake_up))
+
+    def is_sleeping(self) -> bool:
+        return self._engine.core_client.sleeping
+
     async def close(self) -> None:
         await asyncio.to_thread(self._engine.close)
 

@@ -93,6 +93,17 @@ class LLM:
     def ranks(self) -> list[RankInfo]:
         return self._engine.core_client.ranks()
 
+    def sleep(self) -> None:
+        """Refuse new requests, wait for those under way, and give the GPUs' memory back. Adapters can still change."""
+        self._engine.sleep()
+
+    def wake_up(self) -> None:
+        """Take the memory again. If there is no room, this raises, and may be called again."""
+        self._engine.wake_up()
+
+    def is_sleeping(self) -> bool:
+        return self._engine.core_client.sleeping
+
     def close(self) -> None:
         """End the ranks. Requests that are still running fail."""
         self._engine.close()

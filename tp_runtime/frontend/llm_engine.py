@@ -11,7 +11,7 @@ from typing import Any
 
 from tp_plugins.batch import BLOCK_SIZE
 from tp_plugins.cache import blocks_per_entry
-from tp_plugins.errors import RequestError
+from tp_plugins.errors import ConfigError, RequestError
 from tp_runtime.adapters.folders import AdapterDir
 from tp_runtime.adapters.version import AdapterVersion
 from tp_runtime.chat.conversation import ChatOptions
@@ -151,6 +151,20 @@ class LLMEngine:
     def abort_requests(self, requests: Sequence[Request]) -> None:
         if unfinished := [request for request in requests if not request.is_finished]:
             self.core_client.abort_requests(unfinished)
+
+    def sleep(self) -> None:
+        if self.executor_config.engine == "tensorrt":
+            raise ConfigError(
+                "engine='tensorrt' cannot sleep, since its plans hold their own memory; use engine='cuda'"
+            )
+        with self.adapter_registry.pinning:
+            self.core_client.sleep()
+
+    def wake_up(self) -> None:
+        with self.adapter_registry.pinning:
+            if self.core_client.sleeping:
+                self.core_client.wake_up()
+                self.adapter_registry.restore_pins()
 
     @property
     def _limit(self) -> str:

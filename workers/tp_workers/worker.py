@@ -98,6 +98,10 @@ class Worker:
                 self._model_runner.adapters.dispatch(command, self._channel.send)
             case _ if isinstance(command, ToolkitCommand):
                 self._channel.send(self._toolkit_runner.dispatch(command))
+            case messages.Sleep():
+                self._channel.send(self._model_runner.sleep())
+            case messages.WakeUp():
+                self._channel.send(self._model_runner.wake_up())
             case messages.LoadModel():
                 self._load_model(command)
             case messages.InitializeCache():

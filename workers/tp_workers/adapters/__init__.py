@@ -109,6 +109,12 @@ class AdapterStore:
                 del self._kept[version]
                 self._keeper.submit(self._host.forget, version)
 
+    def release_pool(self) -> None:
+        """Call when every adapter has been dropped. It waits for those on their way to host memory."""
+        wait(self._departures)
+        self._departures = {}
+        del self.pool
+
     def close(self) -> None:
         """Its threads refer to it, and so to the weights and the KV cache, for as long as they run."""
         self._stager.shutdown()

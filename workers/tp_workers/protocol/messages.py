@@ -81,6 +81,14 @@ class Forward(Message, frozen=True):
     logits_indices: list[int]  # the batch's rows that need logits; those that sample come before those that score
 
 
+class Sleep(Message, frozen=True):
+    """Give back the device's memory. No adapter is on it, and the KV cache is lost. The reply is `MemoryReport`."""
+
+
+class WakeUp(Message, frozen=True):
+    """The reply is `MemoryReport`. A rank that finds no room stays asleep."""
+
+
 class Stop(Message, frozen=True):
     pass
 
@@ -118,6 +126,11 @@ class CacheInitialized(Message, frozen=True):
     memory: Memory
 
 
+class MemoryReport(Message, frozen=True):
+    memory: Memory
+    shortage: str = ""  # why it could not wake up
+
+
 class Failed(Message, frozen=True):
     """The rank has stopped."""
 
@@ -126,7 +139,17 @@ class Failed(Message, frozen=True):
 
 
 Command = (
-    StoreEntry | LoadModel | InitializeCache | CopyBlocks | Forward | Sample | Stop | AdapterCommand | ToolkitCommand
+    StoreEntry
+    | LoadModel
+    | InitializeCache
+    | CopyBlocks
+    | Forward
+    | Sample
+    | Sleep
+    | WakeUp
+    | Stop
+    | AdapterCommand
+    | ToolkitCommand
 )
 Reply = (
     StoreEntry
@@ -135,6 +158,7 @@ Reply = (
     | LogMessage
     | ModelLoaded
     | CacheInitialized
+    | MemoryReport
     | ModelRunnerOutput
     | Failed
     | AdapterReply

@@ -14,11 +14,16 @@ from tp_workers.ir.graph import Shard, cache_value
 class CachePool:
     """Any block can serve any cache group, and a run of blocks is contiguous, so it can hold an adapter.
 
-    The groups' tensors therefore overlap. Each layer touches only the blocks that its tables name.
+    The groups' tensors therefore overlap. Each layer touches only the blocks that its tables name. It lies in the
+    bytes of `memory`, if that is given.
     """
 
-    def __init__(self, shard: Shard, groups: Sequence[CacheGroup], num_blocks: int, device: torch.device) -> None:
-        self.blocks = torch.empty(num_blocks, block_bytes(groups), dtype=torch.uint8, device=device)
+    def __init__(
+        self, shard: Shard, groups: Sequence[CacheGroup], num_blocks: int, device: torch.device,
+        memory: Tensor | None = None,
+    ) -> None:  # fmt: skip
+        shape = num_blocks, block_bytes(groups)
+        self.blocks = torch.empty(shape, dtype=torch.uint8, device=device) if memory is None else memory.view(shape)
         self.tensors: dict[str, Tensor] = {}  # by value, each [blocks, ...]
         names, specs = list(shard.caches), shard.cache_tensors()
         for group in groups:

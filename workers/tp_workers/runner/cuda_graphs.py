@@ -54,6 +54,9 @@ class CudaGraphRunner:
             graph.capture_end()
             self._graphs[capacity, rank_limit] = graph, output
 
+    def clear(self) -> None:
+        self._graphs.clear()
+
     def replay(self, sequences: Sequences) -> Tensor | None:
         """The program's output, or None for a batch that is larger than any graph."""
         tokens = len(sequences.tokens)

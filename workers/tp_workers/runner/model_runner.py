@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -25,6 +26,7 @@ from tp_workers.protocol.messages import (
     InitializeCache,
     LoadModel,
     Memory,
+    MemoryReport,
     ModelLoaded,
 )
 from tp_workers.protocol.sampling_messages import Sample
@@ -38,6 +40,9 @@ from tp_workers.runner.long_steps import LongSteps
 from tp_workers.runner.sampler import Sampler, SamplerOutput
 from tp_workers.runner.warmup import DummyRun, compile_kernels, sampling_runs, warm_up_sampling
 from tp_workers.weights.loaders import Context
+
+if TYPE_CHECKING:
+    from tp_workers.runner.offload import Offload
 
 
 def load_weights(shard: Shard, context: Context, progress: Callable[[int], None]) -> dict[str, Tensor]:
@@ -59,6 +64,7 @@ class ModelRunner:
             raise ConfigError(f"kv_cache_dtype=fp8 needs FP8, which {torch.cuda.get_device_name(device)} lacks")
         memory.require(device, config.memory_share, shard.weight_bytes)
         self._stored = load_weights(shard, context, progress)
+        self._weight_names = list(self._stored)
         self._allocate_pool(blocks_per_sequence(limits.groups, 1))  # for dummy batches
         self.adapters = AdapterStore(config, self._stored, context)
         builder = self._metadata_builder = MetadataBuilder(limits, self.adapters.table)
@@ -77,6 +83,7 @@ class ModelRunner:
         self._sampler = Sampler(self._lm_head.base_batch, previous, everyone, config.vocabulary, rank)
         self._head_graphs: HeadGraphs | None = None
         self._unsampled: Iterable[Logits] = ()
+        self._offload: Offload | None = None  # from the first sleep on
 
     def profile_num_blocks(self) -> ModelLoaded:
         """The blocks that fit. On a GPU this first runs the largest step, whose memory then stays reserved."""
@@ -86,12 +93,30 @@ class ModelRunner:
         return ModelLoaded(max(0, room if self._cuda_graphs else room // 2) // block_bytes, block_bytes)
 
     def initialize_cache(self, command: InitializeCache) -> Memory:
+        self._cache_size = command
         self._allocate_pool(command.num_blocks)
         self.adapters.pool = self._pool
         if self._cuda_graphs:
             self._cuda_graphs.capture()
-        kv_bytes = self._pool[: command.num_kv_blocks].nbytes
-        return Memory(self._config.shard.weight_bytes, kv_bytes, memory.held(self._device))
+        return self._memory(awake=True)
+
+    def sleep(self) -> MemoryReport:
+        """A CPU rank's weights are in host memory already, so it gives back only its pool."""
+        if hasattr(self.adapters, "pool"):  # or else it sleeps already
+            self.adapters.release_pool()
+        if self._cuda_graphs:
+            (self._offload or self._move_to_virtual_memory(self._cuda_graphs)).release()
+        else:
+            self._allocate_pool(1)
+        return MemoryReport(self._memory(awake=False))
+
+    def wake_up(self) -> MemoryReport:
+        if not self._offload:
+            self._allocate_pool(self._cache_size.num_blocks)
+        elif shortage := self._offload.restore():
+            return MemoryReport(self._memory(awake=False), shortage)
+        self.adapters.pool = self._pool
+        return MemoryReport(self._memory(awake=True))
 
     def copy_blocks(self, moves: Mapping[int, int]) -> None:
         self.adapters.wait_until_vacated(moves.values())
@@ -117,7 +142,36 @@ class ModelRunner:
         """Drop the CUDA graphs, and whatever else would outlive this object."""
         self.adapters.close()
         self._cuda_graphs = self._head_graphs = None
+        if self._offload:
+            self._offload.close()
         backends.release(self._config.engine)
+
+    def _move_to_virtual_memory(self, cuda_graphs: CudaGraphRunner) -> Offload:
+        """Only ranks that sleep pay for this. The graphs are captured once more, and then outlast every sleep."""
+        from tp_workers.runner.offload import Offload  # it needs cuda-python
+
+        weights = {name: self._stored[name] for name in self._weight_names}
+        offload = self._offload = Offload(weights, self._pool.nbytes, self._device)
+        cuda_graphs.clear()
+        self._stored.clear()
+        self._head_graphs = None
+        del weights, self._pool
+        weights, pool = offload.replace_originals()
+        self._stored.update(weights)
+        self._allocate_pool(self._cache_size.num_blocks, pool)
+        self._head_graphs = HeadGraphs(self._lm_head, self._sampler, self._dummy_hidden_states())
+        cuda_graphs.capture()
+        return offload
+
+    def _memory(self, awake: bool) -> Memory:
+        weights = self._config.shard.weight_bytes if awake or not self._offload else 0
+        kv_cache = self._pool[: self._cache_size.num_kv_blocks].nbytes if awake else 0
+        mapped = self._offload.mapped_bytes if self._offload else 0
+        return Memory(weights, kv_cache, memory.held(self._device) + mapped)
+
+    def _dummy_hidden_states(self) -> Tensor:
+        shard = self._config.shard
+        return torch.zeros(MAX_LOGITS_ROWS, shard.hidden_size, dtype=dtype_of(shard.dtype), device=self._device)
 
     def _hidden_states(self, forward: Forward) -> Tensor:
         sequences = forward.sequences
@@ -137,8 +191,7 @@ class ModelRunner:
         return self._lm_head.compute_logits(hidden, sequences, rows)
 
     def _warm_up(self, cuda_graphs: CudaGraphRunner) -> None:
-        shard, builder = self._config.shard, self._metadata_builder
-        hidden = torch.zeros(MAX_LOGITS_ROWS, shard.hidden_size, dtype=dtype_of(shard.dtype), device=self._device)
+        builder, hidden = self._metadata_builder, self._dummy_hidden_states()
         runs = itertools.chain(self._body_runs(cuda_graphs), sampling_runs(self._lm_head, hidden))
         compile_kernels(builder.launcher, runs)
         self.check_kernels(cuda_graphs.capacities)
@@ -159,7 +212,7 @@ class ModelRunner:
             batch = dummy_batch(self._metadata_builder, capacity)
             yield DummyRun(program, batch, batch.tokens, self.adapters.table.possible_rank_limits)
 
-    def _allocate_pool(self, num_blocks: int) -> None:
-        pool = CachePool(self._config.shard, self._config.limits.groups, num_blocks, self._device)
+    def _allocate_pool(self, num_blocks: int, inside: Tensor | None = None) -> None:
+        pool = CachePool(self._config.shard, self._config.limits.groups, num_blocks, self._device, inside)
         self._pool = pool.blocks
         self._stored.update(pool.tensors)
