@@ -18,7 +18,7 @@ from torch import Tensor
 
 from tp_plugins.errors import AdapterError, ModelError
 from tp_plugins.tensors import dtype_of
-from tp_runtime.adapters import folders, frozen, npy, values
+from tp_runtime.adapters import folders, frozen, npy, packing, values
 from tp_runtime.adapters.disk import Disk
 from tp_runtime.adapters.peft import BaseModel, match_tensors
 from tp_runtime.adapters.settings import Settings
@@ -131,7 +131,7 @@ class Reader:
         tensors = {name: tensor for name, tensor in tensors.items() if name not in unused}
         for key in frozen.frozen_keys(tensors, settings, self._checkpoint, self._dtype):
             del tensors[key]
-        stored, size = values.lay_out(tensors)
+        stored, size = packing.lay_out(tensors, self._dtype)
         contents, copy = match_tensors(settings, stored, self._model), self._write(tensors, stored, size)
         return self._finish(contents, copy, settings.ensure_weight_tying, unused), copy, None
 
@@ -144,7 +144,7 @@ class Reader:
             for number, parts in modules.items()
             for role, tensor in parts.items()
         }
-        stored, size = values.lay_out(tensors)
+        stored, size = packing.lay_out(tensors, self._dtype)
         sources = {
             number: ModuleSources({role: stored[f"{targets[number].name}.{role}"] for role in parts})
             for number, parts in modules.items()
@@ -152,9 +152,7 @@ class Reader:
         return self._describe(Contents(sources, targets[0].shape[0]).encode()), self._write(tensors, stored, size), None
 
     def _write(self, tensors: Mapping[str, Tensor], stored: Mapping[str, Stored], size: int) -> File:
-        copy = self._disk.store(size, functools.partial(values.write, tensors))
-        values.check_finite(copy.path, stored, self._dtype)
-        return copy
+        return self._disk.store(size, functools.partial(packing.write, tensors, stored, size, self._dtype))
 
     def _settings(self, config: Mapping[str, Any]) -> Settings:
         settings = Settings.parse(config)

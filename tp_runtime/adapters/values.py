@@ -1,23 +1,21 @@
-"""The driver's only work on an adapter's values: unpickling, writing them out, and checking them at load."""
+"""The driver's work on an adapter's values: unpickling, and checking them at load."""
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tp_plugins.errors import AdapterError
-from tp_plugins.tensors import bytes_of, dtype_of, name_of
+from tp_plugins.tensors import dtype_of, name_of
 from tp_workers.protocol.adapter_messages import Stored
 from tp_workers.weights.sources import Files, FileTensor, Range, Slice
 
 _CPU = torch.device("cpu")
-Key = TypeVar("Key")
 
 
 def unpickle(path: Path) -> Any:
@@ -35,20 +33,6 @@ def check_tensors(given: Any) -> dict[str, Tensor]:
         if not isinstance(key, str) or not plain:
             raise AdapterError(f"{key!r:.200} must be a name for a dense tensor with data, not {type(tensor).__name__}")
     return dict(given)
-
-
-def lay_out(tensors: Mapping[Key, Tensor]) -> tuple[dict[Key, Stored], int]:
-    """Where `write` will put each tensor, and the size of its file."""
-    offsets = [0, *itertools.accumulate(-(-tensor.nbytes // 16) * 16 for tensor in tensors.values())]
-    places = zip(tensors.items(), offsets, strict=False)
-    return {key: Stored(at, tuple(tensor.shape), name_of(tensor.dtype)) for (key, tensor), at in places}, offsets[-1]
-
-
-def write(tensors: Mapping[Key, Tensor], path: str) -> None:
-    with open(path, "wb") as file:
-        for tensor in tensors.values():
-            file.write(bytes_of(tensor.detach().cpu().contiguous()))
-            file.write(bytes(-tensor.nbytes % 16))
 
 
 def check_finite(path: str, tensors: Mapping[str, Stored], dtype: torch.dtype) -> None:
