@@ -34,6 +34,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     tokenizer: str | None = None
     hf_overrides: dict[str, Any] | None = None
     generation_config: Literal["auto"] | None = None
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
     tool_call_parser: ToolCallParser | None = None
     share_gpus: bool = False
     max_model_len: Count | None = None

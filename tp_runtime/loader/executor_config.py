@@ -75,6 +75,7 @@ def make_executor_config(checkpoint: Checkpoint, options: Options, device: str) 
             max_loras=options.max_loras,
             max_lora_rank=options.max_lora_rank,
             memory_share=options.gpu_memory_utilization / ranks_per_device,
+            processed_logprobs=options.logprobs_mode == "processed_logprobs",
         )
         for shard, cache_groups in zip(shards, groups, strict=True)
     )

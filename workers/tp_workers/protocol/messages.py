@@ -55,6 +55,7 @@ class LoadModel(Message, frozen=True):
     max_lora_rank: int
     memory_share: float  # of the device, for everything that this rank holds
     prebuilt: Prebuilt | None = None
+    processed_logprobs: bool = False
 
 
 class InitializeCache(Message, frozen=True):

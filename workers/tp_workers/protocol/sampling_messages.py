@@ -38,7 +38,7 @@ class Sample(Message, frozen=True):
 
 
 class ModelRunnerOutput(Message, frozen=True):
-    """A token for each of `logits_indices`. Log-probabilities are the model's own, before temperature or bias."""
+    """A token for each of `logits_indices`. Log-probabilities are raw, unless `LoadModel` said otherwise."""
 
     sampled_token_ids: list[int]
     logprobs: list[float]

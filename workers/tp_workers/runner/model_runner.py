@@ -79,8 +79,8 @@ class ModelRunner:
         everyone = context.communicators[tuple(range(len(config.vocabulary)))]
         last_op = shard.graphs["head"].nodes[-1].op
         self._lm_head = LMHead(plain, adapted, self.adapters.table, config.vocabulary, rank, last_op)
-        previous = builder.prev_sampled_token_ids
-        self._sampler = Sampler(self._lm_head.base_batch, previous, everyone, config.vocabulary, rank)
+        previous, processed = builder.prev_sampled_token_ids, config.processed_logprobs
+        self._sampler = Sampler(self._lm_head.base_batch, previous, everyone, config.vocabulary, rank, processed)
         self._head_graphs: HeadGraphs | None = None
         self._unsampled: Iterable[Logits] = ()
         self._offload: Offload | None = None  # from the first sleep on

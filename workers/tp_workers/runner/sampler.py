@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -17,7 +18,7 @@ from tp_plugins.tensors import to_device
 from tp_workers.distributed import Communicator
 from tp_workers.protocol.sampling_messages import ModelRunnerOutput, SamplingMetadata
 from tp_workers.runner.lm_head import Logits, RowLogits
-from tp_workers.runner.logits_processors import apply_logit_bias, apply_penalties
+from tp_workers.runner.logits_processors import MIN_TEMPERATURE, apply_logit_bias, apply_penalties, processed_logprobs
 from tp_workers.weights.sources import Range
 
 _ARGMAX_COLUMNS = 4096  # logits in one partial result of the greedy path
@@ -44,7 +45,7 @@ class SamplerOutput:
         if self.copied:
             self.copied.synchronize()
         top_logprobs = {
-            row: dict(zip(token_ids[:count], logprobs[:count], strict=True))
+            row: {token: value for token, value in zip(token_ids[:count], logprobs, strict=False) if value != -math.inf}
             for part in self.top_logprobs
             for (row, count), token_ids, logprobs in zip(
                 part.counts.items(), part.token_ids.tolist(), part.logprobs.tolist(), strict=True
@@ -57,15 +58,16 @@ class SamplerOutput:
 class Sampler:
     """Greedy rows need no all-gather of the logits: the ranks exchange only partial maxima and sums.
 
-    The ids are left in `prev_sampled_token_ids`, where the next step's embedding finds them.
+    The ids are left in `prev_sampled_token_ids`, where the next step's embedding finds them. With `processed`,
+    log-probabilities are those of the distribution that was sampled, and not the model's own.
     """
 
     def __init__(
         self, batch: ForwardBatch, prev_sampled_token_ids: Tensor, communicator: Communicator,
-        vocabulary: Sequence[Range], rank: int,
+        vocabulary: Sequence[Range], rank: int, processed: bool = False,
     ) -> None:  # fmt: skip
         self._batch, self._prev_sampled_token_ids, self._communicator = batch, prev_sampled_token_ids, communicator
-        self._device = prev_sampled_token_ids.device
+        self._device, self._processed = prev_sampled_token_ids.device, processed
         self.partial_argmax = PartialArgmax(vocabulary[rank].start, -(-max(map(len, vocabulary)) // _ARGMAX_COLUMNS))
 
     def __call__(
@@ -105,25 +107,29 @@ class Sampler:
         """Overwrite some rows of the greedy `result`, which came from these logits unless `own_head`."""
         whole = self._communicator.join_columns(logits.values, logits.widths).float()
         index = slice(None) if logits.rows == list(range(len(result[0]))) else self._index(logits.rows)
-        token_ids = self._choose(whole, metadata, bitmasks)
+        changed = apply_penalties(apply_logit_bias(whole, metadata), metadata, self._prev_sampled_token_ids)
+        masks = self._stacked(bitmasks, whole.shape[1]) if bitmasks else None
+        token_ids = self._choose(changed, metadata, masks)
+        logprobs = processed_logprobs(changed, metadata, masks, token_ids) if self._processed else None
+        del changed
         counts = {first_row + row: one.num_top_logprobs for row, one in zip(logits.rows, metadata, strict=True)}
-        if own_head or any(counts.values()):
+        if logprobs is None and (own_head or any(counts.values())):
             logprobs = whole.log_softmax(1)
+        if logprobs is not None:
             result[1][index] = logprobs.gather(1, token_ids[:, None])[:, 0]
         else:  # the likeliest token's log-probability gives any other's, with no further pass over the logits
             pair = whole.gather(1, torch.stack([token_ids, result[0][index].long().clamp(0, whole.shape[1] - 1)], 1))
             result[1][index] += pair[:, 0] - pair[:, 1]
         result[0][index] = token_ids.int()
-        if not any(counts.values()):
+        if logprobs is None or not any(counts.values()):
             return []
         top = logprobs.topk(min(max(counts.values()), whole.shape[1]), dim=1)
         return [_TopLogprobs(counts, _to_host(top.indices), _to_host(top.values))]
 
-    def _choose(self, logits: Tensor, metadata: Sequence[SamplingMetadata], bitmasks: Sequence[bytes]) -> Tensor:
-        logits = apply_penalties(apply_logit_bias(logits, metadata), metadata, self._prev_sampled_token_ids)
+    def _choose(self, logits: Tensor, metadata: Sequence[SamplingMetadata], bitmasks: Tensor | None) -> Tensor:
         if any(one.temperature or one.bitmask >= 0 for one in metadata):
             settings = to_device([_settings(one, logits.shape[1]) for one in metadata], torch.float64, self._device)
-            masks = {"bitmasks": self._stacked(bitmasks, logits.shape[1])} if bitmasks else {}
+            masks = {} if bitmasks is None else {"bitmasks": bitmasks}
             (token_ids,) = self._run(TopKTopPSample(), logits=logits, settings=settings, **masks)
         else:
             token_ids = logits.argmax(1)
@@ -158,7 +164,7 @@ def _settings(metadata: SamplingMetadata, width: int) -> tuple[float, ...]:
     """As `TopKTopPSample` takes them. A greedy row is one with a top-k of 1."""
     if not metadata.temperature:
         return 1, 1, 1, 0, 0, 1 + metadata.bitmask
-    temperature, top_k = max(metadata.temperature, 1e-6), min(metadata.top_k or width, width)
+    temperature, top_k = max(metadata.temperature, MIN_TEMPERATURE), min(metadata.top_k or width, width)
     return temperature, top_k, metadata.top_p, metadata.noise, metadata.min_p, 1 + metadata.bitmask
 
 
