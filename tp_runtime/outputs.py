@@ -26,6 +26,7 @@ class Completion:
     prompt_logprobs: list[float] | None = None  # of each prompt token after the first, when asked for
     prompt_top_logprobs: list[dict[int, float]] | None = None
     stop_reason: str | int | None = None  # the one of `stop` or `stop_token_ids` that ended it
+    adapter_version: int | None = field(default=None, compare=False)  # `AdapterInfo.version` of the one that made it
     # What a chat's `text` parses into. Calls have random ids, so these do not count in comparisons.
     content: str | None = field(default=None, compare=False)
     reasoning: str | None = field(default=None, compare=False)
@@ -77,3 +78,4 @@ class AdapterInfo:
     tier: Tier  # the nearest that holds it
     pinned: bool
     unused: tuple[str, ...] = ()  # parts of a multimodal model that it changes in vain, such as "vision_tower"
+    version: int = field(default=1, compare=False)  # counts the loads under this name

@@ -75,6 +75,7 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = None
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
+    detokenize: bool = True
 
     def __post_init__(self) -> None:
         for name, (expected, holds) in _RULES.items():
@@ -84,6 +85,8 @@ class SamplingParams:
             raise RequestError("max_tokens must be at least 1, unless prompt_logprobs is set")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens={self.min_tokens} is more than max_tokens={self.max_tokens}")
+        if self.stop and not self.detokenize:
+            raise RequestError("stop strings need text, but detokenize is False; use stop_token_ids")
         for name in ("stop", "stop_token_ids", "logit_bias"):  # what was checked must not change under a request
             if isinstance(value := getattr(self, name), MutableSequence | Mapping):
                 object.__setattr__(self, name, dict(value) if isinstance(value, Mapping) else list(value))
@@ -149,6 +152,7 @@ _RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "ignore_eos": _FLAG,
     "skip_special_tokens": _FLAG,
     "include_stop_str_in_output": _FLAG,
+    "detokenize": _FLAG,
     "min_p": ("a number from 0 to 1", lambda v: _number(v, 0, 1)),
     "min_tokens": ("0 or a positive integer", _integer),
     "structured_outputs": (

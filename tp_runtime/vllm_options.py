@@ -32,6 +32,7 @@ _REPLACED = {
     "max_cpu_loras": "limit their memory with adapter_host_bytes",
     "pipeline_parallel_size": "split the model with tensor_parallel_size, which works across machines too",
     "reasoning_parser": "the format comes from each adapter's chat template, and serve takes --split-reasoning",
+    "skip_tokenizer_init": "give prompts as token ids, with SamplingParams(detokenize=False)",
     "seed": "give each request its own",
 }
 

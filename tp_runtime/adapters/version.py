@@ -62,6 +62,7 @@ class AdapterVersion:
         None  # None leaves the model's; adapters share it, so its own `chat_template` may be another's
     )
     eos_ids: tuple[int, ...] = ()  # beside the model's
+    ordinal: int = 0  # among the versions that have had its name, from 1; users know it as the version
     from_adapter_dir: bool = False
     pinned: bool = False
     retired: bool = False  # its name is gone, or means another version

@@ -52,6 +52,7 @@ class AdapterRegistry:
         self._reader = Reader(checkpoint, executor_config, self._disk)
         self._tokenizers = AdapterTokenizers(tokenizer)
         self._versions: dict[str, AdapterVersion] = {}
+        self._num_versions: dict[str, int] = {}  # that each name has had; an unload does not reset it
         self._retired: weakref.WeakSet[AdapterVersion] = weakref.WeakSet()  # that requests still refer to
         self._lock = threading.Lock()  # nothing else is taken while it is held
         self.pinning = threading.Lock()  # the ranks neither fall asleep nor wake up while it is held
@@ -125,7 +126,7 @@ class AdapterRegistry:
                 AdapterInfo(
                     name=name, kind=description.kind, rank=description.rank, modules=description.modules,
                     size=description.size, tier=min(tiers, key=_TIERS.index), pinned=version.pinned,
-                    unused=description.unused,
+                    unused=description.unused, version=version.ordinal,
                 )
             )  # fmt: skip
         return infos
@@ -167,7 +168,9 @@ class AdapterRegistry:
         self._dir.check_links(folder)
         version = self._read_folder(name, folder, lazily=True)
         with self._lock:
-            version = self._versions.setdefault(name, version)
+            if name not in self._versions:
+                self._name(version)
+            version = self._versions[name]
         if version.copy:
             self._disk.touch(version)
         return version
@@ -176,10 +179,15 @@ class AdapterRegistry:
         if not replace and (name in self._versions or self._dir.find(name)):
             raise AdapterError(f"an adapter named {name!r} is loaded already; pass replace=True to replace it")
 
+    def _name(self, version: AdapterVersion) -> None:
+        version.ordinal = self._num_versions[version.name] = self._num_versions.get(version.name, 0) + 1
+        self._versions[version.name] = version
+
     def _publish(self, version: AdapterVersion, replace: bool) -> None:
         with self._lock:
             self._check_free(version.name, replace)
-            old, self._versions[version.name] = self._versions.get(version.name), version
+            old = self._versions.get(version.name)
+            self._name(version)
         self._disk.touch(version)
         if old:
             self._retire(old)

@@ -109,7 +109,7 @@ class LLMEngine:
         _check_params(params)
         prompt = self.render_chat(conversation, version, chat)
         request = self.make_request(prompt.text, prompt.sampling_params(params), version, chat.add_special_tokens)
-        request.make_parser = prompt.parser_factory(request.params) if parse else None
+        request.make_parser = prompt.parser_factory(request.params) if parse and params.detokenize else None
         return request
 
     def make_request(

@@ -31,7 +31,8 @@ class OutputProcessor:
             IncrementalDetokenizer, tokenizer, self._prompt, stops, include_stop=self._params.include_stop_str_in_output
         )
         shows = None if self._params.skip_special_tokens else bool
-        self._detokenizer = detokenizer(shows) if tokenizer.present else None
+        self._detokenizer = detokenizer(shows) if tokenizer.present and self._params.detokenize else None
+        self._adapter_version = request.adapter.ordinal if request.adapter else None
         self._parser: ReplyParser | None = request.make_parser() if request.make_parser else None
         self._marked = self._parser and detokenizer(shows or self._parser.reads)  # the text with the parser's markers
         self._num_tokens = 0
@@ -109,6 +110,7 @@ class OutputProcessor:
             prompt_logprobs=self._prompt_logprobs,
             prompt_top_logprobs=self._prompt_top_logprobs,
             stop_reason=self._stop_reason,
+            adapter_version=self._adapter_version,
             content=parsed.content if parsed else None,
             reasoning=(parsed.reasoning or None) if parsed else None,
             tool_calls=parsed.tool_calls if parsed else [],
