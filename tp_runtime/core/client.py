@@ -115,7 +115,7 @@ class EngineCoreClient:
         try:
             self._set_sleeping(False)
         except TpRuntimeError as error:
-            self._set_sleeping(True)
+            self._set_sleeping(True)  # which raises in turn if it is closed, or has failed for good
             raise TpRuntimeError(f"the runtime cannot wake up, and is still asleep: {error}") from None
         self.sleeping = False
 
