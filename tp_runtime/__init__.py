@@ -33,6 +33,7 @@ __all__ = [
     "StructuredOutputsParams",
     "TpRuntimeError",
     "UnknownAdapterError",
+    "make_rollout_func",
 ]
 
 # These import torch, which takes seconds that `tp-runtime --help` should not wait for.
@@ -42,15 +43,17 @@ _LAZY = {
     "AdapterInfo": "outputs",
     "Completion": "outputs",
     "RankInfo": "outputs",
+    "make_rollout_func": "frontend.rollouts",
 }
 
 if TYPE_CHECKING:
     from tp_runtime.frontend.async_llm import AsyncLLM
     from tp_runtime.frontend.llm import LLM
+    from tp_runtime.frontend.rollouts import make_rollout_func
     from tp_runtime.outputs import AdapterInfo, Completion, RankInfo
 else:
 
-    def __getattr__(name: str) -> type:
+    def __getattr__(name: str) -> object:
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)

@@ -31,6 +31,9 @@ def serve(
     enable_adapter_loading: Annotated[
         bool, typer.Option("--enable-adapter-loading", help="Let clients load and unload adapters from --adapter-dir.")
     ] = False,
+    enable_trainer_routes: Annotated[
+        bool, typer.Option("--enable-trainer-routes", help="Let the operator pause the server and put it to sleep.")
+    ] = False,
     max_queue: Annotated[
         int, typer.Option(min=1, help="The most unfinished sequences, running ones included. More get a 429.")
     ] = MAX_QUEUE,
@@ -58,6 +61,7 @@ def serve(
         api_key=api_key_from(api_key),
         tenants=tenants and tenants.expanduser(),
         split_reasoning=split_reasoning,
+        trainer_routes=enable_trainer_routes,
         max_queue=max_queue,
         drain_timeout=drain_timeout,
         loadable=Path(adapter_dir) if enable_adapter_loading and adapter_dir else None,

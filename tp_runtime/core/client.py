@@ -64,7 +64,7 @@ class EngineCoreClient:
     @property
     def ready(self) -> bool:
         """Whether some group can serve now."""
-        return any(core.healthy for core in self.cores)
+        return not self.sleeping and any(core.healthy for core in self.cores)
 
     def add_requests(self, requests: Sequence[Request]) -> None:
         """A call over several adapters is an offline job."""

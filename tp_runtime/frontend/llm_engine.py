@@ -69,11 +69,11 @@ class LLMEngine:
         if self.max_model_len < self.executor_config.max_model_len:
             log.warning("Memory allows requests of at most %d tokens", self.max_model_len)
         per_entry = max(1, blocks_per_entry(self.executor_config.limits.groups))
-        cached = min(pool.num_kv_blocks for pool in pools) // per_entry * BLOCK_SIZE
+        self.kv_cache_tokens = min(pool.num_kv_blocks for pool in pools) // per_entry * BLOCK_SIZE
         log.info(
             "Ready: %d ranks on the %s engine in %s, with a KV cache of %d tokens",
             len(self.executor_config.ranks), self.executor_config.engine, self.executor_config.ranks[0].shard.dtype,
-            cached,
+            self.kv_cache_tokens,
         )  # fmt: skip
 
     def resolve_adapter(self, name: str | None) -> AdapterVersion | None:

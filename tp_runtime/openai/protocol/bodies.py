@@ -70,6 +70,7 @@ class GenerationBody(Body, kw_only=True):
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
 
     ignored = IGNORED | {"parallel_tool_calls"}
@@ -77,7 +78,7 @@ class GenerationBody(Body, kw_only=True):
         "add_generation_prompt": (True,), "allowed_token_ids": ([],), "bad_words": ([],), "best_of": (1,),
         "continue_final_message": (False,), "function_call": ("none", "auto"), "functions": ([],),
         "include_reasoning": (True,), "length_penalty": (1,), "modalities": (["text"],), "priority": (0,),
-        "return_tokens_as_token_ids": (False,), "spaces_between_special_tokens": (True,), "suffix": ("",),
+        "spaces_between_special_tokens": (True,), "suffix": ("",),
         "tool_choice": ("none", "auto"), "tools": ([],), "use_beam_search": (False,), "verbosity": ("medium",),
     }  # fmt: skip
 
@@ -91,6 +92,11 @@ class GenerationBody(Body, kw_only=True):
         raise NotImplementedError
 
     @property
+    def num_prompt_logprobs(self) -> int | None:
+        """The same for the prompt's positions."""
+        return self.num_top_logprobs if self.echo else None
+
+    @property
     def token_limit(self) -> int | None:
         raise NotImplementedError
 
@@ -100,7 +106,7 @@ class GenerationBody(Body, kw_only=True):
 
     def sampling_params(self, defaults: Mapping[str, Any] | None = None) -> SamplingParams:
         """`defaults` are the model's, for the fields that the body leaves out."""
-        prompt_logprobs = self.num_top_logprobs if self.echo else None
+        prompt_logprobs = self.num_prompt_logprobs
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         given = {
             "max_tokens": self.token_limit,
@@ -164,6 +170,7 @@ class CompletionBody(GenerationBody, kw_only=True):
     prompt: str | list[str | int | list[int]]
     max_tokens: Count | None = 16
     logprobs: TopLogprobs | None = None
+    prompt_logprobs: TopLogprobs | None = None
     add_special_tokens: bool = True
 
     def __post_init__(self) -> None:
@@ -172,6 +179,8 @@ class CompletionBody(GenerationBody, kw_only=True):
         if self.sequences > MAX_SEQUENCES:
             message = f"the prompts times n make {self.sequences} sequences, and the limit is {MAX_SEQUENCES}"
             raise ApiError(message, param="prompt")
+        if self.prompt_logprobs is not None and (self.stream or self.echo):
+            raise unsupported("prompt_logprobs", " with stream" if self.stream else " with echo")
 
     @property
     def prompts(self) -> list[Any]:
@@ -185,6 +194,11 @@ class CompletionBody(GenerationBody, kw_only=True):
     @property
     def num_top_logprobs(self) -> int | None:
         return self.logprobs
+
+    @property
+    def num_prompt_logprobs(self) -> int | None:
+        """A token's rank says at least whether it was the likeliest."""
+        return super().num_prompt_logprobs if self.prompt_logprobs is None else max(self.prompt_logprobs, 1)
 
     @property
     def token_limit(self) -> int | None:

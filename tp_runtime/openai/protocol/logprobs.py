@@ -1,4 +1,4 @@
-"""Log-probabilities in OpenAI's two layouts."""
+"""Log-probabilities in OpenAI's two layouts, and vLLM's for a prompt."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from tp_runtime.tokenizer import Tokenizer, Utf8Decoder
 _FLOOR = -9999.0  # JSON has no infinity
 
 
-def chat_logprobs(tokenizer: Tokenizer, output: Completion) -> dict[str, Any]:
+def chat_logprobs(tokenizer: Tokenizer, output: Completion, as_ids: bool = False) -> dict[str, Any]:
     def entry(token: int, logprob: float) -> dict[str, Any]:
         data = list(_spelling(tokenizer, token))
-        return {"token": _name(tokenizer, token), "logprob": max(_FLOOR, logprob), "bytes": data}
+        return {"token": _name(tokenizer, token, as_ids), "logprob": max(_FLOOR, logprob), "bytes": data}
 
     content = [
         entry(token, logprob) | {"top_logprobs": [entry(*other) for other in top.items()]}
@@ -25,15 +25,32 @@ def chat_logprobs(tokenizer: Tokenizer, output: Completion) -> dict[str, Any]:
     return {"content": content, "refusal": None}
 
 
+def prompt_logprobs(tokenizer: Tokenizer, output: Completion, count: int) -> list[dict[int, Any] | None]:
+    """The `count` likeliest tokens at each position, and the prompt's own.
+
+    The rank of a token that is not among the likeliest is unknown, and is given as the next after theirs.
+    """
+    positions: list[dict[int, Any] | None] = [None]
+    for own, value, top in _rows(output.prompt_token_ids[1:], output.prompt_logprobs or [], output.prompt_top_logprobs):
+        positions.append({
+            token: {"logprob": max(_FLOOR, logprob), "rank": rank, "decoded_token": _name(tokenizer, token, False)}
+            for rank, (token, logprob) in enumerate((top | {own: value}).items(), 1)
+            if rank <= count or token == own
+        })  # fmt: skip
+    return positions
+
+
 class CompletionLogprobs:
     """For the outputs of one choice, in order, since offsets count characters from the start of its text.
 
     An echoed prompt spells its special tokens. Where generated text omits them, they have no width.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool = True) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool = True, as_ids: bool = False
+    ) -> None:
         self._detokenizer = IncrementalDetokenizer(tokenizer, prompt, (), None if skip_special_tokens else bool)
-        self._tokenizer, self._offset = tokenizer, 0
+        self._tokenizer, self._as_ids, self._offset = tokenizer, as_ids, 0
 
     def __call__(self, output: Completion, echoed: str | None, was_text: bool) -> dict[str, Any]:
         """`was_text` says that the prompt's ids were encoded from `echoed`, and not the other way round."""
@@ -49,7 +66,7 @@ class CompletionLogprobs:
             offsets.append(self._offset)
             self._offset += len(self._detokenizer.push([token], last=False))
         return {
-            "tokens": [_name(self._tokenizer, token) for token, _, _ in rows],
+            "tokens": [_name(self._tokenizer, token, self._as_ids) for token, _, _ in rows],
             "token_logprobs": [None if logprob is None else max(_FLOOR, logprob) for _, logprob, _ in rows],
             "top_logprobs": [
                 None if value is None else self._named(top | {token: value}) for token, value, top in rows
@@ -67,7 +84,7 @@ class CompletionLogprobs:
     def _named(self, logprobs: dict[int, float]) -> dict[str, float]:
         named: dict[str, float] = {}
         for token, logprob in logprobs.items():
-            named.setdefault(_name(self._tokenizer, token), max(_FLOOR, logprob))
+            named.setdefault(_name(self._tokenizer, token, self._as_ids), max(_FLOOR, logprob))
         return named
 
 
@@ -81,7 +98,9 @@ def _spelling(tokenizer: Tokenizer, token: int) -> bytes:
     return tokenizer.token_bytes(token) or tokenizer.special_spelling(token).encode()
 
 
-def _name(tokenizer: Tokenizer, token: int) -> str:
+def _name(tokenizer: Tokenizer, token: int, as_ids: bool) -> str:
+    if as_ids:
+        return f"token_id:{token}"
     data = _spelling(tokenizer, token)
     try:
         return data.decode()

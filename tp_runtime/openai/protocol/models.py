@@ -50,7 +50,7 @@ class Models:
         requests: list[Request] = []
         try:
             version = self.resolve(body.model)
-            if body.num_top_logprobs is not None:
+            if body.num_top_logprobs is not None and not body.return_tokens_as_token_ids:
                 engine.tokenizer_for(version).require("logprobs")
             if isinstance(body, ChatBody):
                 turns, parse = [message.turn() for message in body.messages], self.split_reasoning or body.needs_parsing

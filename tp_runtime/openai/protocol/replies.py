@@ -13,7 +13,7 @@ import msgspec
 from tp_runtime.core.request import Request
 from tp_runtime.openai.protocol.bodies import ChatBody, CompletionBody
 from tp_runtime.openai.protocol.errors import ApiError
-from tp_runtime.openai.protocol.logprobs import CompletionLogprobs, chat_logprobs
+from tp_runtime.openai.protocol.logprobs import CompletionLogprobs, chat_logprobs, prompt_logprobs
 from tp_runtime.openai.protocol.models import Models
 from tp_runtime.outputs import Completion
 
@@ -39,6 +39,7 @@ class Reply:
             "created": int(time.time()),
             "model": body.model or models.base[0],
         }
+        self._as_ids = body.return_tokens_as_token_ids
         self._started: set[int] = set()
         self._logprobs: dict[int, CompletionLogprobs] = {}
         self._prompt_tokens = self._completion_tokens = 0
@@ -90,10 +91,13 @@ class Reply:
         if self._body.return_token_ids:
             choice["token_ids"] = output.token_ids
             choice["prompt_token_ids"] = output.prompt_token_ids if first else None
+            choice["adapter_version"] = output.adapter_version
+        if isinstance(self._body, CompletionBody) and self._body.prompt_logprobs is not None:
+            choice["prompt_logprobs"] = prompt_logprobs(self._tokenizer, output, self._body.prompt_logprobs)
         return choice
 
     def _chat_choice(self, output: Completion) -> Json:
-        logprobs = chat_logprobs(self._tokenizer, output) if self._has_logprobs else None
+        logprobs = chat_logprobs(self._tokenizer, output, self._as_ids) if self._has_logprobs else None
         fields = {"content": output.text} if output.content is None else self._parsed(output)
         if self._body.stream:
             return {"delta": fields, "logprobs": logprobs}
@@ -117,7 +121,7 @@ class Reply:
             echoed = prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt, special=True)
         if first and self._has_logprobs:
             self._logprobs[index] = CompletionLogprobs(
-                self._tokenizer, output.prompt_token_ids, self._body.skip_special_tokens
+                self._tokenizer, output.prompt_token_ids, self._body.skip_special_tokens, self._as_ids
             )
         was_text = isinstance(prompt, str) and self._body.add_special_tokens
         logprobs = self._logprobs[index](output, echoed, was_text) if self._has_logprobs else None

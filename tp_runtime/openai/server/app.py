@@ -25,6 +25,7 @@ from tp_runtime.openai.server.reading import read_body
 from tp_runtime.openai.server.responses import ServingResponse, json_response
 from tp_runtime.openai.server.settings import Settings
 from tp_runtime.openai.server.state import ServingState
+from tp_runtime.openai.server.trainer_routes import TRAINER_PATHS, trainer_routes
 
 Handler = Callable[[Account, Any], Awaitable[Response]]
 
@@ -36,6 +37,8 @@ def make_app(llm: AsyncLLM, settings: Settings) -> FastAPI:
     app.add_exception_handler(HTTPException, _no_route)
     _add_status(app, serving)
     _add_models(app, serving)
+    if settings.trainer_routes:
+        app.include_router(trainer_routes(llm, serving))
 
     async def complete(account: Account, body: AnyBody) -> Response:
         """Generate with the base model or the adapter that `model` names."""
@@ -65,7 +68,7 @@ def _add_status(app: FastAPI, serving: ServingState) -> None:
         app.head(path, include_in_schema=False)(probe)
 
     add_probe("/health", lambda: client.healthy, "while every rank is up", "ranks are down or recovering")
-    add_probe("/ready", lambda: client.ready, "while some group can serve", "no group of ranks is up")
+    add_probe("/ready", lambda: client.ready, "while some group can serve", "no group is up and awake")
     add_probe("/live", lambda: not client.failed.done(), "while it may yet serve", "the ranks cannot be replaced")
 
     @app.get("/version")
@@ -147,4 +150,8 @@ async def _no_route(request: Request, error: Any) -> Response:
     message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
     if error.status_code == 404 and request.scope["path"].endswith("load_lora_adapter"):
         message += "; the server was started without --enable-adapter-loading"
+    elif error.status_code == 404 and request.scope["path"] in TRAINER_PATHS:
+        message += "; the server was started without --enable-trainer-routes"
+    elif request.scope["path"] == "/init_weight_transfer_engine":
+        message += "; the model's own weights cannot change, so train an adapter that TRL syncs alone: a plain LoRA"
     return json_response(ApiError(message, error.status_code, "no_route").body(), error.status_code, error.headers)

@@ -22,6 +22,7 @@ _Result = TypeVar("_Result")
 MAX_VALUES = 1 << 21  # a prompt's log-probabilities and the top ones of new tokens: much memory for little GPU time
 _VALUE_BYTES = 100
 _TOKENS_A_VALUE = 8  # of a prompt that is repeated without log-probabilities
+_VALUES_AN_ENTRY = 3  # of `prompt_logprobs`, which has a rank and a spelling too
 _LARGE = 4096  # tokens and values: work on more leaves the event loop
 _JOIN_EVERY = 64  # parts of one token each, which take several times the memory of their token
 
@@ -45,6 +46,7 @@ class ServingRequest:
         self._num_values = 0  # that are generated and in `_outputs`; those of the prompts are claimed until the end
         self._error: Exception | None = None
         self._ready = asyncio.Event()
+        self.is_held = False  # until the server resumes
         self._arrival_time = time.monotonic()
         self._last_token_time: dict[int, float] = {}  # when each choice last had a token
 
@@ -52,10 +54,19 @@ class ServingRequest:
     def is_finished(self) -> bool:
         return not (self._unfinished.amount or self._outputs or self._error)
 
+    @property
+    def has_generated(self) -> bool:
+        """Whether the engine is done with it, though its client may still be reading."""
+        return not self._unfinished.amount
+
     async def start(self) -> AnyReply:
         """Even a whole reply streams from the engine, so that the metrics see each token's time."""
         serving = self._serving
+        if serving.paused:
+            await self._wait_for_resume()
         requests, reply = await serving.workers.run(self._tenant, self._prepare)
+        if self._error:
+            raise self._error
         self._engine_requests = requests
         num_tokens = sum(request.num_prompt_tokens for request in requests)
         if (values := self._prompt_values(num_tokens)) > MAX_VALUES:
@@ -90,6 +101,20 @@ class ServingRequest:
             self._abort()
             self._ready.set()
 
+    def resume(self) -> None:
+        if self.is_held:
+            self._ready.set()
+
+    async def _wait_for_resume(self) -> None:
+        """Before its adapter's name is resolved, so that it gets the version which was loaded in the pause."""
+        self.is_held = True
+        while self._serving.paused:
+            await self._ready.wait()
+            if self._error:
+                raise self._error
+            self._ready.clear()
+        self.is_held = False
+
     def _abort(self) -> None:
         self._serving.requests.discard(self)
         self._unfinished.release()
@@ -111,6 +136,8 @@ class ServingRequest:
 
     def _prompt_values(self, num_tokens: int) -> int:
         body = self._body
+        if isinstance(body, CompletionBody) and body.prompt_logprobs is not None:
+            return num_tokens * (1 + body.prompt_logprobs) * _VALUES_AN_ENTRY
         if body.echo and body.num_top_logprobs is not None:
             return num_tokens * (1 + body.num_top_logprobs)
         return num_tokens // _TOKENS_A_VALUE if body.echo or body.return_token_ids else 0

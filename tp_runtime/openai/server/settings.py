@@ -29,6 +29,7 @@ class Settings:
     api_key: str | None = field(default=None, repr=False)
     tenants: Path | None = None
     split_reasoning: bool = False
+    trainer_routes: bool = False
     max_queue: int = MAX_QUEUE
     drain_timeout: int = DRAIN_TIMEOUT
     loadable: Path | None = None  # the folder from which clients may load adapters; None turns those routes off

@@ -35,6 +35,7 @@ class ServingState:
         self.accounts = Accounts(settings.api_key, settings.tenants, settings.base_names)
         self.connections = Connections(connection_limit(settings.max_queue))
         self.requests: set[ServingRequest] = set()
+        self.paused = False  # new requests wait
 
         self.queue = self._shares(settings.max_queue, f"the queue of {settings.max_queue} sequences is full")
         self.open_requests = self._shares(self.connections.limit // 2, "too many requests are open")

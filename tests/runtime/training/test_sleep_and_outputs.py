@@ -24,19 +24,11 @@ PROMPT, LONG = random_prompts([9, 150], seed=3)
 ADAPTERS = ["lora", "dora"]
 
 
-@pytest.fixture(scope="module")
-def shared(ray_session, zoo):
-    options = dict(engine="cpu", max_num_batched_tokens=48, logprobs_mode="processed_logprobs")
-    with LLM(zoo.model("llama"), 2, data_parallel_size=2, **options) as llm:
-        yield llm
-
-
 @pytest.fixture
-def llm(shared, zoo):
+def llm(rollout_llm, zoo):
     for name in ADAPTERS:
-        shared.load_adapter(name, zoo.adapters("llama")[name], replace=True, pin=name == "dora")
-    yield shared
-    shared.wake_up()
+        rollout_llm.load_adapter(name, zoo.adapters("llama")[name], replace=True, pin=name == "dora")
+    return rollout_llm
 
 
 def replace_with_tensors(llm, name, folder):
