@@ -51,7 +51,7 @@ def flags():
 
 
 def routes(llm, folder):
-    described = make_app(as_async(llm), Settings(base_names=["base"], loadable=folder)).openapi()
+    described = make_app(as_async(llm), Settings(base_names=["base"], loadable=folder, trainer_routes=True)).openapi()
     yield from (f"{method.upper()} {path}" for path, methods in described["paths"].items() for method in methods)
     for name, schema in described["components"]["schemas"].items():
         yield from (f"{name}.{field}" for field in schema["properties"] if name.endswith("Body"))

@@ -40,6 +40,8 @@ def write(
     for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
         torch.cuda.current_stream(device).synchronize()  # the threads below have other streams
     with open(path, "wb", buffering=0) as file, ThreadPoolExecutor(_THREADS, "adapter writer") as threads:
+        if size and hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(file.fileno(), 0, size)  # which makes the writes quicker
 
         def write_run(keys: list[str], start: int, stop: int) -> None:
             data = bytes_of(_packed({key: tensors[key] for key in keys}, stored, start, stop, dtype))
