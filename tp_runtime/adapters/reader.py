@@ -53,7 +53,7 @@ class Reader:
         self._numbers = itertools.count(1)
         self._describe = functools.lru_cache(_CACHE_SIZE)(self._describe_uncached)
         self._check_base_name = functools.lru_cache(_CACHE_SIZE)(self._warn_of_another_base)
-        self._last_match: tuple[Settings, dict[str, Stored], Contents] | None = None
+        self._last_match: tuple[bytes, Contents] | None = None
         self._by_header: dict[bytes, tuple[Description, dict[str, Stored]]] = {}
 
     def from_memory(self, name: str, tensors: Mapping[str, Tensor], config: Any) -> AdapterVersion:
@@ -138,10 +138,10 @@ class Reader:
 
     def _match(self, settings: Settings, stored: dict[str, Stored]) -> Contents:
         """A trainer brings the same names and shapes at every step."""
-        last = self._last_match
-        if not last or last[:2] != (settings, stored):
-            last = self._last_match = settings, stored, match_tensors(settings, stored, self._model)
-        return last[2]
+        last, key = self._last_match, msgspec.msgpack.encode((settings, stored))
+        if not last or last[0] != key:
+            last = self._last_match = key, match_tensors(settings, stored, self._model)
+        return last[1]
 
     def _read_npy(self, folder: Path) -> Read:
         for name in (npy.CONFIG, npy.WEIGHTS):
