@@ -14,8 +14,17 @@ from tests.support.faults import running, sabotage, strike, workload
 from tests.support.models import random_prompts, token_logprobs
 from tests.support.processors import their_processed_logprobs
 from tests.support.serving import as_async, wait_until
-from tp_runtime import LLM, RankError, RequestError, SamplingParams, StructuredOutputsParams, TpRuntimeError
+from tp_runtime import (
+    LLM,
+    ConfigError,
+    RankError,
+    RequestError,
+    SamplingParams,
+    StructuredOutputsParams,
+    TpRuntimeError,
+)
 from tp_runtime.core import supervisor
+from tp_runtime.loader.executor_config import ExecutorConfig
 from tp_runtime.tokenizer import Tokenizer
 from tp_workers.protocol.messages import Sleep, WakeUp
 
@@ -184,3 +193,9 @@ def test_without_restarts_a_death_while_falling_asleep_is_raised_on_waking(ray_s
             llm.wake_up()
     with pytest.raises(TpRuntimeError, match="closed"):
         llm.sleep()
+
+
+def test_tensorrt_is_refused_by_name(tiny_llm):
+    with mock.patch.object(ExecutorConfig, "engine", "tensorrt"), pytest.raises(ConfigError, match="'tensorrt' cannot"):
+        tiny_llm.sleep()
+    assert not tiny_llm.is_sleeping()
