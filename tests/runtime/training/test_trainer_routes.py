@@ -148,13 +148,15 @@ def test_the_routes_are_off_by_default_and_closed_to_tenants(tiny_llm, tmp_path)
         assert not served.state.paused and not tiny_llm.is_sleeping()
 
 
-def test_sleep_over_http(rollout_llm):
-    with running_server(rollout_llm, api_key=KEY, trainer_routes=True) as served:
+def test_sleep_over_http(rollout_llm, tmp_path):
+    tenants = write_tenants(tmp_path / "tenants.toml", acme=dict(models=["*"]))
+    with running_server(rollout_llm, api_key=KEY, tenants=tenants, trainer_routes=True) as served:
         expected = complete(served).json()["choices"]
         assert served.http.post("/sleep?level=2").status_code == 400
         assert served.http.post("/sleep").json() == served.http.get("/is_sleeping").json() == {"is_sleeping": True}
         assert [served.http.get(path).status_code for path in ("/ready", "/health", "/live")] == [503, 200, 200]
-        refused = complete(served, stream=True)
+        with served.as_tenant("acme") as acme:
+            refused = acme.post("/v1/completions", json=TEXT | dict(stream=True))
         assert refused.status_code == 503 and "asleep" in refused.text
         assert served.http.post("/wake_up").json() == {"is_sleeping": False}
         assert complete(served).json()["choices"] == expected

@@ -64,6 +64,8 @@ class ServingRequest:
         serving = self._serving
         if serving.paused:
             await self._wait_for_resume()
+        if serving.engine.core_client.sleeping:  # the engine's own error would be hidden from a tenant
+            raise ApiError("the server is asleep until its operator wakes it up", 503, "unavailable")
         requests, reply = await serving.workers.run(self._tenant, self._prepare)
         if self._error:
             raise self._error
