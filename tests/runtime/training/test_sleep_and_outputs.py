@@ -80,17 +80,17 @@ def test_the_mode_changes_no_token_and_no_prompt_logprob(llm, tiny_llm, zoo):
 
 
 def test_an_answer_names_the_version_that_made_it(llm, zoo):
-    llm.load_adapter("policy", zoo.adapters("llama")["lora"])
-    stream = llm.stream(PROMPT, dataclasses.replace(GREEDY, max_tokens=20), "policy")
+    llm.load_adapter("counted", zoo.adapters("llama")["lora"])
+    stream = llm.stream(PROMPT, dataclasses.replace(GREEDY, max_tokens=20), "counted")
     first = next(stream)
-    replace_with_tensors(llm, "policy", zoo.adapters("llama")["dora"])
+    replace_with_tensors(llm, "counted", zoo.adapters("llama")["dora"])
     assert {part.adapter_version for part in (first, *stream)} == {1}
-    new, base = llm.generate([PROMPT] * 2, dataclasses.replace(GREEDY, n=2), ["policy", None])
+    new, base = llm.generate([PROMPT] * 2, dataclasses.replace(GREEDY, n=2), ["counted", None])
     assert [one.adapter_version for one in (*new.outputs, base)] == [2, 2, None]
-    llm.unload_adapter("policy")
-    llm.load_adapter("policy", zoo.adapters("llama")["lora"])
-    assert info(llm, "policy").version == 3
-    llm.unload_adapter("policy")
+    llm.unload_adapter("counted")
+    llm.load_adapter("counted", zoo.adapters("llama")["lora"])
+    assert info(llm, "counted").version == 3
+    llm.unload_adapter("counted")
 
 
 def test_ids_go_in_and_out_with_no_tokenizer(tiny_llm):
