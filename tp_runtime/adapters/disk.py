@@ -61,6 +61,10 @@ class _Mapped:
         self._write(path)
         self._write = torch.from_file(path, shared=True, size=os.path.getsize(path), dtype=torch.uint8).numpy().tofile
 
+    def close(self) -> None:
+        """A removed file keeps its disk space for as long as it is mapped."""
+        self._write = _refuse_after_close
+
 
 class Disk:
     """Past the budget, the least recently used copies go, if their adapters can be read again from where they came.
@@ -80,12 +84,16 @@ class Disk:
         self._used = 0
         self._freed: deque[int] = deque()  # finalisers run on any thread, even one that holds the lock
         self._recent: OrderedDict[AdapterVersion, None] = OrderedDict()  # those with a copy, or with one on its way
+        self._mapped: weakref.WeakSet[_Mapped] = weakref.WeakSet()
         self._numbers = itertools.count()
         self._lock = threading.RLock()
         self._copier = ThreadPoolExecutor(1, "adapter copier")
 
     def close(self) -> None:
         self._copier.shutdown(cancel_futures=True)
+        with self._lock:
+            for mapped in self._mapped:
+                mapped.close()
 
     def link(self, path: Path) -> File:
         if (found := fingerprint(path)) is None:
@@ -93,7 +101,9 @@ class Disk:
         return self._create(found[1], found, functools.partial(os.symlink, path.resolve()))
 
     def store(self, size: int, write: Callable[[str], object]) -> File:
-        return self._create(size, None, _Mapped(write))
+        with self._lock:
+            self._mapped.add(mapped := _Mapped(write))
+        return self._create(size, None, mapped)
 
     def copy(self, origin: File) -> File:
         return self.store(origin.size, functools.partial(_copy, origin))
@@ -156,6 +166,10 @@ class Disk:
         except OSError as error:
             raise AdapterError(f"cannot keep a copy of it: {error}") from error
         return file
+
+
+def _refuse_after_close(path: str) -> None:
+    raise AdapterError("the runtime is closed")
 
 
 def _copy(origin: File, path: str) -> None:
