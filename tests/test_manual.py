@@ -145,4 +145,4 @@ def test_the_tree_lists_the_folders_that_exist():
 
 def test_the_example_model_is_the_real_one():
     (example,) = examples("../CONTRIBUTING.md", "python")
-    assert example in (ROOT / "tp_runtime/models/qwen3.py").read_text()
+    assert example in (ROOT / "tp_runtime/models/qwen2.py").read_text()
