@@ -22,6 +22,7 @@ from tp_runtime.tokenizer.files import TOKENIZER_FILES
 _FILE_BYTES = 2 << 30
 _COPIED = (
     "generation_config.json", "*token*", *TOKENIZER_FILES, "chat_template.*", "*processor_config.json", "LICENSE*",
+    "additional_chat_templates/*.jinja",
 )  # fmt: skip
 
 
@@ -35,7 +36,7 @@ def new_folder(output: Path) -> Iterator[Path]:
             raise ConfigError(f"{output} already exists; give a new or empty folder")
         partial.mkdir(parents=True)
         yield partial
-        for path in partial.iterdir():
+        for path in filter(Path.is_file, partial.rglob("*")):
             with path.open("rb") as file:
                 os.fsync(file.fileno())
         partial.rename(output)
@@ -64,7 +65,9 @@ class Writer:
         config.pop("transformers_weights", None)  # it names the original's file
         (self._folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         for path in {path for pattern in _COPIED for path in original.glob(pattern) if path.is_file()}:
-            shutil.copyfile(path, self._folder / path.name)
+            copy = self._folder / path.relative_to(original)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
         several = bool(self._files)
         self._flush(self._next_file if several else "model.safetensors")
         if several:

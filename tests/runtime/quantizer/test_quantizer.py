@@ -1,4 +1,5 @@
 import math
+import shutil
 import subprocess
 import sys
 from pydoc_data.topics import topics
@@ -6,9 +7,10 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoTokenizer
 
 from tests.support import quantized as q
-from tests.support.models import load, token_logprobs
+from tests.support.models import byte_tokenizer, load, token_logprobs
 from tp_plugins.errors import ConfigError, ModelError
 from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.quantizer import Job, quantize, texts, writing
@@ -112,6 +114,15 @@ def test_an_interruption_leaves_nothing(job, tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         quantize(job("fp8"))
     assert [path.name for path in tmp_path.iterdir()] == ["text.txt"]
+
+
+def test_every_chat_template_is_kept(zoo, job, tmp_path):
+    model = shutil.copytree(zoo.model("llama"), tmp_path / "model")
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = templates = {"default": "plain", "tool_use": "with tools", "rag": "with documents"}
+    tokenizer.save_pretrained(model)
+    quantize(job("fp8", model=str(model), calibration_tokens=64))
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == templates
 
 
 def test_a_result_is_not_quantised_again_and_its_version_is_checked(job, tmp_path):
