@@ -22,10 +22,12 @@ _SAMPLES, _SAMPLE_BYTES = 1024, 4096
 class Digests(NamedTuple):
     main: str  # of the configuration, the weights and `MAIN_TOKENIZER_FILES`
     other: str  # of the other tokenizer files, which older batch outputs do not record
+    templates: str  # of `OTHER_TEMPLATE_FILES`, likewise
 
     @classmethod
     def of(cls, folder: Path, main: set[Path], extra: str = "") -> Digests:
-        return cls(_digest(main, extra), _digest(matching(folder, _OTHER_FILES) - main))
+        other, templates = matching(folder, _OTHER_FILES) - main, matching(folder, OTHER_TEMPLATE_FILES)
+        return cls(_digest(main, extra), _digest(other), _digest(templates))
 
 
 class Snapshot:
@@ -55,10 +57,10 @@ class Snapshot:
 
 
 def matching(folder: Path, patterns: Iterable[str]) -> set[Path]:
+    """A file in a subfolder is named in full."""
     names = os.listdir(folder)
-    return {
-        folder / name for pattern in patterns for name in fnmatch.filter(names, pattern) if (folder / name).is_file()
-    }
+    found = (name for pattern in patterns for name in ([pattern] if "/" in pattern else fnmatch.filter(names, pattern)))
+    return {folder / name for name in found if (folder / name).is_file()}
 
 
 def _state(folder: Path) -> int | None:

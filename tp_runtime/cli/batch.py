@@ -37,11 +37,12 @@ def batch(
     base = base_names(arguments.model, served_model_name, arguments.adapters())
     source = Source(input_path)
     arguments.check()
-    identity = Identity(arguments.model, options_for(arguments.model, None, arguments.given), arguments.adapters())
+    options = options_for(arguments.model, None, arguments.given)
+    identity = Identity(arguments.model, options, arguments.adapters(), split_reasoning)
     with Output(output_path, source, identity) as output:
         if output.rows:
             log.info("Resuming: %d of %d lines are finished", output.rows, source.count)
         if output.rows < source.count:
             with arguments.open() as llm:
-                Job(llm, base, source, output, split_reasoning).run()
+                Job(llm, base, source, output).run()
     log.info("%s has %d rows, of which %d are errors", output_path, output.rows, output.errors)

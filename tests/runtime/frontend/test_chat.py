@@ -65,10 +65,10 @@ def test_a_batch_job_answers_as_the_server_does(tiny_llm, zoo, folder, tmp_path)
     (tmp_path / "in").write_text("\n".join(written))
     source, identity = (
         Source(tmp_path / "in"),
-        Identity(zoo.model("llama"), tiny_llm._engine.options, {"agent": folder}),
+        Identity(zoo.model("llama"), tiny_llm._engine.options, {"agent": folder}, split_reasoning=True),
     )
     with Output(tmp_path / "out", source, identity) as output:
-        Job(tiny_llm, ["base"], source, output, split_reasoning=True).run()
+        Job(tiny_llm, ["base"], source, output).run()
     rows = {row["custom_id"]: row["response"]["body"] for row in map(json.loads, (tmp_path / "out").open())}
     calls = rows["tools"]["choices"][0]["message"]["tool_calls"]
     assert [json.loads(call["function"]["arguments"]) for call in calls] == [call["arguments"] for call in CALLS]

@@ -17,12 +17,19 @@ from tp_runtime.loader.engine_folder import open_model
 from tp_runtime.options import Options
 
 _MODEL_FILES = ("config.json", "generation_config.json")
+_REPLY_OPTIONS = ("generation_config", "logprobs_mode", "tool_call_parser")  # they change rows, but not the model
 
 
 class Identity:
     """In one output, a name stands for one adapter: the one that its rows came from, or else the first served."""
 
-    def __init__(self, model: str, options: Options, adapters: Mapping[str, str]) -> None:
+    def __init__(
+        self, model: str, options: Options, adapters: Mapping[str, str], split_reasoning: bool = False
+    ) -> None:
+        self.split_reasoning, defaults = split_reasoning, Options()
+        given = {name: value for name in _REPLY_OPTIONS if (value := getattr(options, name)) != getattr(defaults, name)}
+        self.flags = [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
+        self.flags += ["--split-reasoning"] if split_reasoning else []
         checkpoint, _ = open_model(model, options)
         weights = {Path(tensor.path) for tensor in (checkpoint.tensors or {}).values() if hasattr(tensor, "path")}
         numerics = f"{options.dtype} {options.quantization} {options.kv_cache_dtype}"

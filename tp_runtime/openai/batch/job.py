@@ -34,11 +34,9 @@ class _Running:
 
 
 class Job:
-    def __init__(
-        self, llm: LLM, base: Sequence[str], source: Source, output: Output, split_reasoning: bool = False
-    ) -> None:
+    def __init__(self, llm: LLM, base: Sequence[str], source: Source, output: Output) -> None:
         self._llm, self._engine, self._source, self._output = llm, llm._engine, source, output
-        self._models = Models(self._engine, base, split_reasoning)
+        self._models = Models(self._engine, base, output.identity.split_reasoning)
         self._results: queue.SimpleQueue[tuple[int, int, Completion | Exception]] = queue.SimpleQueue()
         self._running: dict[int, _Running] = {}
         self._sequences = 0  # of the running lines

@@ -34,6 +34,8 @@ class _Stamp(_Version, omit_defaults=True):
     model: str
     adapter: tuple[str, str | None] | None = None  # its name and digest
     tokenizer: str | None = None  # the `other` digests of the model and the adapter
+    templates: str | None = None  # their `templates` digests
+    flags: list[str] | None = None
 
 
 class _Row(msgspec.Struct):
@@ -88,7 +90,8 @@ class Output:
         model, digests = self.identity.model, None if adapter is None else self.identity.adapter(adapter)
         used = None if adapter is None else (adapter, digests.main if digests else None)
         tokenizer = model.other + (digests.other if digests else "")
-        return _Stamp(FORMAT, line, self._source.digest, model.main, used, tokenizer)
+        templates = model.templates + (digests.templates if digests else "")
+        return _Stamp(FORMAT, line, self._source.digest, model.main, used, tokenizer, templates, self.identity.flags)
 
     def _write(
         self, line: int, custom_id: str | None, response: Any, error: dict[str, Any] | None, adapter: str | None
@@ -145,6 +148,12 @@ class Output:
             raise self._refusal(f"it was written with a different adapter under the name {adapter!r}")
         if stamp.tokenizer not in (None, expected.tokenizer):
             raise self._refusal(f"its line {number} was written with different tokenizer files or end tokens")
+        if stamp.templates not in (None, expected.templates):
+            raise self._refusal(f"its line {number} was written with different chat templates")
+        if stamp.flags is not None and stamp.flags != self.identity.flags:
+            old, new = set(stamp.flags), set(self.identity.flags)
+            changes = [*(f"with {flag}" for flag in old - new), *(f"without {flag}" for flag in new - old)]
+            raise self._refusal(f"it was written {' and '.join(sorted(changes))}")
         if not self.progress.finish(stamp.line):
             raise self._refusal(f"its line {number} answers input line {stamp.line} for the second time")
         if row.custom_id is not None:

@@ -25,9 +25,9 @@ LINES = [
 
 @pytest.fixture
 def run(tiny_llm, zoo, tmp_path):
-    def run(model=None, adapters=None, **options):
+    def run(model=None, adapters=None, split=False, **options):
         source = Source(tmp_path / "in.jsonl")
-        identity = Identity(model or zoo.model("llama"), Options(**options), adapters or zoo.adapters("llama"))
+        identity = Identity(model or zoo.model("llama"), Options(**options), adapters or zoo.adapters("llama"), split)
         with Output(tmp_path / "out.jsonl", source, identity) as output:
             Job(tiny_llm, ["base"], source, output).run()
         return read_rows(tmp_path / "out.jsonl")
@@ -121,6 +121,19 @@ def test_it_refuses_the_output_of_another_job_and_leaves_it_as_it_is(run, zoo, t
     refused("different model", model=retrained)
     refused("different model", quantization="fp8")
     refused("different adapter under the name 'dora'", adapters=adapters | {"dora": adapters["lora"]})
+    refused("written without --split-reasoning", split=True)
+    refused("written with --split-reasoning", torn.replace(b'"flags":[]', b'"flags":["--split-reasoning"]'))
+    refused("written without --tool-call-parser=hermes", tool_call_parser="hermes")
+    refused("written without --generation-config=auto", generation_config="auto")
+    refused("written without --logprobs-mode=processed_logprobs", logprobs_mode="processed_logprobs")
+    for index, file in enumerate(["chat_template.json", "additional_chat_templates/tool_use.jinja"]):
+        model = shutil.copytree(zoo.model("llama"), tmp_path / f"model{index}")
+        adapter = shutil.copytree(adapters["dora"], tmp_path / f"adapter{index}")
+        for folder in (model, adapter):
+            (folder / file).parent.mkdir(exist_ok=True)
+            (folder / file).write_text('{"chat_template": "edited"}')
+        refused("different chat templates", model=model)
+        refused("different chat templates", adapters=adapters | {"dora": adapter})
     refused("format 2", torn.replace(b'"format":1', b'"format":2'))
     refused("second time", torn.splitlines(keepends=True)[0] * 2)
     refused("line 1 is not a row", b"notes with no final newline")
