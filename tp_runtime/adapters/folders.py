@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tp_plugins.errors import AdapterError, ConfigError
 from tp_runtime.adapters import npy
-from tp_runtime.adapters.snapshot import ADAPTER_FILES
+from tp_runtime.adapters.snapshot import ADAPTER_FILES, NESTED_FILES
 from tp_runtime.checkpoints.files import find_folder
 
 CONFIG = "adapter_config.json"
@@ -52,7 +52,7 @@ class AdapterDir:
                 outside = [entry.name for entry in entries if entry.is_symlink() and not self._inside(Path(entry.path))]
         except OSError as error:
             raise AdapterError(f"cannot list its folder: {error.strerror}") from error
-        outside += [name for name in ADAPTER_FILES if "/" in name and not self._inside(folder / name)]
+        outside += [name for name in NESTED_FILES if not self._inside(folder / name)]
         if outside:
             raise AdapterError(f"{outside[0]} is a link that leads out of adapter_dir")
 

@@ -16,6 +16,7 @@ MAIN_TOKENIZER_FILES = ("tokenizer*.json", "chat_template.jinja")
 _MAIN_FILES = ("adapter_config.json", "adapter_model.*", "model.lora_*.npy", *MAIN_TOKENIZER_FILES)
 _OTHER_FILES = (*TOKENIZER_FILES, "generation_config.json")
 ADAPTER_FILES = (*_MAIN_FILES, *_OTHER_FILES, *OTHER_TEMPLATE_FILES)
+NESTED_FILES = tuple(name for name in ADAPTER_FILES if "/" in name)
 _SAMPLES, _SAMPLE_BYTES = 1024, 4096
 
 

@@ -11,6 +11,7 @@ from typing import Annotated
 from msgspec import Meta
 from starlette.responses import PlainTextResponse, Response
 
+from tp_runtime.adapters.snapshot import NESTED_FILES
 from tp_runtime.frontend.adapter_registry import unknown_adapter
 from tp_runtime.frontend.async_llm import AsyncLLM
 from tp_runtime.openai.protocol.errors import ApiError
@@ -77,7 +78,8 @@ class AdapterRoutes:
             folder = Path(os.path.realpath(self._root / given))
             inside = functools.partial(self._inside, account)
             detour = ".." in Path(given).parts and not account.is_operator  # it would show which names are links
-            if not detour and inside(folder) and all(map(inside, folder.iterdir())):
+            nested = (folder / name for name in NESTED_FILES)
+            if not detour and inside(folder) and all(map(inside, [*folder.iterdir(), *nested])):
                 return folder
         message = "lora_path must be a folder inside the server's --adapter-dir, with no link that leads out of it"
         if account.models:

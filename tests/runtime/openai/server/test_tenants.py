@@ -124,6 +124,20 @@ def test_loading_keeps_to_a_tenants_own_names_and_folders(served, root, tmp_path
     assert served.acme.post("/v1/unload_lora_adapter", json={"lora_name": "acme-new"}).status_code == 200
 
 
+def test_a_template_for_tools_cannot_link_to_a_file_that_is_not_the_tenants(served, root, tmp_path):
+    (tmp_path / "private").write_text("private")
+    link = shutil.copytree(root / "acme-1", root / "acme-tools") / "additional_chat_templates" / "tool_use.jinja"
+    link.parent.mkdir()
+    try:
+        for target in (tmp_path / "private", root / "globex-1" / "adapter_config.json"):
+            link.symlink_to(target)
+            reply = served.acme.post("/v1/load_lora_adapter", json=dict(lora_name="acme-new", lora_path="acme-tools"))
+            assert reply.status_code == 400 and "no link that leads out" in reply.text
+            link.unlink()
+    finally:
+        shutil.rmtree(root / "acme-tools")
+
+
 @pytest.mark.parametrize("model", ["base", "lora"])
 def test_prefixes_are_shared_only_within_a_tenant_and_a_salt(served, model):
     def hits(client, **fields):
