@@ -21,7 +21,8 @@ from tp_plugins.errors import RequestError
 from tp_runtime.sampling_params import StructuredOutputsParams
 from tp_runtime.tokenizer import Tokenizer
 
-_CACHED_GRAMMARS = 64  # for each tokenizer
+_CACHED_GRAMMARS = 64  # for each tokenizer and tenant
+_CACHED_TENANTS = 64
 # A matcher's copies share its lexer, and hold a lock while they use it. So requests take turns at this many matchers.
 LEXERS = 8
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # its defaults bound the work of compiling and of each mask
@@ -36,19 +37,24 @@ class Grammar:
     matchers: tuple[llguidance.LLMatcher, ...]
     mask_words: int  # of 32 bits
     eos_ids: frozenset[int]  # each ends a complete answer
-    forget: Callable[[], None]  # empties the cache, because a lexer that has failed would fail later requests too
+    forget: Callable[[], None]  # empties the tenant's cache, since a lexer that has failed would fail later requests
 
 
 class _Vocabulary:
-    """llguidance's trie of a tokenizer's tokens, and the grammars that were compiled for it."""
+    """llguidance's trie of a tokenizer's tokens, and the grammars that were compiled for it.
+
+    Each tenant has a cache of its own, or a quick first token would tell it that another uses the same schema.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         inner = tokenizer.require("structured outputs")
         try:
-            self.trie = llguidance.hf.from_tokenizer(inner)
+            self.trie = trie = llguidance.hf.from_tokenizer(inner)
         except ValueError as error:
             raise RequestError(f"structured outputs cannot use this tokenizer: {error}") from None
-        self.matchers = functools.lru_cache(_CACHED_GRAMMARS)(functools.partial(_Matchers, self.trie))
+        self.cache_of = functools.lru_cache(_CACHED_TENANTS)(
+            lambda tenant: functools.lru_cache(_CACHED_GRAMMARS)(lambda grammar, salt: _Matchers(trie, grammar))
+        )
 
 
 class _Matchers:
@@ -77,11 +83,13 @@ def preload(tokenizer: Tokenizer) -> None:
 
 
 def compile_grammar(
-    params: StructuredOutputsParams, tokenizer: Tokenizer, eos_ids: frozenset[int], samples: int
-) -> Grammar:
+    params: StructuredOutputsParams, tokenizer: Tokenizer, eos_ids: frozenset[int], samples: int,
+    tenant: str | None = None, cache_salt: str | None = None,
+) -> Grammar:  # fmt: skip
     vocabulary = _vocabulary(tokenizer)
-    matchers, trie = vocabulary.matchers(f"start: {lark_expression(params)}").take(samples), vocabulary.trie
-    return Grammar(matchers, -(-trie.vocab_size // 32), eos_ids | {trie.eos_token}, vocabulary.matchers.cache_clear)
+    cache, trie = vocabulary.cache_of(tenant), vocabulary.trie
+    matchers = cache(f"start: {lark_expression(params)}", cache_salt).take(samples)
+    return Grammar(matchers, -(-trie.vocab_size // 32), eos_ids | {trie.eos_token}, cache.cache_clear)
 
 
 def lark_expression(params: StructuredOutputsParams) -> str:

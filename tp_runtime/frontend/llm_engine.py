@@ -18,6 +18,7 @@ from tp_runtime.chat.conversation import ChatOptions
 from tp_runtime.chat.prompt import ChatPrompt
 from tp_runtime.core.client import EngineCoreClient
 from tp_runtime.core.request import EngineCoreOutput, Request
+from tp_runtime.core.tenant import Tenant
 from tp_runtime.executor.launchers import with_mpi_size
 from tp_runtime.executor.lifetime import close_with
 from tp_runtime.frontend.adapter_registry import AdapterRegistry
@@ -103,18 +104,20 @@ class LLMEngine:
 
     def make_chat_request(
         self, conversation: Conversation, params: SamplingParams, version: AdapterVersion | None, chat: ChatOptions,
-        parse: bool = True,
+        parse: bool = True, tenant: Tenant | None = None, cache_salt: str | None = None,
     ) -> Request:  # fmt: skip
         """With `parse`, its completions have `content`, `reasoning` and `tool_calls`."""
         _check_params(params)
         prompt = self.render_chat(conversation, version, chat)
-        request = self.make_request(prompt.text, prompt.sampling_params(params), version, chat.add_special_tokens)
+        params = prompt.sampling_params(params)
+        request = self.make_request(prompt.text, params, version, chat.add_special_tokens, tenant, cache_salt)
         request.make_parser = prompt.parser_factory(request.params) if parse and params.detokenize else None
         return request
 
     def make_request(
-        self, prompt: Prompt, params: SamplingParams, version: AdapterVersion | None, add_special_tokens: bool = True
-    ) -> Request:
+        self, prompt: Prompt, params: SamplingParams, version: AdapterVersion | None, add_special_tokens: bool = True,
+        tenant: Tenant | None = None, cache_salt: str | None = None,
+    ) -> Request:  # fmt: skip
         """A checked request, for `add_requests`."""
         _check_params(params)
         tokenizer = self.tokenizer_for(version)
@@ -132,9 +135,12 @@ class LLMEngine:
         limit = self.max_model_len if params.max_tokens is None else len(ids) + int(params.max_tokens)
         eos_ids = self._eos_ids.union(version.eos_ids if version else ())
         stop_ids = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else eos_ids)
-        request = Request(ids, params, version, min(limit, self.max_model_len), stop_ids)
+        request = Request(ids, params, version, min(limit, self.max_model_len), stop_ids, tenant, cache_salt)
         if params.structured_outputs:
-            request.grammar = compile_grammar(params.structured_outputs, tokenizer, stop_ids | eos_ids, params.n)
+            request.grammar = compile_grammar(
+                params.structured_outputs, tokenizer, stop_ids | eos_ids, params.n, tenant.name if tenant else None,
+                cache_salt,
+            )  # fmt: skip
             request.stop_token_ids = request.grammar.eos_ids  # a complete answer ends even under `ignore_eos`
         return request
 

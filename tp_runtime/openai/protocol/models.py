@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from tp_plugins.errors import ConfigError, RequestError, UnknownAdapterError
 from tp_runtime.adapters.version import AdapterVersion
 from tp_runtime.core.request import Request
+from tp_runtime.core.tenant import Tenant
 from tp_runtime.frontend.llm_engine import LLMEngine
 from tp_runtime.openai.protocol.bodies import ChatBody, CompletionBody
 from tp_runtime.openai.protocol.errors import ApiError
@@ -23,6 +24,7 @@ def base_names(model: str, given: Sequence[str] | None, adapters: Iterable[str])
 
 class Models:
     adapter_patterns = True  # see `ChatOptions`
+    tenant: Tenant | None = None  # of the requests
 
     def __init__(self, engine: LLMEngine, base: Sequence[str], split_reasoning: bool = False) -> None:
         self.engine, self.base, self.split_reasoning = engine, base, split_reasoning
@@ -47,6 +49,7 @@ class Models:
     def requests(self, body: CompletionBody | ChatBody) -> list[Request]:
         """One for each choice, checked but not submitted. This may take long: it tokenises, and may read an adapter."""
         engine, params = self.engine, body.sampling_params(self.engine.sampling_defaults)
+        tenant, salt = self.tenant, body.cache_salt or None
         requests: list[Request] = []
         try:
             version = self.resolve(body.model)
@@ -54,11 +57,10 @@ class Models:
                 engine.tokenizer_for(version).require("logprobs")
             if isinstance(body, ChatBody):
                 turns, parse = [message.turn() for message in body.messages], self.split_reasoning or body.needs_parsing
-                return engine.make_chat_request(
-                    turns, params, version, body.chat_options(self.adapter_patterns), parse
-                ).fork()
+                chat = body.chat_options(self.adapter_patterns)
+                return engine.make_chat_request(turns, params, version, chat, parse, tenant, salt).fork()
             for prompt in body.prompts:
-                requests += engine.make_request(prompt, params, version, body.add_special_tokens).fork()
+                requests += engine.make_request(prompt, params, version, body.add_special_tokens, tenant, salt).fork()
         except RequestError as error:
             which = "" if body.sequences == body.n else f"prompt {len(requests) // body.n}: "
             field = re.match(r"(tools|messages)\S*", str(error))

@@ -127,8 +127,7 @@ class ServingRequest:
         models, body = self._serving.models(self._account), self._body
         requests = models.requests(body)
         for request in requests:
-            request.streaming, request.cache_salt = body.stream, body.cache_salt or None
-            request.tenant = self._tenant if self._serving.settings.tenants else None
+            request.streaming = body.stream
         return requests, make_reply(models, body, requests)
 
     async def _run(self, size: int, function: Callable[..., _Result], *arguments: Any) -> _Result:

@@ -16,6 +16,7 @@ class VisibleModels(Models):
     def __init__(self, engine: LLMEngine, settings: Settings, account: Account) -> None:
         super().__init__(engine, list(filter(account.may_use, settings.base_names)), settings.split_reasoning)
         self._account, self.adapter_patterns = account, not settings.tenants
+        self.tenant = account.tenant if settings.tenants else None
 
     def names(self) -> list[str]:
         return list(filter(self._account.may_use, super().names()))

@@ -3,11 +3,12 @@
 import contextlib
 import shutil
 import socket
+from unittest import mock
 
 import pytest
 
 from tests.support.serving import KEY, paused, raw_post, running_server, wait_until, write_tenants
-from tp_runtime import RankError
+from tp_runtime import RankError, grammar
 from tp_runtime.adapters.folders import AdapterDir
 from tp_runtime.tokenizer import sandbox
 
@@ -149,6 +150,21 @@ def test_prefixes_are_shared_only_within_a_tenant_and_a_salt(served, model):
     assert [hits(served.acme), hits(served.acme), hits(served.globex), hits(served.http)] == [False, True, False, False]
     assert [hits(served.acme, cache_salt=salt) for salt in "aab"] == [False, True, False]
     assert not hits(served.globex, cache_salt="a")
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions"])
+def test_compiled_grammars_are_shared_only_within_a_tenant_and_a_salt(served, path):
+    body = dict(messages=[{"role": "user", "content": "a"}], max_tokens=1) if "chat" in path else TEXT
+
+    def compiles(client, regex=path, **fields):
+        with mock.patch.object(grammar, "_Matchers", wraps=grammar._Matchers) as made:
+            client.post(path, json=body | fields | {"structured_outputs": {"regex": regex}}).raise_for_status()
+        return made.called
+
+    assert [compiles(client) for client in (served.acme, served.acme, served.globex)] == [True, False, True]
+    assert [compiles(served.acme, cache_salt=salt) for salt in "aab"] == [True, False, True]
+    assert all(compiles(served.globex, f"{path}{number}") for number in range(grammar._CACHED_GRAMMARS))
+    assert not compiles(served.acme) and compiles(served.globex)
 
 
 def test_a_flood_gives_a_429_only_to_its_own_tenant(served, tiny_llm):
