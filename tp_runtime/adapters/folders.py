@@ -18,7 +18,7 @@ _BUT_WEIGHTS = [pattern for pattern in ADAPTER_FILES if pattern != "adapter_mode
 def find_adapter(source: str | os.PathLike[str], revision: str | None = None) -> Path:
     """A local folder, or a hub repository, downloaded. Pickled weights are fetched only if there are no others."""
     for weights in ("adapter_model.safetensors", "adapter_model.bin"):
-        folder = find_folder(source, [*_BUT_WEIGHTS, weights], AdapterError, revision)
+        folder = find_folder(source, [*_BUT_WEIGHTS, weights], AdapterError, revision, commit_of=CONFIG)
         if (folder / weights).exists():
             break
     return folder

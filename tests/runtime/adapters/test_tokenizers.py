@@ -152,6 +152,7 @@ def test_the_hub_is_asked_for_every_file_that_applies(edited, monkeypatch):
         return folder
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda name, file, revision: folder / file)
     assert (find_adapter("tenant/sql"), fetched) == (folder, wanted)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tp_plugins.errors import AdapterError, ConfigError, ModelError
-from tp_runtime.adapters.folders import AdapterDir
+from tp_runtime.adapters.folders import CONFIG, AdapterDir
 from tp_runtime.adapters.reader import naming
 from tp_runtime.adapters.snapshot import ADAPTER_FILES, MAIN_TOKENIZER_FILES, Digests, Snapshot, matching
 from tp_runtime.adapters.version import AdapterVersion
@@ -45,14 +45,14 @@ class Identity:
         self._adapters: dict[str, Digests] = {}
         for source in adapters.values():  # from the hub, every file that counts, and not only those that loading needs
             with contextlib.suppress(AdapterError):  # loading will report it
-                find_folder(source, ADAPTER_FILES, AdapterError)
+                _download(source)
 
     def adapter(self, name: str) -> Digests | None:
         """None if no adapter has this name. One that has not been served is read from its folder."""
         if name not in self._adapters:
             with naming(name):
                 given = self._given.get(name)
-                folder = find_folder(given, ADAPTER_FILES, AdapterError) if given else self._adapter_dir.find(name)
+                folder = _download(given) if given else self._adapter_dir.find(name)
                 if folder is None:
                     return None
                 self._adapters[name] = Snapshot(folder).digests()
@@ -68,3 +68,7 @@ class Identity:
                 f"the files of the adapter {version.name!r} changed while the job was running; put the old ones back "
                 "to resume, or choose another output"
             )
+
+
+def _download(source: str) -> Path:
+    return find_folder(source, ADAPTER_FILES, AdapterError, commit_of=CONFIG)
