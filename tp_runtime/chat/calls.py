@@ -13,6 +13,7 @@ from typing import Any
 import regex
 
 from tp_runtime.chat import schemas
+from tp_runtime.chat.patterns import UNLIMITED, Patterns
 
 Json = dict[str, Any]
 
@@ -30,11 +31,13 @@ def delimiter(field: Json, side: str) -> str | None:
 class CallReader:
     """`field` is the `tool_calls` of a response template. Values without quotes take their types from `functions`."""
 
-    def __init__(self, field: Json, functions: list[Json], prepare: Callable[[str], str] = str) -> None:
-        self.field, self._prepare = field, prepare
+    def __init__(
+        self, field: Json, functions: list[Json], prepare: Callable[[str], str] = str, patterns: Patterns = UNLIMITED
+    ) -> None:
+        self.field, self._prepare, self._patterns = field, prepare, patterns
         self._parameters = {function["name"]: function.get("parameters", {}) for function in functions}
-        self._open = regex.compile(delimiter(field, "open"), regex.DOTALL)
-        self._close = regex.compile(delimiter(field, "close") or r"\Z", regex.DOTALL)
+        self._open = patterns.compile(delimiter(field, "open"))
+        self._close = patterns.compile(delimiter(field, "close") or r"\Z")
         self._untyped = field.get("content") not in ("json", "python-call-list")
 
     def read(self, text: str, end: str = "") -> tuple[list[Json], list[str]]:
@@ -67,7 +70,8 @@ class CallReader:
         field = {key: value for key, value in self.field.items() if key not in ("close", "close_pattern", "repeats")}
         template = {"start_anchor_pattern": r"\A", "fields": {"tool_calls": field}}
         try:
-            parsed = parse_response(opening[0] + self._prepare(body), template, prefix="")["tool_calls"]
+            self._patterns.check_tags(field.get("content_args", {}), body := self._prepare(body))
+            parsed = parse_response(opening[0] + body, self._patterns.load(template), prefix="")["tool_calls"]
             return [self._call(call.get("function", call)) for call in (parsed if type(parsed) is list else [parsed])]
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             return []

@@ -8,7 +8,7 @@ import re
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import regex
 
@@ -17,10 +17,12 @@ from tp_runtime.chat.calls import CallReader, delimiter
 from tp_runtime.chat.conversation import REASONING_KEYS, template_messages
 from tp_runtime.chat.formats import CALL_FORMATS, REASONING_FORMATS, CallFormat, ReasoningFormat
 from tp_runtime.chat.parser import ReplyParser
+from tp_runtime.chat.patterns import UNLIMITED, Patterns, TimedPatterns
 from tp_runtime.logger import log
 from tp_runtime.tokenizer import Tokenizer
 
 Json = dict[str, Any]
+OwnPatterns = Literal["unlimited", "timed", "unused"]  # the regular expressions of a tokenizer's response template
 
 _PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "A city."}}, "required": []}
 _FUNCTION: Json = {"name": "probe_tool", "description": "Looks it up.", "parameters": _PARAMETERS}
@@ -38,6 +40,7 @@ class ReplyFormat:
     reasoning: ReasoningFormat | None  # None if the template knows of none
     calls: CallFormat | None
     response_template: Json | None  # the tokenizer's own
+    patterns: Patterns  # runs its regular expressions
     drops_tools: bool
     drops_calls: bool  # of earlier messages
     drops_results: bool
@@ -47,18 +50,18 @@ _detectors: weakref.WeakKeyDictionary[Tokenizer, Callable[..., ReplyFormat]] = w
 
 
 def detect_format(
-    tokenizer: Tokenizer, template: str, override: str | None = None, own_patterns: bool = True
+    tokenizer: Tokenizer, template: str, override: str | None = None, own_patterns: OwnPatterns = "unlimited"
 ) -> ReplyFormat:
-    """`override` names a call format. Without `own_patterns`, no regular expression of the tokenizer's is run.
-
-    The result is cached for as long as the tokenizer lives.
-    """
+    """`override` names a call format. The result is cached for as long as the tokenizer lives."""
     if tokenizer not in _detectors:
-        _detectors[tokenizer] = functools.lru_cache(_MAX_CACHED)(functools.partial(_detect, weakref.proxy(tokenizer)))
+        detect = functools.partial(_detect, weakref.proxy(tokenizer), TimedPatterns())
+        _detectors[tokenizer] = functools.lru_cache(_MAX_CACHED)(detect)
     return _detectors[tokenizer](template, override, own_patterns)
 
 
-def _detect(tokenizer: Tokenizer, template: str, override: str | None, own_patterns: bool) -> ReplyFormat:
+def _detect(
+    tokenizer: Tokenizer, timed: Patterns, template: str, override: str | None, own_patterns: OwnPatterns
+) -> ReplyFormat:
     def render(*messages: Json, prompt: bool = False) -> str:
         """Empty if the template refuses, which it will then say about a real conversation too."""
         tools = [{"type": "function", "function": _FUNCTION}]
@@ -79,8 +82,8 @@ def _detect(tokenizer: Tokenizer, template: str, override: str | None, own_patte
     reply = (called or finished).rpartition(_QUESTION["content"])[2].rstrip()
     reply, end = re.fullmatch(r"(.*?)(<[^<>]*>|\[/?[A-Z_]+\]|)", reply, re.DOTALL).groups()  # type: ignore[union-attr]
 
-    def reads(field: Json, prepare: Callable[[str], str] = str) -> bool:
-        calls, _ = CallReader(field, [_FUNCTION], prepare).read(reply, end)
+    def reads(field: Json, prepare: Callable[[str], str] = str, patterns: Patterns = UNLIMITED) -> bool:
+        calls, _ = CallReader(field, [_FUNCTION], prepare, patterns).read(reply, end)
         return [call["function"] for call in calls] == [_CALLED]
 
     drops_calls = bool(finished) and "Probe argument" not in finished
@@ -89,13 +92,14 @@ def _detect(tokenizer: Tokenizer, template: str, override: str | None, own_patte
         fitting = [one for one in candidates if not one.keyed and one.marker in prompt]
     else:
         fitting = [one for one in candidates if reads(one.field, one.prepare)]
-    trusted = own_patterns or '_pattern"' not in json.dumps(tokenizer.response_template)
-    own = _own_template(tokenizer, prompt) if trusted and not override else None
+    literal = '_pattern"' not in json.dumps(tokenizer.response_template)
+    patterns = UNLIMITED if literal or own_patterns == "unlimited" else timed
+    own = _own_template(tokenizer, prompt, patterns) if (literal or own_patterns != "unused") and not override else None
     if (
         own
         and fitting
         and not drops_calls
-        and not ("tool_calls" in own["fields"] and reads(own["fields"]["tool_calls"]))
+        and not ("tool_calls" in own["fields"] and reads(own["fields"]["tool_calls"], patterns=patterns))
     ):
         own = None  # it was written for another chat template
     shown = prompt + answered + template  # some templates only ever remove reasoning
@@ -104,20 +108,21 @@ def _detect(tokenizer: Tokenizer, template: str, override: str | None, own_patte
         reasoning=next(known, None) or _own_reasoning(own),
         calls=next(iter(fitting or (candidates if override else ())), None),
         response_template=own,
+        patterns=patterns,
         drops_tools=bool(prompt) and _FUNCTION["name"] not in prompt,
         drops_calls=drops_calls,
         drops_results=bool(finished) and _RESULT["content"] not in finished,
     )
 
 
-def _own_template(tokenizer: Tokenizer, prompt: str) -> Json | None:
+def _own_template(tokenizer: Tokenizer, prompt: str, patterns: Patterns) -> Json | None:
     """The tokenizer's response template, if it finds the assistant's turn in what this chat template renders."""
     if not (own := tokenizer.response_template):
         return None
     try:
         calls = own["fields"].get("tool_calls")
-        ReplyParser(own, "", calls and CallReader(calls, []))
-        return own if regex.search(delimiter(own, "start_anchor"), prompt, regex.DOTALL) else None
+        ReplyParser(own, "", calls and CallReader(calls, []), patterns=patterns)
+        return own if patterns.compile(delimiter(own, "start_anchor")).search(prompt) else None
     except (ValueError, LookupError, TypeError, AttributeError, regex.error) as error:
         log.warning("The response_template in %s is not valid, so it is not used: %r", tokenizer.folder, error)
         return None

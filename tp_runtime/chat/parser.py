@@ -9,6 +9,7 @@ from typing import Any
 
 from tp_runtime.chat.calls import CallReader, delimiter
 from tp_runtime.chat.conversation import REASONING_KEYS
+from tp_runtime.chat.patterns import UNLIMITED, Patterns
 
 Json = dict[str, Any]
 _DELIMITERS = ("open", "open_pattern", "close", "close_pattern")
@@ -28,14 +29,17 @@ class ReplyParser:
     is held until the end, because only then is it known whether that is a call or content.
     """
 
-    def __init__(self, template: Json, prefix: str, calls: CallReader | None = None, parallel: bool = True) -> None:
+    def __init__(
+        self, template: Json, prefix: str, calls: CallReader | None = None, parallel: bool = True,
+        patterns: Patterns = UNLIMITED,
+    ) -> None:  # fmt: skip
         from transformers.utils.chat_parsing import ResponseParser
 
         fields = {name: _as_text(one) for name, one in template["fields"].items() if name != "tool_calls"}
         if calls:
             opening = f"(?P<opening>{delimiter(calls.field, 'open')})"
             fields["tool_calls"] = _as_text({"open_pattern": opening}) | {"transform": ["{opening}", "{content}"]}
-        self._parser = ResponseParser(template | {"fields": fields, "defaults": {}}, prefix)
+        self._parser = ResponseParser(patterns.load(template | {"fields": fields, "defaults": {}}), prefix)
         self._described = fields, calls and calls.field
         self._calls, self._parallel = calls, parallel
         self._reasoned = any(event["field"] in REASONING_KEYS for event in self._parser.initial_events)

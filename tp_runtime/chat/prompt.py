@@ -12,7 +12,7 @@ import regex
 from tp_plugins.errors import RequestError
 from tp_runtime.chat.calls import CallReader, delimiter
 from tp_runtime.chat.conversation import REASONING_KEYS, ChatOptions, template_messages
-from tp_runtime.chat.detection import ReplyFormat, detect_format
+from tp_runtime.chat.detection import OwnPatterns, ReplyFormat, detect_format
 from tp_runtime.chat.formats import SPACE, THINK, ReasoningFormat
 from tp_runtime.chat.grammars import ReplyGrammar
 from tp_runtime.chat.parser import ReplyParser
@@ -28,7 +28,7 @@ class ChatPrompt:
 
     def __init__(
         self, tokenizer: Tokenizer, template: str, conversation: Conversation, options: ChatOptions,
-        parser: str | None = None, own_patterns: bool = True,
+        parser: str | None = None, own_patterns: OwnPatterns = "unlimited",
     ) -> None:  # fmt: skip
         self._tokenizer, self._template, self._tools = tokenizer, template, options.tools
         self._override, self._own_patterns = parser, own_patterns
@@ -62,14 +62,14 @@ class ChatPrompt:
         if not functions:
             calls = None
         elif own and "tool_calls" in own["fields"]:
-            calls = CallReader(own["fields"]["tool_calls"], functions)
+            calls = CallReader(own["fields"]["tool_calls"], functions, patterns=found.patterns)
         else:
             assert found.calls
             calls = CallReader(found.calls.field, functions, found.calls.prepare)
         if own:
-            anchors = list(regex.finditer(delimiter(own, "start_anchor"), self.text, regex.DOTALL))
+            anchors = list(found.patterns.compile(delimiter(own, "start_anchor")).finditer(self.text))
             prefix = self.text[anchors[-1].start() :] if anchors else ""
-            return functools.partial(ReplyParser, own, prefix, calls, self._tools.parallel)
+            return functools.partial(ReplyParser, own, prefix, calls, self._tools.parallel, found.patterns)
         # Many fine-tunes learn to write <think> with no help from their template.
         reasoning = found.reasoning or (None if constrained else THINK)
         stage = self._stage(reasoning) if reasoning else "answer"
@@ -130,5 +130,5 @@ class ChatPrompt:
             raise RequestError(
                 "the chat template writes tool calls in no format that we know; name one with tool_call_parser, or "
                 "give the tokenizer a response_template"
-                + ("" if self._own_patterns else " with no regular expressions")
+                + (" with no regular expressions" if self._own_patterns == "unused" else "")
             )

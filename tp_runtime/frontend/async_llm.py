@@ -89,8 +89,7 @@ class AsyncLLM:
         return self._engine.adapter_registry.describe()
 
     def get_tokenizer(self, adapter: str | None = None) -> Any:
-        version = self._engine.resolve_adapter(adapter)
-        return self._engine.tokenizer_for(version).copy(*self._engine.templates_for(version))
+        return self._engine.copy_tokenizer(adapter)
 
     def ranks(self) -> list[RankInfo]:
         return self._engine.core_client.ranks()

@@ -87,8 +87,7 @@ class LLM:
 
     def get_tokenizer(self, adapter: str | None = None) -> Any:
         """A copy of the transformers tokenizer that the model or an adapter uses, with its chat template."""
-        version = self._engine.resolve_adapter(adapter)
-        return self._engine.tokenizer_for(version).copy(*self._engine.templates_for(version))
+        return self._engine.copy_tokenizer(adapter)
 
     def ranks(self) -> list[RankInfo]:
         return self._engine.core_client.ranks()

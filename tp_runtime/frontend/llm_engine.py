@@ -15,6 +15,7 @@ from tp_plugins.errors import ConfigError, RequestError
 from tp_runtime.adapters.folders import AdapterDir
 from tp_runtime.adapters.version import AdapterVersion
 from tp_runtime.chat.conversation import ChatOptions
+from tp_runtime.chat.detection import OwnPatterns
 from tp_runtime.chat.prompt import ChatPrompt
 from tp_runtime.core.client import EngineCoreClient
 from tp_runtime.core.request import EngineCoreOutput, Request
@@ -90,12 +91,18 @@ class LLMEngine:
         owner = version if version and version.chat_template else self.tokenizer
         return owner.chat_template, (version and version.tool_template) or owner.tool_template
 
+    def copy_tokenizer(self, adapter: str | None) -> Any:
+        version = self.resolve_adapter(adapter)
+        return self.tokenizer_for(version).copy(*self.templates_for(version))
+
     def render_chat(self, conversation: Conversation, version: AdapterVersion | None, chat: ChatOptions) -> ChatPrompt:
         tokenizer, (default, for_tools) = self.tokenizer_for(version), self.templates_for(version)
         tokenizer.require("chat")
         if not (template := (chat.tools.offered and for_tools) or default):
             raise RequestError(f"{self.checkpoint.tokenizer_folder} has no chat template")
-        patterns = chat.adapter_patterns or tokenizer.response_template == self.tokenizer.response_template
+        patterns: OwnPatterns = "unlimited"
+        if tokenizer.response_template != self.tokenizer.response_template:
+            patterns = "timed" if chat.adapter_patterns else "unused"
         return ChatPrompt(tokenizer, template, conversation, chat, self.options.tool_call_parser, patterns)
 
     def chat_prompt(self, conversation: Conversation, version: AdapterVersion | None) -> list[int]:

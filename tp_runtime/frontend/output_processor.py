@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
-from tp_plugins.errors import TpRuntimeError
+from tp_plugins.errors import RequestError, TpRuntimeError
 from tp_runtime.chat.parser import Parsed, ReplyParser
 from tp_runtime.core.request import EngineCoreOutput, Request
 from tp_runtime.frontend.detokenizer import IncrementalDetokenizer
@@ -33,7 +33,12 @@ class OutputProcessor:
         shows = None if self._params.skip_special_tokens else bool
         self._detokenizer = detokenizer(shows) if tokenizer.present and self._params.detokenize else None
         self._adapter_version = request.adapter.ordinal if request.adapter else None
-        self._parser: ReplyParser | None = request.make_parser() if request.make_parser else None
+        self._parser: ReplyParser | None = None
+        self._error: RequestError | None = None  # it comes in place of the first output, so that it fails no other
+        try:
+            self._parser = request.make_parser() if request.make_parser else None
+        except RequestError as error:
+            self._error = error
         self._marked = self._parser and detokenizer(shows or self._parser.reads)  # the text with the parser's markers
         self._num_tokens = 0
         self._stop_reason: str | int | None = None
@@ -47,7 +52,9 @@ class OutputProcessor:
         if self._finished:
             return
         try:
-            result = output.error or self._process(output)
+            result = output.error or self._error or self._process(output)
+        except RequestError as error:
+            result = error
         except Exception as error:  # it fails this request alone
             result = TpRuntimeError(f"the request's output could not be made: {error!r}")
             result.__cause__ = error

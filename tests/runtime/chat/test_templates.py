@@ -130,7 +130,7 @@ def test_a_tokenizers_own_response_template(tmp_path):
     with pytest.raises(RequestError, match="no format that we have a grammar for"):
         Chat(tokenizer, template("glm4moe"), tools=[CLOCK], tool_choice="required")
     with trusting(template("glm4moe")):
-        assert detect_format(tokenizer, template("glm4moe"), own_patterns=False).response_template is None
+        assert detect_format(tokenizer, template("glm4moe"), own_patterns="unused").response_template is None
 
 
 def test_a_python_function_is_a_tool(tokenizer):
