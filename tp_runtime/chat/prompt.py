@@ -38,6 +38,8 @@ class ChatPrompt:
         if tools and self._format.calls and (defaults := self._format.calls.tool_defaults):
             tools = [tool | {"function": tool["function"] | defaults | tool["function"]} for tool in tools]
         continued = options.continue_final_message
+        if continued and "tool_calls" in messages[-1]:
+            raise RequestError("continue_final_message would drop the tool_calls of the final message")
         self._begun = messages[-1]["content"] if continued else None
         self.text = tokenizer.render(
             messages, template, options.variables, tools=tools or None, continue_final_message=continued,

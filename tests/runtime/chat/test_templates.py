@@ -104,6 +104,12 @@ def test_a_template_that_would_drop_earlier_calls_or_results_is_refused(tokenize
         Chat(tokenizer, template("phi3"), [*QUESTION, {"role": "tool", "content": "Sunny"}])
 
 
+def test_a_message_with_calls_cannot_be_continued(tokenizer):
+    history = [*QUESTION, message(CALLS[1], content="One moment.")]
+    with pytest.raises(RequestError, match="continue_final_message would drop the tool_calls"):
+        Chat(tokenizer, template("qwen3"), history, [CLOCK], continue_final_message=True)
+
+
 def test_an_unknown_format_is_refused_unless_it_is_named(tokenizer):
     listing = "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% endfor %}"
     for source in (template("glm4moe"), listing):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta
@@ -73,6 +73,7 @@ class GenerationBody(Body, kw_only=True):
     return_tokens_as_token_ids: bool = False
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
 
+    format_field: ClassVar[str] = "response_format"  # as the client wrote it
     ignored = IGNORED | {"parallel_tool_calls"}
     neutral = {
         "add_generation_prompt": (True,), "allowed_token_ids": ([],), "bad_words": ([],), "best_of": (1,),
@@ -147,12 +148,12 @@ class GenerationBody(Body, kw_only=True):
             with naming_field("structured_outputs"):
                 return StructuredOutputsParams(**given) if given else None
         if given:
-            raise ApiError("response_format and structured_outputs cannot both be given", param="response_format")
+            raise ApiError(f"{self.format_field} and structured_outputs cannot both be given", param=self.format_field)
         if kind == "json_object":
             return StructuredOutputsParams(json_object=True)
         if not schema:
-            raise ApiError("response_format of type json_schema needs json_schema", param="response_format")
-        with naming_field("response_format"):
+            raise ApiError(f"{self.format_field} of type json_schema has no schema", param=self.format_field)
+        with naming_field(self.format_field):
             return StructuredOutputsParams(json=schema.schema)
 
     @classmethod

@@ -79,6 +79,10 @@ class ResponsesBody(Body, kw_only=True, dict=True):
     def _chat(self) -> ResponsesChat:
         shared = {name: getattr(self, name) for name in self.__struct_fields__ if name in ChatBody.__struct_fields__}
         form = self.text.format
+        if form and form.get("type") not in ("text", "json_object", "json_schema"):
+            raise unsupported("text.format", f" of type {form.get('type')!r:.80}")
+        if form and not isinstance(form.get("schema", {}), dict):
+            raise ApiError("text.format.schema must be a JSON object", param="text.format")
         chat = ResponsesChat.parse(
             shared
             | {
@@ -99,6 +103,8 @@ class ResponsesBody(Body, kw_only=True, dict=True):
 
 class ResponsesChat(ChatBody, kw_only=True):
     echoed: Json = {}  # the fields of the request that a response repeats
+
+    format_field = "text.format"
 
     @property
     def needs_parsing(self) -> bool:

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from tests.support.serving import KEY, paused, raw_post, running_server, wait_until, write_tenants
-from tp_runtime import RankError, grammar
+from tp_runtime import RankError, StructuredOutputsParams, grammar
 from tp_runtime.adapters.folders import AdapterDir
 from tp_runtime.tokenizer import sandbox
 
@@ -153,17 +153,19 @@ def test_prefixes_are_shared_only_within_a_tenant_and_a_salt(served, model):
 
 
 @pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions"])
-def test_compiled_grammars_are_shared_only_within_a_tenant_and_a_salt(served, path):
+def test_compiled_grammars_are_shared_only_within_a_tenant_and_a_salt(served, tiny_llm, path):
     body = dict(messages=[{"role": "user", "content": "a"}], max_tokens=1) if "chat" in path else TEXT
 
-    def compiles(client, regex=path, **fields):
+    def compiles(client, **fields):
         with mock.patch.object(grammar, "_Matchers", wraps=grammar._Matchers) as made:
-            client.post(path, json=body | fields | {"structured_outputs": {"regex": regex}}).raise_for_status()
+            client.post(path, json=body | fields | {"structured_outputs": {"regex": path}}).raise_for_status()
         return made.called
 
     assert [compiles(client) for client in (served.acme, served.acme, served.globex)] == [True, False, True]
     assert [compiles(served.acme, cache_salt=salt) for salt in "aab"] == [True, False, True]
-    assert all(compiles(served.globex, f"{path}{number}") for number in range(grammar._CACHED_GRAMMARS))
+    for number in range(grammar._CACHED_GRAMMARS):
+        params = StructuredOutputsParams(regex=f"{path}{number}")
+        grammar.compile_grammar(params, tiny_llm._engine.tokenizer, frozenset(), 1, "globex")
     assert not compiles(served.acme) and compiles(served.globex)
 
 
