@@ -26,7 +26,8 @@ _CACHED_TENANTS = 64
 # A matcher's copies share its lexer, and hold a lock while they use it. So requests take turns at this many matchers.
 LEXERS = 8
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # its defaults bound the work of compiling and of each mask
-_JSON_OPTIONS = {"x-guidance": {"whitespace_pattern": " "}}  # replaces a schema's own, which could loosen the grammar
+_JSON_OPTIONS = {"whitespace_pattern": " "}  # they replace a schema's own, which could loosen the grammar
+_NO_UNICODE_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
 _PLACE = re.compile(r"^at \d+\(\d+\): |\n +\d+ \|.*", re.DOTALL)  # in Lark text that the user did not write
 
 
@@ -96,8 +97,7 @@ def lark_expression(params: StructuredOutputsParams) -> str:
     """The body of a Lark rule. JSON gets at most one space between its tokens, so that no answer runs away."""
     kind, text = params._constraint
     if kind == "json":
-        schema = json.loads(text, object_hook=_refuse_min_properties)
-        return f"%json {json.dumps(schema | _JSON_OPTIONS, ensure_ascii=False)}"
+        return f"%json {json.dumps(_enforceable(text), ensure_ascii=False)}"
     if kind == "regex":
         return f"/{llguidance.regex_to_lark(text, use_ascii='d')}/"
     if kind == "choice":
@@ -108,11 +108,18 @@ def lark_expression(params: StructuredOutputsParams) -> str:
         raise RequestError(f"the grammar is neither Lark, with a rule `start`, nor GBNF: {error}") from None
 
 
-def _refuse_min_properties(schema: dict[str, Any]) -> dict[str, Any]:
-    """llguidance would count a key that is written twice as two."""
-    if isinstance(count := schema.get("minProperties"), int) and count > 1:
-        raise RequestError("the schema cannot be enforced: minProperties is above 1; list the keys under required")
-    return schema
+def _enforceable(text: str) -> dict[str, Any]:
+    """A schema with llguidance's options. It compares keys as they are written, which leaves two ways past a schema."""
+    options = dict(_JSON_OPTIONS)
+
+    def check(schema: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(count := schema.get("minProperties"), int) and count > 1:  # a key written twice counts as two
+            raise RequestError("the schema cannot be enforced: minProperties is above 1; list the keys under required")
+        if schema.keys() & {"properties", "patternProperties"} and schema.get("additionalProperties") is not False:
+            options.update(_NO_UNICODE_ESCAPES)  # or a listed key, spelled with them, could have any value
+        return schema
+
+    return json.loads(text, object_hook=check) | {"x-guidance": options}
 
 
 def _vocabulary(tokenizer: Tokenizer) -> _Vocabulary:

@@ -66,6 +66,18 @@ def test_every_finished_answer_is_valid_under_its_schema(tiny_llm):
             jsonschema.validate(json.loads(answer.text), schema, format_checker=jsonschema.FormatChecker(["ipv4"]))
 
 
+@pytest.mark.parametrize("keyword", ["properties", "patternProperties"])
+def test_a_key_cannot_evade_its_schema_by_an_escape(tiny_llm, keyword):
+    tokenizer = tiny_llm._engine.tokenizer
+    params = StructuredOutputsParams(json={"type": "array", "items": {keyword: {"a": {"type": "null"}}}})
+
+    def allowed(text):
+        matcher = grammar.compile_grammar(params, tokenizer, frozenset(), 1).matchers[0].deep_copy()
+        return matcher.consume_tokens(tokenizer.encode(text, special=False)) and matcher.is_accepting()
+
+    assert allowed(r'[{"a":null,"b\n":"é\"\\"}]') and not allowed('[{"a":1}]') and not allowed(r'[{"\u0061":1}]')
+
+
 class Cat(pydantic.BaseModel, extra="forbid"):
     kind: Literal["cat"]
     lives: int = pydantic.Field(ge=1, le=9)
