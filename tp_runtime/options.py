@@ -35,6 +35,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     hf_overrides: dict[str, Any] | None = None
     generation_config: Literal["auto"] | None = None
     logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
+    batch_invariant: bool = False
     tool_call_parser: ToolCallParser | None = None
     share_gpus: bool = False
     max_model_len: Count | None = None

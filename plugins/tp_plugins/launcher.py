@@ -25,6 +25,7 @@ class Launcher:
     pdl: bool = False
     multiprocessors: int = MULTIPROCESSORS
     compile_only: bool = False
+    fp_fusion: bool = True  # of multiplies with adds, which from 3.10 on Triton does only on request
 
     @classmethod
     def for_device(cls, device: torch.device) -> Launcher:
@@ -36,7 +37,7 @@ class Launcher:
     def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         if 0 in grid:
             return
-        constants |= {"PDL": self.pdl, "enable_fp_fusion": True}  # from 3.10 on, Triton fuses multiply-adds on request
+        constants |= {"PDL": self.pdl, "enable_fp_fusion": self.fp_fusion}
         if self.pdl:
             constants["launch_pdl"] = True
         if self.compile_only:
@@ -68,7 +69,7 @@ def compiling(launcher: Launcher) -> Iterator[Compiler]:
     from triton import AsyncCompileMode
 
     with ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)))) as pool, AsyncCompileMode(pool):
-        yield Compiler(launcher.pdl, launcher.multiprocessors, compile_only=True)
+        yield Compiler(launcher.pdl, launcher.multiprocessors, compile_only=True, fp_fusion=launcher.fp_fusion)
 
 
 def report_compilations(report: Callable[[str], None]) -> None:

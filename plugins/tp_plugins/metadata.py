@@ -67,12 +67,15 @@ class _Layout(NamedTuple):
 class MetadataBuilder:
     """Owns the device memory of batches. Building a batch overwrites the one before, in stream order."""
 
+    _attention_lists = AttentionLists
+    _tile_size = staticmethod(tile_size)
+
     def __init__(self, limits: Limits, adapters: AdapterTable) -> None:
         self.adapters, self.limits = adapters, limits
         self._device = adapters.entries.device
         self.launcher = Launcher.for_device(self._device)
         self._cache_lists = [
-            AttentionLists(group.spec, group.width, self.launcher.multiprocessors)
+            self._attention_lists(group.spec, group.width, self.launcher.multiprocessors)
             if isinstance(group.spec, KVCacheSpec)
             else StateLists(group.width)
             for group in limits.groups
@@ -94,14 +97,14 @@ class MetadataBuilder:
         """Room for any batch of at most `tokens` that is sorted by slot; without `prefill`, one token a sequence."""
         sequences = min(tokens, self.limits.sequences)
         runs = min(sequences, len(self.adapters.ranks))
-        tiles = runs + (tokens - runs) // tile_size(tokens)
+        tiles = runs + (tokens - runs) // self._tile_size(tokens)
         shrinks = 1 + tiles * self.adapters.max_rank // GENERAL_BLOCK
         prefills = min(tokens // 2, sequences + tokens // QUERY_BLOCK) if prefill else 0
         return Capacity(tokens, tiles, shrinks, prefills)
 
     def build(self, sequences: Sequences, capacity: Capacity | None = None) -> ForwardBatch:
         """Lay the batch out in `capacity`, or in exactly the room that it needs."""
-        tile = tile_size(capacity.tokens if capacity else len(sequences.tokens))
+        tile = self._tile_size(capacity.tokens if capacity else len(sequences.tokens))
         blocks = np.fromiter(itertools.chain.from_iterable(sequences.block_tables), np.int32)
         lists = self._lists(sequences, blocks, tile)
         if capacity is None:

@@ -50,6 +50,13 @@ def test_the_experts_kernels_compile_for_sm_90(variants):
     assert {"_direct_gemm", "_group", "_grouped_shrink", "_grouped_gemm", "_combine", "_decode"} <= names
 
 
+def test_the_batch_invariant_kernels_compile_for_sm_90_with_no_fused_multiply_add(variants):
+    ptx = {one["name"]: Path(one["ptx"]).read_text() for one in variants if one["group"] == "invariant"}
+    assert ptx.keys() == {"_segmented_attention", "_tiled_gemm"}
+    assert "wgmma" in ptx["_tiled_gemm"]
+    assert "mul.rn.f32" in ptx["_segmented_attention"] and "fma.rn.f32" not in ptx["_segmented_attention"]
+
+
 def test_every_variant_has_a_binary_and_fits_its_cards_shared_memory(variants):
     for variant in variants:
         assert Path(variant["cubin"]).stat().st_size, variant

@@ -21,11 +21,16 @@ from tp_plugins.activation import Gate
 from tp_plugins.adapter_table import GENERAL
 from tp_plugins.attention import PagedAttention, prefix
 from tp_plugins.batch import BLOCK_SIZE, FLAGS, Sequences
+from tp_plugins.cache import CacheGroup, KVCacheSpec
 from tp_plugins.epilogue import Epilogue
 from tp_plugins.fp8_gemm import Fp8Gemm
 from tp_plugins.gemm import Gemm
 from tp_plugins.greedy import ArgmaxReduce, PartialArgmax
+from tp_plugins.invariant.attention import InvariantAttention
+from tp_plugins.invariant.gemm import InvariantGemm
+from tp_plugins.invariant.metadata import InvariantMetadataBuilder
 from tp_plugins.launcher import Compiler
+from tp_plugins.metadata import Limits
 from tp_plugins.moe import FusedMoe
 from tp_plugins.norm import MeanSquares, RmsNorm
 from tp_plugins.qserve_gemm import QServeGemm
@@ -66,6 +71,7 @@ def compiler_for(capability, group):
 def compile_model(launcher, model, options):
     rank = LocalRank(model, torch.device("cpu"), **{"dtype": "bfloat16", "max_num_batched_tokens": 1024} | options)
     body, builder = rank.program("cuda"), rank.metadata_builder
+    launcher = dataclasses.replace(launcher, fp_fusion=builder.launcher.fp_fusion)
     for tokens, rank_limit in ((1, 16), (64, 16), (64, 32), (64, GENERAL), (1024, 16), (1024, GENERAL)):
         batch = builder.build(Sequences([0], [1], [0], [0], [[0]]), builder.capacity(tokens, tokens > 64))
         batch = dataclasses.replace(batch, rank_limit=rank_limit, launcher=launcher)
@@ -105,6 +111,16 @@ def compile_experts(launcher):
     PagedAttention().run(batch, {"q": x, "keys": cache, "values": cache, "sinks": x[0, :2]})
 
 
+def compile_invariant(launcher):
+    """The two kernels that only `batch_invariant` has, at the 8B shape."""
+    spec, launcher = KVCacheSpec(8, 128, "bfloat16", 4), dataclasses.replace(launcher, fp_fusion=False)
+    builder = InvariantMetadataBuilder(Limits(16, 1, 1, (CacheGroup(spec),)), adapter_table(torch.device("cpu")))
+    batch = dataclasses.replace(builder.build(Sequences([0], [1], [0], [0], [[0]])), launcher=launcher)
+    x, cache = torch.empty(4096, 4096, dtype=torch.bfloat16), torch.empty(1, 8, BLOCK_SIZE, 128, dtype=torch.bfloat16)
+    InvariantAttention().run(batch, {"q": x[:1], "keys": cache, "values": cache})
+    InvariantGemm(partials=True).run(batch, {"x": x, "weight": x})
+
+
 def launch_gemm(launcher, gemm, tokens):
     """At a size where it takes its real tiling, with the quantisation of its input."""
     batch = types.SimpleNamespace(launcher=launcher, tokens=torch.empty(0), flags=torch.zeros(FLAGS, dtype=torch.int32))
@@ -133,6 +149,7 @@ def main(model, options="{}"):
     compile_model(compiler_for(90, "model"), model, json.loads(options))
     compile_family_operators(compiler_for(90, "families"))
     compile_experts(compiler_for(90, "experts"))
+    compile_invariant(compiler_for(90, "invariant"))
     for capability, route in ((90, "auto"), (86, "dequantize")):
         launcher = compiler_for(capability, "gemms")
         for gemm, sizes in (

@@ -3,11 +3,13 @@
 from tp_plugins.adapter_table import AdapterTable
 from tp_plugins.batch import Sequences
 from tp_plugins.cache import blocks_per_sequence, make_block_tables
+from tp_plugins.invariant.metadata import InvariantMetadataBuilder
 from tp_plugins.metadata import MetadataBuilder
 from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.loader.executor_config import make_executor_config
 from tp_runtime.options import Options
 from tp_workers import backends
+from tp_workers.backends import invariant
 from tp_workers.distributed import Communicator
 from tp_workers.runner.cache_pool import CachePool
 from tp_workers.runner.model_runner import load_weights
@@ -27,7 +29,8 @@ class LocalRank:
         self.pool.blocks.zero_()
         self.stored |= self.pool.tensors
         self.table = AdapterTable(self.build.max_loras, len(shard.targets), self.build.max_lora_rank, device)
-        self.metadata_builder = MetadataBuilder(self.build.limits, self.table)
+        builder = InvariantMetadataBuilder if self.build.batch_invariant else MetadataBuilder
+        self.metadata_builder = builder(self.build.limits, self.table)
 
     def sequences(self, tokens, query_lens, starts, adapter_slots):
         """Up to four, for any model. The i-th keeps its cache from one call to the next."""
@@ -35,4 +38,6 @@ class LocalRank:
         return Sequences(tokens, query_lens, starts, adapter_slots, tables)
 
     def program(self, engine, graph="body"):
+        if self.build.batch_invariant:
+            return invariant.build(self.build.shard.graphs[graph], self.stored, self.context, split_k=graph == "body")
         return backends.build(engine, self.build.shard.graphs[graph], self.stored, self.context)

@@ -14,6 +14,7 @@ from tp_plugins.metadata import Limits
 from tp_plugins.tensors import dtype_of
 from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.checkpoints.quantization import Quantization
+from tp_runtime.loader.invariance import check_invariance
 from tp_runtime.models import FAMILIES
 from tp_runtime.models.layers.builder import GraphBuilder
 from tp_runtime.models.layers.sharding import split
@@ -62,6 +63,8 @@ def make_executor_config(checkpoint: Checkpoint, options: Options, device: str) 
     limits = Limits(tokens, min(options.max_num_seqs, tokens), -(-length // BLOCK_SIZE))
     ranks_per_device = ranks * options.data_parallel_size if options.share_gpus or device == "cpu" else 1
     shards = describe_shards(checkpoint, options, device)
+    if options.batch_invariant:
+        check_invariance(checkpoint, options, shards[0])
     groups = group_caches([shard.cache_specs for shard in shards], length)
     rank_16, largest = map(max, zip(*(_adapter_sizes(shard, options) for shard in shards), strict=True))
     usual = max(options.max_loras * rank_16, largest)
@@ -76,6 +79,7 @@ def make_executor_config(checkpoint: Checkpoint, options: Options, device: str) 
             max_lora_rank=options.max_lora_rank,
             memory_share=options.gpu_memory_utilization / ranks_per_device,
             processed_logprobs=options.logprobs_mode == "processed_logprobs",
+            batch_invariant=options.batch_invariant,
         )
         for shard, cache_groups in zip(shards, groups, strict=True)
     )

@@ -21,6 +21,7 @@ from tp_workers.protocol.adapter_messages import AdapterCommand
 from tp_workers.protocol.channel import Endpoint, WorkerChannel
 from tp_workers.protocol.toolkit_messages import ToolkitCommand
 from tp_workers.requirements import check_gpu, check_triton
+from tp_workers.runner import invariant
 from tp_workers.runner.model_runner import ModelRunner
 from tp_workers.runner.sampler import SamplerOutput
 from tp_workers.runner.toolkit_runner import ToolkitRunner
@@ -115,7 +116,8 @@ class Worker:
             self._notify(notice)
         communicators = {group: self._connect(group) for group in command.shard.groups}
         context = Context(self._context.device, self._context.files, communicators)
-        self._model_runner = ModelRunner(command, self._context.rank, context, self._progress)
+        runner = invariant.RUNNERS[command.engine] if command.batch_invariant else ModelRunner
+        self._model_runner = runner(command, self._context.rank, context, self._progress)
         self._channel.send(self._model_runner.profile_num_blocks())
 
     def _set_device(self) -> None:

@@ -56,6 +56,7 @@ class LoadModel(Message, frozen=True):
     memory_share: float  # of the device, for everything that this rank holds
     prebuilt: Prebuilt | None = None
     processed_logprobs: bool = False
+    batch_invariant: bool = False
 
 
 class InitializeCache(Message, frozen=True):

@@ -51,13 +51,15 @@ class LMHead:
     If their graphs end in a `SoftCap`, which is then `last_op`, they also give its input.
     """
 
+    _metadata_builder_type = MetadataBuilder
+
     def __init__(
         self, plain: Program, adapted: Program, adapters: AdapterTable, vocabulary: Sequence[Range], rank: int,
         last_op: object = None,
     ) -> None:  # fmt: skip
         self.plain, self.adapted, self._adapters = plain, adapted, adapters
         self._soft_cap = last_op if isinstance(last_op, SoftCap) else None
-        self._metadata_builder = MetadataBuilder(Limits(MAX_LOGITS_ROWS, MAX_LOGITS_ROWS), adapters)
+        self._metadata_builder = self._metadata_builder_type(Limits(MAX_LOGITS_ROWS, MAX_LOGITS_ROWS), adapters)
         self._widths, self._rank = [len(ids) for ids in vocabulary], rank
         self.base_batch = self.batch([0])  # for kernels that read no adapter
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from tp_plugins.tensors import to_device
 from tp_workers.protocol.sampling_messages import SamplingMetadata
 
 MIN_TEMPERATURE = 1e-6
+_CUMSUM = functools.partial(torch.cumsum, dim=1)
 
 
 def apply_logit_bias(logits: Tensor, metadata: Sequence[SamplingMetadata]) -> Tensor:
@@ -47,10 +49,11 @@ def apply_penalties(logits: Tensor, metadata: Sequence[SamplingMetadata], prev_s
     return logits.index_put((rows,), changed - presence * (counts[1] > 0) - frequency * counts[1])
 
 
-def processed_logprobs(
-    logits: Tensor, metadata: Sequence[SamplingMetadata], bitmasks: Tensor | None, token_ids: Tensor
-) -> Tensor:
-    """The distributions from which `TopKTopPSample` drew `token_ids`. A greedy row has no temperature and no cut.
+def processed_logits(
+    logits: Tensor, metadata: Sequence[SamplingMetadata], bitmasks: Tensor | None, token_ids: Tensor,
+    cumsum: Callable[[Tensor], Tensor] = _CUMSUM,
+) -> Tensor:  # fmt: skip
+    """The logits from which `TopKTopPSample` drew `token_ids`. A greedy row has no temperature and no cut.
 
     Row 0 of `bitmasks` allows everything, and the step's own follow it.
     """
@@ -64,16 +67,16 @@ def processed_logprobs(
     temperatures = [[max(one.temperature or 1, MIN_TEMPERATURE)] for one in metadata]
     logits = logits / to_device(temperatures, torch.float32, device)
     if any(cut != uncut for cut in cuts):
-        kept = _kept(logits, *to_device(cuts, torch.float32, device).split(1, dim=1))
+        kept = _kept(logits, cumsum, *to_device(cuts, torch.float32, device).split(1, dim=1))
         # The kernel rounds differently, so it may have drawn a token from the very edge of the cut.
         logits.masked_fill_(~kept.scatter_(1, token_ids[:, None], True), -torch.inf)
-    return logits.log_softmax(1)
+    return logits
 
 
-def _kept(logits: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
+def _kept(logits: Tensor, cumsum: Callable[[Tensor], Tensor], top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
     ordered, order = logits.sort(dim=1, descending=True, stable=True)
     kept = torch.arange(logits.shape[1], device=logits.device) < top_k
     weights = (ordered - ordered[:, :1]).exp_().mul_(kept)
-    running = weights.cumsum(1)
+    running = cumsum(weights)
     kept &= ((running - weights < top_p * running[:, -1:]) | (top_p == 1)) & (weights >= min_p)
     return torch.empty_like(kept).scatter_(1, order, kept)

@@ -19,7 +19,7 @@ from tp_plugins.metadata import Capacity, MetadataBuilder
 from tp_plugins.tensors import dtype_of
 from tp_workers import backends
 from tp_workers.adapters import AdapterStore
-from tp_workers.ir.graph import Shard
+from tp_workers.ir.graph import Graph, Shard
 from tp_workers.protocol.messages import (
     MAX_LOGITS_ROWS,
     Forward,
@@ -57,6 +57,10 @@ def load_weights(shard: Shard, context: Context, progress: Callable[[int], None]
 class ModelRunner:
     """Runs the shard's graphs `body`, `head` and `adapted_head`. The head is its last adapter target."""
 
+    _metadata_builder_type = MetadataBuilder
+    _lm_head_type = LMHead
+    _sampler_type = Sampler
+
     def __init__(self, config: LoadModel, rank: int, context: Context, progress: Callable[[int], None]) -> None:
         shard, limits, device = config.shard, config.limits, context.device
         self._config, self._device = config, device
@@ -67,9 +71,9 @@ class ModelRunner:
         self._weight_names = list(self._stored)
         self._allocate_pool(blocks_per_sequence(limits.groups, 1))  # for dummy batches
         self.adapters = AdapterStore(config, self._stored, context)
-        builder = self._metadata_builder = MetadataBuilder(limits, self.adapters.table)
+        builder = self._metadata_builder = self._metadata_builder_type(limits, self.adapters.table)
 
-        program = functools.partial(backends.build, config.engine, stored=self._stored, context=context)
+        program = functools.partial(self._build, context=context)
         self._body, plain, adapted = (program(shard.graphs[name]) for name in ("body", "head", "adapted_head"))
         self._cuda_graphs = CudaGraphRunner(self._body, builder, limits) if device.type == "cuda" else None
         self._long_steps: LongSteps | None = None
@@ -78,9 +82,11 @@ class ModelRunner:
 
         everyone = context.communicators[tuple(range(len(config.vocabulary)))]
         last_op = shard.graphs["head"].nodes[-1].op
-        self._lm_head = LMHead(plain, adapted, self.adapters.table, config.vocabulary, rank, last_op)
+        self._lm_head = self._lm_head_type(plain, adapted, self.adapters.table, config.vocabulary, rank, last_op)
         previous, processed = builder.prev_sampled_token_ids, config.processed_logprobs
-        self._sampler = Sampler(self._lm_head.base_batch, previous, everyone, config.vocabulary, rank, processed)
+        self._sampler = self._sampler_type(
+            self._lm_head.base_batch, previous, everyone, config.vocabulary, rank, processed
+        )
         self._head_graphs: HeadGraphs | None = None
         self._unsampled: Iterable[Logits] = ()
         self._offload: Offload | None = None  # from the first sleep on
@@ -145,6 +151,9 @@ class ModelRunner:
         if self._offload:
             self._offload.close()
         backends.release(self._config.engine)
+
+    def _build(self, graph: Graph, context: Context) -> backends.Program:
+        return backends.build(self._config.engine, graph, self._stored, context)
 
     def _move_to_virtual_memory(self, cuda_graphs: CudaGraphRunner) -> Offload:
         """Only ranks that sleep pay for this. The graphs are captured once more, and then outlast every sleep."""

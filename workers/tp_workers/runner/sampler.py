@@ -18,7 +18,7 @@ from tp_plugins.tensors import to_device
 from tp_workers.distributed import Communicator
 from tp_workers.protocol.sampling_messages import ModelRunnerOutput, SamplingMetadata
 from tp_workers.runner.lm_head import Logits, RowLogits
-from tp_workers.runner.logits_processors import MIN_TEMPERATURE, apply_logit_bias, apply_penalties, processed_logprobs
+from tp_workers.runner.logits_processors import MIN_TEMPERATURE, apply_logit_bias, apply_penalties, processed_logits
 from tp_workers.weights.sources import Range
 
 _ARGMAX_COLUMNS = 4096  # logits in one partial result of the greedy path
@@ -110,7 +110,7 @@ class Sampler:
         changed = apply_penalties(apply_logit_bias(whole, metadata), metadata, self._prev_sampled_token_ids)
         masks = self._stacked(bitmasks, whole.shape[1]) if bitmasks else None
         token_ids = self._choose(changed, metadata, masks)
-        logprobs = processed_logprobs(changed, metadata, masks, token_ids) if self._processed else None
+        logprobs = processed_logits(changed, metadata, masks, token_ids).log_softmax(1) if self._processed else None
         del changed
         counts = {first_row + row: one.num_top_logprobs for row, one in zip(logits.rows, metadata, strict=True)}
         if logprobs is None and (own_head or any(counts.values())):

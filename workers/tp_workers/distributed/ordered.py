@@ -1,0 +1,30 @@
+"""An all-reduce whose order of summation does not depend on the tensor's size."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from tp_workers.distributed import Communicator
+
+
+class OrderedSum(Communicator):
+    """A ring starts each part of a tensor at another rank. This gathers the terms, and adds them in the ranks' order.
+
+    Two terms have only one sum, so two ranks keep their library's all-reduce. Closing `inner` is left to its owner.
+    """
+
+    def __init__(self, inner: Communicator) -> None:
+        self.size, self._inner = inner.size, inner
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        if self.size <= 2:
+            return self._inner.all_reduce(tensor)
+        first, *others = self._inner.all_gather(tensor)
+        total = first.to(torch.promote_types(tensor.dtype, torch.float32))
+        for term in others:
+            total += term
+        return tensor.copy_(total)
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        return self._inner.all_gather(tensor)
