@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support.conformance import Conformance
+from tests.support.conformance import ADAPTERS, Conformance
 from tests.support.faults import PHASES, sabotage, strike
 from tests.support.invariance import alone, requests, together
 from tests.support.models import VOCABULARY
@@ -70,7 +70,7 @@ def test_the_answers_are_pefts(ray_session, zoo, tmp_path):
     conformance = Conformance(zoo.model("qwen3"), tmp_path)
     conformance.run(1, kill=False, **OPTIONS | dict(dtype="float32"))
     for name in (None, *ADAPTERS):
-        torch.testing.assert_close(conformance.ours(name), conformance.theirs(name)[0], rtol=0, atol=TOLERANCE)
+        torch.testing.assert_close(conformance.ours(name), conformance.theirs(name)[0], rtol=0, atol=1e-3)
 
 
 @pytest.mark.nccl

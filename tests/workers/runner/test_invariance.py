@@ -26,7 +26,7 @@ SMALL = dict(
 
 def model_runner(model, device, **options):
     options = dict(dtype=name_of(model_dtype(device)), batch_invariant=True, max_lora_rank=16, max_loras=1) | options
-    checkpoint = Checkpoint.open(model, dummy=True, overrides=SMALL)
+    checkpoint = Checkpoint.open(model, dummy=True, hf_overrides=SMALL)
     (config,) = make_executor_config(checkpoint, Options(**options), "cuda").ranks
     return InvariantGpuRunner(config, 0, Context(device, Files(), {(0,): Communicator()}), lambda loaded: None)
 

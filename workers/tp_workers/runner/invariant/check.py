@@ -65,7 +65,7 @@ class InvarianceCheck(KernelCheck):
             card = torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else "the CPU"
             raise ConfigError(
                 f"batch_invariant=True does not hold on {card}, with torch {torch.__version__} and Triton "
-                f"{triton.__version__}. {len(faults)} batches changed a token's result: {'; '.join(faults[:4])}. "
+                f"{triton.__version__}. {len(faults)} comparisons failed, first {'; '.join(faults[:4])}. "
                 "Try another dtype, or other versions of torch and Triton"
             )
 
@@ -82,6 +82,8 @@ class InvarianceCheck(KernelCheck):
             for start in range(0, self._length, chunk)
         ]
         expected, faults = _Trace(steps[-1].outputs, torch.cat([step.hidden for step in steps])), []
+        if not expected.hidden.isfinite().any():
+            faults.append("every hidden state overflowed, which leaves nothing to compare")
         for rank_limit in (limit for limit in self._table.possible_rank_limits if limit >= own_limit):
             for capacity in capacities if rank_limit == USUAL_RANK else _choose(capacities):
                 room = capacity.tokens if capacity.prefills else min(capacity.tokens, 2)
