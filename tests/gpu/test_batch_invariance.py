@@ -32,6 +32,7 @@ def assert_invariant(llm, batch, expected, killed_rank):
     """In one batch, then after prefix hits in another order, and then through a replay on new ranks."""
     assert_same(together(llm, batch), expected)
     assert_same(together(llm, batch[::-3]), expected[::-3])
+    assert llm._engine.core_client.cores[0].scheduler.kv_cache_manager.num_hit_tokens > 0
     pid = llm.ranks()[killed_rank].pid
     with sabotage(PHASES["decode"], lambda: strike(llm, killed_rank)):
         assert_same(together(llm, batch), expected)
@@ -52,7 +53,6 @@ def test_200_requests_on_the_8b_shape_equal_their_runs_alone(ray_session, caplog
     with LLM(LLAMA_8B, max_num_batched_tokens=333, max_num_seqs=48, **options) as llm:
         load_adapters(llm, ranks)
         assert_invariant(llm, batch, expected, killed_rank=0)
-        assert llm._engine.core_client.cores[0].scheduler.kv_cache_manager.num_hit_tokens > 0
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma4", "olmo3"])
