@@ -32,7 +32,7 @@ _HELP = {
     "hf_overrides": "A JSON object of fields that replace those of config.json. [default: none]",
     "generation_config": "auto takes sampling defaults from the model's generation_config.json. [default: ours]",
     "logprobs_mode": "Report log-probabilities before or after temperature, penalties, masks and cuts.",
-    "batch_invariant": "Give a request the same bits whatever shares its batch. Slower.",
+    "batch_invariant": "Give a request the same bits whatever shares its batch. [default: off]",
     "tool_call_parser": "How every model and adapter writes tool calls. [default: what each one's template shows]",
     "share_gpus": "Let ranks share a GPU. Slow; for tests.",
     "max_model_len": "The most tokens in a prompt and its answer. [default: the model's]",
