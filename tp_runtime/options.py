@@ -17,6 +17,11 @@ Fp8Route = Literal["auto", "overlapped", "low-latency", "general", "dequantize"]
 ToolCallParser = Literal["hermes", "qwen3_xml", "llama3_json", "mistral", "granite", "olmo3", "gemma4", "openai"]
 
 
+class SpeculativeConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    method: Literal["suffix"]
+    num_speculative_tokens: Annotated[int, msgspec.Meta(ge=1, le=31)] = 7
+
+
 class Options(msgspec.Struct, frozen=True, kw_only=True):
     """docs/api.md describes each."""
 
@@ -36,6 +41,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     generation_config: Literal["auto"] | None = None
     logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
     batch_invariant: bool = False
+    speculative_config: SpeculativeConfig | None = None
     tool_call_parser: ToolCallParser | None = None
     share_gpus: bool = False
     max_model_len: Count | None = None
@@ -73,9 +79,13 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         return cls(**checked)
 
 
-def _expectation(annotation: Any, error: Exception) -> str:
+def _expectation(annotation: Any, error: object) -> str:
     kind = msgspec.inspect.type_info(annotation)
     for member in kind.types if isinstance(kind, msgspec.inspect.UnionType) else (kind,):
         if isinstance(member, msgspec.inspect.LiteralType):
             return f"expected one of {', '.join(map(str, member.values))}"
+        if isinstance(member, msgspec.inspect.StructType):
+            fields = msgspec.structs.fields(member.cls)
+            keys = (f"{field.name} ({_expectation(field.type, 'optional')})" for field in fields)
+            return f"{error}; it takes {' and '.join(keys)}"
     return str(error)

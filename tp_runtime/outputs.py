@@ -27,6 +27,7 @@ class Completion:
     prompt_top_logprobs: list[dict[int, float]] | None = None
     stop_reason: str | int | None = None  # the one of `stop` or `stop_token_ids` that ended it
     adapter_version: int | None = field(default=None, compare=False)  # `AdapterInfo.version` of the one that made it
+    num_accepted_tokens: int = field(default=0, compare=False)  # draft tokens, each of which saved a step
     # What a chat's `text` parses into. Calls have random ids, so these do not count in comparisons.
     content: str | None = field(default=None, compare=False)
     reasoning: str | None = field(default=None, compare=False)
@@ -52,6 +53,7 @@ def join_parts(parts: Sequence[Completion]) -> Completion:
         top_logprobs=list(flat(part.top_logprobs or () for part in parts)) or None,
         finish_reason=last.finish_reason,
         stop_reason=last.stop_reason,
+        num_accepted_tokens=sum(part.num_accepted_tokens for part in parts),
         content=None if first.content is None else "".join(part.content or "" for part in parts),
         reasoning="".join(part.reasoning or "" for part in parts) or None,
         tool_calls=list(flat(part.tool_calls for part in parts)),

@@ -10,6 +10,7 @@ from tp_runtime.core.adapter_manager import AdapterManager, Budget
 from tp_runtime.core.kv_cache_manager import KVCacheManager
 from tp_runtime.core.request import Request
 from tp_runtime.core.scheduler import Scheduler
+from tp_runtime.core.speculator import DraftPolicy, Speculator
 from tp_workers.protocol.adapter_messages import Stage, Staged
 from tp_workers.protocol.sampling_messages import ModelRunnerOutput
 
@@ -26,11 +27,13 @@ class Bench:
 
     def __init__(
         self, blocks=64, max_tokens=512, max_seqs=256, max_loras=32, gpu_bytes=1 << 20, host_bytes=1 << 20,
-        enable_prefix_caching=True, shared_blocks=0, cache_groups=(),
+        enable_prefix_caching=True, shared_blocks=0, cache_groups=(), max_draft_tokens=0,
     ):  # fmt: skip
         """Adapters take a block for each 10 bytes: of the KV cache's last `shared_blocks`, or else of their own."""
         self.sent, self._answered, self.tokens_run, self.outputs = [], 0, 0, defaultdict(list)
-        limits = Limits(max_tokens, max_seqs, cache_groups=cache_groups)
+        limits = Limits(max_tokens, max_seqs + (64 if max_draft_tokens else 0), cache_groups=cache_groups)
+        policy = DraftPolicy(max_draft_tokens, has_experts=False, vocab_size=1000)
+        speculator = Speculator(policy, limits, lambda request: []) if max_draft_tokens else None
         kv_cache_manager = KVCacheManager(blocks, enable_prefix_caching, self.sent.append, limits)
         adapter_blocks = range(blocks - shared_blocks, blocks if shared_blocks else blocks + 1000)
         self.scheduler = Scheduler(
@@ -40,6 +43,8 @@ class Bench:
                 Budget(max_loras, gpu_bytes, host_bytes, adapter_blocks, 10), kv_cache_manager, 2, self.sent.append
             ),
             lambda output: self.outputs[output.request].append(output),
+            max_seqs,
+            speculator,
         )
         self.tier = self.scheduler.adapter_manager.tier
 

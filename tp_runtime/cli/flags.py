@@ -33,6 +33,7 @@ _HELP = {
     "generation_config": "auto takes sampling defaults from the model's generation_config.json. [default: ours]",
     "logprobs_mode": "Report log-probabilities before or after temperature, penalties, masks and cuts.",
     "batch_invariant": "Give a request the same bits whatever shares its batch. [default: off]",
+    "speculative_config": 'Speculative decoding, as in {"method": "suffix"}. [default: none]',
     "tool_call_parser": "How every model and adapter writes tool calls. [default: what each one's template shows]",
     "share_gpus": "Let ranks share a GPU. Slow; for tests.",
     "max_model_len": "The most tokens in a prompt and its answer. [default: the model's]",
@@ -113,7 +114,7 @@ def _annotation(field: msgspec.structs.FieldInfo) -> Any:
         metavar = "|".join(map(str, kind.values))
         if len(flag + metavar) > _MAX_ENTRY:
             text, metavar = text.replace(".", f": {metavar.replace('|', ', ')}.", 1), "NAME"
-    elif isinstance(kind, msgspec.inspect.DictType):
+    elif isinstance(kind, msgspec.inspect.DictType | msgspec.inspect.StructType):
         return Annotated[Any, typer.Option(flag, help=text, metavar="JSON", parser=json.loads, show_default=False)]
     if field.default is True:
         flag, text = f"{flag}/--no-{flag[2:]}", f"{text} [default: on]"

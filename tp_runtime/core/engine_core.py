@@ -47,7 +47,7 @@ class EngineCore:
         self, launcher: Launcher, config: ExecutorConfig, options: Options, folder: Path, index: int, client: Client
     ) -> None:
         self._client, self._supervisor = client, Supervisor(launcher, config, options, folder, index, self._emit)
-        self._quarantine = Quarantine(self._supervisor.max_restarts, config.limits.sequences)
+        self._quarantine = Quarantine(self._supervisor.max_restarts, config.max_num_seqs)
         self._sleeper = Sleeper(self._supervisor, self._process_calls)
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._lock = threading.Lock()

@@ -110,6 +110,16 @@ class KVCacheManager:
         self._next_change[request] = min(manager.next_change(request) for manager in self._managers)
         return end - start
 
+    def extend_for_draft(self, request: Request, num_tokens: int, watermark: int) -> bool:
+        """Make room for so many tokens after a decoding request's next one, if there are blocks to spare."""
+        end = request.num_computed_tokens + 1 + num_tokens
+        if end <= self._next_change[request]:
+            return True
+        missing = sum(one.num_missing_blocks(request, end) for one in self._attention)
+        if missing and missing + watermark * self._blocks_per_entry > self.num_free_blocks:
+            return False
+        return bool(self.extend(request, 1 + num_tokens))
+
     def free(self, request: Request) -> None:
         self._cache_blocks(request, request.num_computed_tokens)
         if self._by_prompt.get(request.prompt_hash) is request:

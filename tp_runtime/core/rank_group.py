@@ -9,6 +9,7 @@ from tp_runtime.core.adapter_manager import AdapterManager, Budget
 from tp_runtime.core.kv_cache_manager import KVCacheManager
 from tp_runtime.core.request import EngineCoreOutput
 from tp_runtime.core.scheduler import Scheduler
+from tp_runtime.core.speculator import DraftPolicy, Speculator
 from tp_runtime.core.stats import EngineCoreStats
 from tp_runtime.core.step_sender import StepSender
 from tp_runtime.core.watchdog import POLL_INTERVAL, Watchdog
@@ -33,7 +34,10 @@ class RankGroup:
         send, pool = self._sender.send, executor.pool
         kv_cache_manager = KVCacheManager(pool.num_kv_blocks, options.enable_prefix_caching, send, config.limits)
         adapter_manager = AdapterManager(Budget.of(config, options, pool), kv_cache_manager, len(config.ranks), send)
-        self.scheduler: Scheduler = Scheduler(config.limits, kv_cache_manager, adapter_manager, emit)
+        self.scheduler: Scheduler = Scheduler(
+            config.limits, kv_cache_manager, adapter_manager, emit, config.max_num_seqs,
+            self._make_speculator(config, options),
+        )  # fmt: skip
         self.has_sampled = False
         self._timeout, self._step_timeout = POLL_INTERVAL, options.step_timeout
 
@@ -41,7 +45,7 @@ class RankGroup:
         """With two steps in flight, the ranks run one while the other is prepared."""
         self._sender.flush()
         while (delay := self.scheduler.delay()) < _MIN_DELAY and (scheduler_output := self.scheduler.schedule()):
-            self._sender.send_step(scheduler_output, self.scheduler.in_flight[-1].sampling)
+            self._sender.send_step(scheduler_output, self.scheduler.in_flight[-1])
         self._timeout = min(delay, POLL_INTERVAL) if delay >= _MIN_DELAY else POLL_INTERVAL
 
     def receive(self, step_timeout: float) -> None:
@@ -84,7 +88,20 @@ class RankGroup:
             num_adapter_loads=adapters.loads,
             num_adapter_evictions=adapters.evictions,
             num_adapter_waits=adapters.waits,
+            num_draft_tokens=scheduler.speculator.num_draft_tokens if scheduler.speculator else 0,
+            num_accepted_tokens=scheduler.speculator.num_accepted_tokens if scheduler.speculator else 0,
         )
+
+    def _make_speculator(self, config: ExecutorConfig, options: Options) -> Speculator | None:
+        if not options.speculative_config:
+            return None
+        rank = config.ranks[0]
+        policy = DraftPolicy(
+            max_tokens=options.speculative_config.num_speculative_tokens,
+            has_experts=any(target.experts for target in rank.shard.targets),
+            vocab_size=rank.vocabulary[-1].stop,
+        )
+        return Speculator(policy, config.limits, self._sender.forced_token_ids)
 
     def _change_memory(self, command: Sleep | WakeUp, check: Callable[[], None]) -> str:
         """The first sleep may take longer than any step, so only the heartbeats count."""

@@ -35,6 +35,7 @@ class EngineCoreOutput(NamedTuple):
     top_logprobs: dict[int, float] | None = None
     finish_reason: FinishReason | None = None
     error: Exception | None = None
+    accepted: bool = False  # an accepted draft saved the step for this token
 
 
 class Request:

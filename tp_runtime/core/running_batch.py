@@ -84,6 +84,10 @@ class RunningBatch:
                 else:
                     self.extend(request, 1)
 
+    def extend_for_draft(self, request: Request, num_tokens: int) -> bool:
+        """Nobody gives up blocks for a draft."""
+        return self.kv_cache_manager.extend_for_draft(request, num_tokens, len(self.running) - 1)
+
     def preempt(self, request: Request) -> None:
         self._release(request)
         request.num_preempted_tokens = max(request.num_preempted_tokens, request.num_computed_tokens)

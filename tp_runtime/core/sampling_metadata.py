@@ -18,9 +18,9 @@ class Row(NamedTuple):
     metadata: SamplingMetadata | None
 
 
-def sampling_row(request: Request, end: int) -> Row:
-    """For the request's next token. Its tokens in the batch stop at row `end`."""
-    return Row(request, end - 1, _metadata(request) if request.needs_sampling_metadata else None)
+def sampling_row(request: Request, end: int, draft: Sequence[int] = ()) -> Row:
+    """For the token after the request's own and `draft`, which stop at row `end` of the batch."""
+    return Row(request, end - 1, _metadata(request, draft) if request.needs_sampling_metadata else None)
 
 
 def scoring_rows(request: Request, end: int) -> Iterator[Row]:
@@ -36,13 +36,13 @@ def build_sample(rows: Sequence[Row]) -> Sample:
     return Sample({index: row.metadata for index, row in enumerate(rows) if row.metadata})
 
 
-def _metadata(request: Request) -> SamplingMetadata:
+def _metadata(request: Request, draft: Sequence[int]) -> SamplingMetadata:
     """The noise depends on the seed and the position alone, so a replay samples the same."""
-    params, position = request.params, len(request.token_ids)
+    params, position = request.params, len(request.token_ids) + len(draft)
     digest = hashlib.blake2b(f"{request.seed:x} {position}".encode(), digest_size=6).digest()
     amounts, penalties = (params.presence_penalty, params.frequency_penalty, params.repetition_penalty), None
     if amounts != (0, 0, 1):
-        penalties = Penalties(list(request.token_ids), request.num_prompt_tokens, *map(float, amounts))
+        penalties = Penalties([*request.token_ids, *draft], request.num_prompt_tokens, *map(float, amounts))
     logit_bias = {int(token): float(bias) for token, bias in (params.logit_bias or {}).items()}
     if position - request.num_prompt_tokens < params.min_tokens:
         logit_bias |= dict.fromkeys(map(int, request.stop_token_ids), _BANNED)

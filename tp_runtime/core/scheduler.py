@@ -11,8 +11,9 @@ from tp_runtime.adapters.version import AdapterVersion
 from tp_runtime.core.adapter_manager import AdapterManager
 from tp_runtime.core.admission import Admission
 from tp_runtime.core.kv_cache_manager import KVCacheManager
-from tp_runtime.core.request import EngineCoreOutput, Request
+from tp_runtime.core.request import EngineCoreOutput, Request, RequestStatus
 from tp_runtime.core.running_batch import RunningBatch
+from tp_runtime.core.speculator import Speculator, settle
 from tp_runtime.core.step import InFlightStep, SchedulerOutput, build_step
 from tp_runtime.core.step_budget import StepBudget
 from tp_runtime.outputs import FinishReason
@@ -32,11 +33,11 @@ class Scheduler:
 
     def __init__(
         self, limits: Limits, kv_cache_manager: KVCacheManager, adapter_manager: AdapterManager,
-        emit: Callable[[EngineCoreOutput], None],
+        emit: Callable[[EngineCoreOutput], None], num_seats: int, speculator: Speculator | None = None,
     ) -> None:  # fmt: skip
-        self._limits, self._emit = limits, emit
+        self._limits, self._emit, self.speculator = limits, emit, speculator
         self.kv_cache_manager, self.adapter_manager = kv_cache_manager, adapter_manager
-        self._batch = RunningBatch(limits.sequences, kv_cache_manager, adapter_manager)
+        self._batch = RunningBatch(num_seats, kv_cache_manager, adapter_manager)
         self._admission = Admission(self._batch, self.finish_request)
         self.waiting, self.running = self._batch.waiting, self._batch.running
         self.in_flight: deque[InFlightStep] = deque()
@@ -82,7 +83,9 @@ class Scheduler:
         if self.waiting.num_tenants > 1:
             self._shared_until = max(self._shared_until, self.waiting.num_steps + _SHARED_STEPS)
             batch.may_admit |= not self.waiting.num_steps % _REVIEW_INTERVAL
-        scheduler_output, step = build_step(scheduled, self.step_budget.clock())
+        previous = self.in_flight[-1] if self.in_flight else None
+        drafts = self.speculator.propose(scheduled, previous, batch.extend_for_draft) if self.speculator else {}
+        scheduler_output, step = build_step(scheduled, drafts, self._limits.groups, self.step_budget.clock())
         self.in_flight.append(step)
         return scheduler_output
 
@@ -90,17 +93,20 @@ class Scheduler:
         """Take the result of the oldest step in flight. The rows of requests that have since finished are dropped."""
         step = self.in_flight.popleft()
         self.step_budget.record(step.sent, step.num_tokens, step.num_sequences)
-        for row, request in enumerate(step.scoring, len(step.sampling)):
+        for row, request in step.scoring.items():
             if not request.is_finished:
                 request.num_reported_prompt_logprobs += 1
                 only_scores = request.max_num_tokens == request.num_prompt_tokens
                 done = only_scores and request.num_reported_prompt_logprobs == request.num_prompt_logprobs
                 self._report(request, None, output, row, "length" if done else None)
-        for row, request in enumerate(step.sampling):
+        for request, row in step.sampling.items():
             if not request.is_finished:
                 token_id = request.token_ids[request.num_tokens] = output.sampled_token_ids[row]
                 request.num_tokens += 1
                 self._report(request, token_id, output, row, _finish_reason(request, token_id))
+        for request, draft in step.drafts.items():
+            if draft:
+                self._verify(request, draft, output, step.sampling[request])
 
     def update_from_staged(self, reply: Staged) -> None:
         self._batch.may_admit = True
@@ -111,11 +117,13 @@ class Scheduler:
 
     def finish_request(self, request: Request, error: Exception) -> None:
         """End a waiting or running request before its time."""
-        self._batch.retire(request)
+        self._retire(request)
         self._emit(EngineCoreOutput(request, error=error))
 
     def retire_adapter(self, version: AdapterVersion) -> None:
         self.adapter_manager.purge(version)
+        if self.speculator:
+            self.speculator.histories.forget(version)
         self._batch.may_admit = True
 
     @property
@@ -139,18 +147,41 @@ class Scheduler:
         waiting, limits, shared = self.waiting, self._limits, self._is_shared
         if not shared and not any(request.streaming for request in self._batch.decoding):
             return limits.tokens
-        admissible = min(1.0, (limits.sequences - len(self.running)) / max(len(waiting), 1))
+        admissible = min(1.0, (self._batch.num_seats - len(self.running)) / max(len(waiting), 1))
         backlog = (
             sum(request.num_new_tokens for request in waiting.prefilling) + admissible * waiting.num_waiting_tokens
         )
         return min(limits.tokens, self.step_budget.max_tokens(len(self.running), backlog, shared))
 
+    def _verify(self, request: Request, draft: list[int], output: ModelRunnerOutput, row: int) -> None:
+        """Take the token after each draft token that was sampled too. A preempted request has lost its drafts' KV."""
+        assert self.speculator is not None
+        sampled, num_accepted = output.sampled_token_ids, 0
+        for drafted in draft:
+            if request.status is not RequestStatus.RUNNING or drafted != sampled[row]:
+                break
+            row, num_accepted = row + 1, num_accepted + 1
+            request.token_ids.insert(request.num_tokens, sampled[row])
+            request.num_tokens += 1
+            request.num_computed_tokens += 1
+            self._report(request, sampled[row], output, row, _finish_reason(request, sampled[row]), accepted=True)
+        self.speculator.num_accepted_tokens += num_accepted
+        if self.in_flight and request in self.in_flight[0].drafts:
+            settle(self.in_flight[0], request, len(draft), num_accepted)
+
     def _report(
-        self, request: Request, token_id: int | None, output: ModelRunnerOutput, row: int, reason: FinishReason | None
-    ) -> None:
+        self, request: Request, token_id: int | None, output: ModelRunnerOutput, row: int, reason: FinishReason | None,
+        accepted: bool = False,
+    ) -> None:  # fmt: skip
         if reason:
-            self._batch.retire(request)
-        self._emit(EngineCoreOutput(request, token_id, output.logprobs[row], output.top_logprobs.get(row), reason))
+            self._retire(request)
+        logprob, top_logprobs = output.logprobs[row], output.top_logprobs.get(row)
+        self._emit(EngineCoreOutput(request, token_id, logprob, top_logprobs, reason, None, accepted))
+
+    def _retire(self, request: Request) -> None:
+        if self.speculator:
+            self.speculator.finish_request(request)
+        self._batch.retire(request)
 
 
 def _finish_reason(request: Request, token_id: int) -> FinishReason | None:

@@ -20,3 +20,5 @@ class EngineCoreStats:
     num_adapter_loads: int
     num_adapter_evictions: int
     num_adapter_waits: int  # requests that could have run, but for room for their adapters
+    num_draft_tokens: int
+    num_accepted_tokens: int

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
 
-from tp_plugins.batch import Sequences
+from tp_plugins.batch import Sequences, first_visible_block
+from tp_plugins.cache import CacheGroup
 from tp_runtime.core.request import Request
 from tp_runtime.core.sampling_metadata import Row, build_sample, sampling_row, scoring_rows
 from tp_workers.protocol.messages import Forward
@@ -23,33 +24,49 @@ class SchedulerOutput(NamedTuple):
 class InFlightStep:
     """Whose each row of a step's `ModelRunnerOutput` is. The rows that sample come first."""
 
-    sampling: list[Request]
-    scoring: list[Request]  # once for each prompt token whose log-probability is wanted
+    sampling: dict[Request, int]  # the row of each one's next token
+    drafts: dict[Request, list[int]]  # the input tokens of the rows after that one
+    scoring: dict[int, Request]  # a row for each prompt token whose log-probability is wanted
     sent: float
     num_tokens: int
     num_sequences: int
 
 
-def build_step(num_scheduled_tokens: Mapping[Request, int], now: float) -> tuple[SchedulerOutput, InFlightStep]:
-    """The requests move on as if the step had run, so that the next can be scheduled while it does."""
+def placeholder(row: int) -> int:
+    """Stands for the token that a row of the step before samples, which the ranks know first."""
+    return -1 - row
+
+
+def build_step(
+    num_scheduled_tokens: Mapping[Request, int], drafts: dict[Request, list[int]], groups: Sequence[CacheGroup],
+    now: float,
+) -> tuple[SchedulerOutput, InFlightStep]:  # fmt: skip
+    """The requests move on as if the step had run and accepted no draft, so that the next can be scheduled."""
     requests = sorted(num_scheduled_tokens, key=attrgetter("adapter_slot"))
-    sequences = _sequences(requests, [num_scheduled_tokens[request] for request in requests])
-    sampling: list[Row] = []
+    query_lens = [num_scheduled_tokens[request] for request in requests]
+    sequences = _sequences(requests, query_lens)
+    if drafts:
+        sequences = _with_drafts(sequences, [drafts.get(request, ()) for request in requests], groups)
+    rows: list[Row] = []
     scoring: list[Row] = []
+    sampling: dict[Request, int] = {}
     end = 0  # of the request's tokens in the batch
-    for request, query_len in zip(requests, sequences.query_lens, strict=True):
+    for request, query_len in zip(requests, query_lens, strict=True):
         end += query_len
         request.num_computed_tokens += query_len
         if request.num_scheduled_prompt_logprobs < request.num_prompt_logprobs:
             scoring += scoring_rows(request, end)
         if request.num_computed_tokens == len(request.token_ids):
-            sampling.append(sampling_row(request, end))
-            request.token_ids.append(-len(sampling))  # a placeholder: the ranks know this row's token
-    rows = sampling + scoring
+            row = sampling[request] = len(rows)
+            rows.append(sampling_row(request, end))
+            if draft := drafts.get(request):
+                rows += (sampling_row(request, end + count, draft[:count]) for count in range(1, len(draft) + 1))
+                end += len(draft)
+            request.token_ids.append(placeholder(row))
+    scored = {index: row.request for index, row in enumerate(scoring, len(rows))}
+    rows += scoring
     forward = Forward(sequences, [row.logits_index for row in rows])
-    in_flight = InFlightStep(
-        [row.request for row in sampling], [row.request for row in scoring], now, end, len(requests)
-    )
+    in_flight = InFlightStep(sampling, drafts, scored, now, end, len(sequences.query_lens))
     return SchedulerOutput(forward, build_sample(rows)), in_flight
 
 
@@ -62,3 +79,22 @@ def _sequences(requests: Sequence[Request], query_lens: list[int]) -> Sequences:
     groups = range(len(requests[0].block_tables))
     block_tables = [request.block_tables[group] for group in groups for request in requests]
     return Sequences(tokens, query_lens, starts, adapter_slots, block_tables)
+
+
+def _with_drafts(plain: Sequences, drafts: Sequence[Sequence[int]], groups: Sequence[CacheGroup]) -> Sequences:
+    """Each draft token is a sequence of its own on its request's KV blocks, so a step stays on the decode kernels."""
+    tokens: list[int] = []
+    query_lens: list[int] = []
+    starts = plain.num_computed_tokens
+    places: list[tuple[int, int]] = []  # each sequence's request and first position
+    for index, (span, draft) in enumerate(zip(plain.spans(), drafts, strict=True)):
+        tokens += [*plain.tokens[span.rows], *draft]
+        query_lens += [plain.query_lens[index], *[1] * len(draft)]
+        places += ((index, span.start + offset) for offset in range(1 + len(draft)))
+    block_tables = []
+    for number, group in enumerate(groups):
+        for index, position in places:
+            behind = first_visible_block(position, group.window) - first_visible_block(starts[index], group.window)
+            block_tables.append(plain.block_tables[number * len(drafts) + index][behind * group.width :])
+    adapter_slots = [plain.adapter_slots[index] for index, _ in places]
+    return Sequences(tokens, query_lens, [position for _, position in places], adapter_slots, block_tables)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,16 +14,22 @@ from msgspec.structs import replace
 
 from tp_plugins.errors import RequestError
 from tp_runtime.core.request import Request
-from tp_runtime.core.step import SchedulerOutput
-from tp_runtime.grammar import LEXERS
+from tp_runtime.core.step import InFlightStep, SchedulerOutput
+from tp_runtime.grammar import LEXERS, Grammar
 from tp_workers.protocol.messages import Command
 from tp_workers.protocol.sampling_messages import Sample, SamplingMetadata
 
 
+class _Held(NamedTuple):
+    sample: Sample
+    step: InFlightStep
+    positions: dict[Request, int]  # of the first token that each request with a grammar samples
+
+
 class _Row(NamedTuple):
     index: int  # type: ignore[assignment]
-    request: Request
-    position: int  # of the token that it samples
+    grammar: Grammar
+    cursor: _Cursor
 
 
 @dataclass
@@ -43,7 +49,7 @@ class StepSender:
 
     def __init__(self, send: Callable[[Command], None], fail: Callable[[Request, RequestError], None]) -> None:
         self._send, self._fail = send, fail
-        self._held: tuple[Sample, list[_Row]] | None = None
+        self._held: _Held | None = None
         self._behind: list[Command] = []
         self._cursors: dict[Request, _Cursor] = {}
         self._scratch = np.empty(0, np.uint32)
@@ -54,59 +60,76 @@ class StepSender:
         else:
             self._send(command)
 
-    def send_step(self, step: SchedulerOutput, sampling: Sequence[Request]) -> None:
-        """`sampling` has the request of each row that samples."""
-        self._send(step.forward)
-        rows = [_Row(row, one, len(one.token_ids) - 1) for row, one in enumerate(sampling) if one.grammar]
-        if rows:
-            self._held = step.sample, rows
+    def send_step(self, messages: SchedulerOutput, step: InFlightStep) -> None:
+        self._send(messages.forward)
+        if positions := {request: len(request.token_ids) - 1 for request in step.sampling if request.grammar}:
+            self._held = _Held(messages.sample, step, positions)
             self.flush()
         else:
             self._cursors = {request: cursor for request, cursor in self._cursors.items() if not request.is_finished}
-            self._send(step.sample)
+            self._send(messages.sample)
 
     def flush(self) -> None:
         """Send what is held, if its tokens have come. Call it before scheduling another step."""
         if not self._held:
             return
-        sample, rows = self._held
-        rows = [row for row in rows if not row.request.is_finished]
-        if any(row.request.num_tokens < row.position for row in rows):
+        sample, step, positions = self._held
+        requests = [request for request in positions if not request.is_finished]
+        if any(request.num_tokens < positions[request] for request in requests):
             return
+        rows = [row for request in requests for row in self._rows(request, step)]
         bitmasks: dict[bytes, int] = {}  # rows often have the same, as inside any string
-        for row, bitmask in zip(rows, self._bitmasks([row.request for row in rows]), strict=True):
+        for row, bitmask in zip(rows, self._bitmasks(rows), strict=True):
             metadata = sample.metadata.get(row.index, SamplingMetadata())
             sample.metadata[row.index] = replace(metadata, bitmask=bitmasks.setdefault(bitmask, len(bitmasks)))
         self._send(replace(sample, bitmasks=list(bitmasks)))
         self._held, behind, self._behind = None, self._behind, []
         for command in behind:
             self._send(command)
-        for _, request, _ in rows:
+        failed = {row.index for row in rows if row.cursor.matcher.is_error()}
+        for request in requests if failed else ():
+            assert request.grammar is not None
             if problem := self._cursors[request].matcher.get_error():
-                assert request.grammar is not None
                 request.grammar.forget()
                 self._fail(request, RequestError(f"the schema or grammar could not be enforced: {problem[:500]}"))
+            elif draft := step.drafts.get(request):  # the error is the request's only if it really gets there
+                first = step.sampling[request] + 1
+                del draft[next((index for index in range(len(draft)) if first + index in failed), len(draft)) :]
         self._cursors = {request: cursor for request, cursor in self._cursors.items() if not request.is_finished}
 
-    def _bitmasks(self, requests: Sequence[Request]) -> list[bytes]:
+    def forced_token_ids(self, request: Request) -> list[int]:
+        """Those with which its grammar must go on, after the tokens that have been reported."""
+        return self._advance(request).matcher.compute_ff_tokens()
+
+    def _rows(self, request: Request, step: InFlightStep) -> Iterator[_Row]:
+        """A draft is withdrawn from its first token that the grammar forbids."""
+        assert request.grammar is not None
+        row, cursor, draft = step.sampling[request], self._advance(request), step.drafts.get(request, [])
+        yield _Row(row, request.grammar, cursor)
+        for index, token_id in enumerate(draft):
+            cursor = _Cursor(cursor.matcher.deep_copy(), cursor.lexer, cursor.position + 1)
+            if not cursor.matcher.try_consume_tokens([token_id]):
+                del draft[index:]
+                return
+            yield _Row(row + 1 + index, request.grammar, cursor)
+
+    def _bitmasks(self, rows: Sequence[_Row]) -> list[bytes]:
         """Tokenizers may differ in size, and llguidance fills the masks of one size at a time."""
-        bitmasks = [b""] * len(requests)
-        grammars = [request.grammar for request in requests if request.grammar]
-        cursors = list(map(self._advance, requests))
-        for words in {grammar.mask_words for grammar in grammars}:
-            rows = [row for row, grammar in enumerate(grammars) if grammar.mask_words == words]
-            rows.sort(key=lambda row: cursors[row].lexer)  # a thread takes neighbours
-            if len(self._scratch) < len(rows) * words:
-                self._scratch = np.empty(len(rows) * words, np.uint32)
-            masks = self._scratch[: len(rows) * words].reshape(len(rows), words)
-            work = [(cursors[row].matcher, index) for index, row in enumerate(rows)]
-            _threads().unsafe_compute_mask_ptr(work, masks.ctypes.data, 4 * words, len(rows))
-            for row, mask in zip(rows, masks, strict=True):
-                if cursors[row].matcher.is_accepting():
-                    for token_id in grammars[row].eos_ids:
+        bitmasks: dict[int, bytes] = {}
+        for words in {row.grammar.mask_words for row in rows}:
+            alike = [row for row in rows if row.grammar.mask_words == words]
+            alike.sort(key=lambda row: row.cursor.lexer)  # a thread takes neighbours
+            if len(self._scratch) < len(alike) * words:
+                self._scratch = np.empty(len(alike) * words, np.uint32)
+            masks = self._scratch[: len(alike) * words].reshape(len(alike), words)
+            work = [(row.cursor.matcher, index) for index, row in enumerate(alike)]
+            _threads().unsafe_compute_mask_ptr(work, masks.ctypes.data, 4 * words, len(alike))
+            for row, mask in zip(alike, masks, strict=True):
+                if row.cursor.matcher.is_accepting():
+                    for token_id in row.grammar.eos_ids:
                         mask[token_id // 32 : token_id // 32 + 1] |= np.uint32(1 << token_id % 32)
-                bitmasks[row] = mask.tobytes()
-        return bitmasks
+                bitmasks[row.index] = mask.tobytes()
+        return [bitmasks[row.index] for row in rows]
 
     def _advance(self, request: Request) -> _Cursor:
         assert request.grammar is not None

@@ -86,6 +86,7 @@ class OutputProcessor:
         if output.top_logprobs:
             self._top_logprobs.append(output.top_logprobs)
         self._num_tokens += 1
+        self._num_accepted_tokens += output.accepted
         reason = output.finish_reason
         if reason == "stop" and output.token_id in (self._params.stop_token_ids or ()):
             self._stop_reason = output.token_id
@@ -118,6 +119,7 @@ class OutputProcessor:
             prompt_top_logprobs=self._prompt_top_logprobs,
             stop_reason=self._stop_reason,
             adapter_version=self._adapter_version,
+            num_accepted_tokens=self._num_accepted_tokens,
             content=parsed.content if parsed else None,
             reasoning=(parsed.reasoning or None) if parsed else None,
             tool_calls=parsed.tool_calls if parsed else [],
@@ -128,6 +130,7 @@ class OutputProcessor:
 
     def _clear(self) -> None:
         self._text = self._marked_text = ""
+        self._num_accepted_tokens = 0
         self._token_ids: list[int] = []
         self._logprobs: list[float] = []
         self._top_logprobs: list[dict[int, float]] = []

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tp_plugins.adapter_table import RANK_ALIGNMENT, USUAL_RANK
 from tp_plugins.batch import BLOCK_SIZE
-from tp_plugins.cache import group_caches
+from tp_plugins.cache import StateSpec, group_caches
 from tp_plugins.errors import ConfigError
 from tp_plugins.metadata import Limits
 from tp_plugins.tensors import dtype_of
@@ -23,12 +23,14 @@ from tp_workers.ir.graph import AdapterTarget, Shard
 from tp_workers.protocol.messages import LoadModel
 
 _DEFAULT_BATCHED_TOKENS = {"cpu": 512, "cuda": 8192}
+_DRAFT_ROWS = 64  # for which a full batch still has room
 
 
 @dataclass(frozen=True)
 class ExecutorConfig:
     ranks: tuple[LoadModel, ...]
     max_model_len: int
+    max_num_seqs: int  # `limits` has room for draft tokens too, each of which runs as a sequence
     limits: Limits
     adapter_bytes: int  # the most that adapters may take on a rank, memory allowing
     usual_adapter_bytes: int  # that a long context may not take from them
@@ -60,12 +62,18 @@ def make_executor_config(checkpoint: Checkpoint, options: Options, device: str) 
     """`device` is "cpu" or "cuda"."""
     length, ranks = context_length(checkpoint, options), options.tensor_parallel_size
     tokens = options.max_num_batched_tokens or max(_DEFAULT_BATCHED_TOKENS[device], options.max_num_seqs)
-    limits = Limits(tokens, min(options.max_num_seqs, tokens), -(-length // BLOCK_SIZE))
+    seats, draft_rows = min(options.max_num_seqs, tokens), _DRAFT_ROWS if options.speculative_config else 0
+    limits = Limits(tokens, min(seats + draft_rows, tokens), -(-length // BLOCK_SIZE))
     ranks_per_device = ranks * options.data_parallel_size if options.share_gpus or device == "cpu" else 1
     shards = describe_shards(checkpoint, options, device)
     if options.batch_invariant:
         check_invariance(checkpoint, options, shards[0])
     groups = group_caches([shard.cache_specs for shard in shards], length)
+    if options.speculative_config and any(isinstance(group.spec, StateSpec) for group in groups[0]):
+        raise ConfigError(
+            "speculative_config cannot be combined with recurrent layers (Gated DeltaNet), "
+            "because their state cannot go back after a rejected draft"
+        )
     rank_16, largest = map(max, zip(*(_adapter_sizes(shard, options) for shard in shards), strict=True))
     usual = max(options.max_loras * rank_16, largest)
     most = usual if options.num_gpu_blocks_override else options.max_loras * largest
@@ -83,7 +91,7 @@ def make_executor_config(checkpoint: Checkpoint, options: Options, device: str) 
         )
         for shard, cache_groups in zip(shards, groups, strict=True)
     )
-    return ExecutorConfig(commands, length, commands[0].limits, options.adapter_gpu_bytes or most, usual)
+    return ExecutorConfig(commands, length, seats, commands[0].limits, options.adapter_gpu_bytes or most, usual)
 
 
 def _adapter_sizes(shard: Shard, options: Options) -> tuple[int, int]:

@@ -49,7 +49,7 @@ class MemoryPool:
             num_kv_blocks = entries * blocks_per_entry(limits.groups) + limits.max_blocks(0)
             kv_only, total = num_kv_blocks, num_kv_blocks + max(1, min(for_adapters, available - num_kv_blocks))
         else:
-            num_kv_blocks = min(available, limits.sequences * longest)
+            num_kv_blocks = min(available, config.max_num_seqs * longest)
             total = min(available, num_kv_blocks + for_adapters)
             reserved = -(-(options.adapter_gpu_bytes or config.usual_adapter_bytes) // block_bytes)
             reserved = reserved if options.adapter_gpu_bytes else min(reserved, total // 2)
