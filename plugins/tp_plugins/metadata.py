@@ -85,7 +85,7 @@ class MetadataBuilder:
         largest = self._shapes(Capacity(limits.tokens, tiles, shrinks, self.capacity(limits.tokens, True).prefills))
         words = sum(math.prod(shape) + 3 for shapes in largest for shape in shapes.values())
         self._buffer = self._zeros(words + limits.sequences * limits.max_blocks(limits.blocks_each * BLOCK_SIZE))
-        self.prev_sampled_token_ids = self._zeros(limits.sequences)
+        self.prev_sampled_token_ids = self._zeros(2 * limits.sequences)  # the second half is for draft tokens
         self._state = {
             "prev_sampled_token_ids": self.prev_sampled_token_ids,
             "counters": self._zeros(max(lists.num_counters(limits.sequences) for lists in self._cache_lists)),

@@ -31,7 +31,7 @@ class Bench:
     ):  # fmt: skip
         """Adapters take a block for each 10 bytes: of the KV cache's last `shared_blocks`, or else of their own."""
         self.sent, self._answered, self.tokens_run, self.outputs = [], 0, 0, defaultdict(list)
-        limits = Limits(max_tokens, max_seqs + (64 if max_draft_tokens else 0), cache_groups=cache_groups)
+        self.limits = limits = Limits(max_tokens, max_seqs + (64 if max_draft_tokens else 0), cache_groups=cache_groups)
         policy = DraftPolicy(max_draft_tokens, has_experts=False, vocab_size=1000)
         speculator = Speculator(policy, limits, lambda request: []) if max_draft_tokens else None
         kv_cache_manager = KVCacheManager(blocks, enable_prefix_caching, self.sent.append, limits)

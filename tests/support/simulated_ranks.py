@@ -9,6 +9,7 @@ from tp_plugins.batch import BLOCK_SIZE, CachePlace
 from tp_plugins.cache import CacheGroup, KVCacheSpec, StateSpec
 from tp_plugins.metadata import Limits
 from tp_workers.protocol.adapter_messages import Commit, Stage
+from tp_workers.protocol.draft_lookup import looked_up
 from tp_workers.protocol.messages import CopyBlocks
 
 
@@ -50,7 +51,9 @@ class Ranks:
         for command in self._bench.sent[self._done :]:
             self._run(command)
         self._done, sequences = len(self._bench.sent), step.forward.sequences
-        tokens = bytes(token if token >= 0 else self._previous[-1 - token] for token in sequences.tokens)
+        previous = dict(enumerate(self._previous))
+        previous.update(enumerate(looked_up(step.forward.lookups, self._previous), self._bench.limits.sequences))
+        tokens = bytes(token if token >= 0 else previous[-1 - token] for token in sequences.tokens)
         numbers = [self._slots.get(span.adapter_slot) for span in sequences.spans() for _ in tokens[span.rows]]
         seen = {row: repr(numbers[row]).encode() for row in step.forward.logits_indices}
         for number, group in enumerate(self._groups):

@@ -13,8 +13,8 @@ from tp_runtime.core.admission import Admission
 from tp_runtime.core.kv_cache_manager import KVCacheManager
 from tp_runtime.core.request import EngineCoreOutput, Request, RequestStatus
 from tp_runtime.core.running_batch import RunningBatch
-from tp_runtime.core.speculator import Speculator, settle
-from tp_runtime.core.step import InFlightStep, SchedulerOutput, build_step
+from tp_runtime.core.speculator import Speculator
+from tp_runtime.core.step import Drafts, InFlightStep, SchedulerOutput, build_step
 from tp_runtime.core.step_budget import StepBudget
 from tp_runtime.outputs import FinishReason
 from tp_workers.protocol.adapter_messages import Staged
@@ -84,7 +84,8 @@ class Scheduler:
             self._shared_until = max(self._shared_until, self.waiting.num_steps + _SHARED_STEPS)
             batch.may_admit |= not self.waiting.num_steps % _REVIEW_INTERVAL
         previous = self.in_flight[-1] if self.in_flight else None
-        drafts = self.speculator.propose(scheduled, previous, batch.extend_for_draft) if self.speculator else {}
+        speculator = self.speculator
+        drafts = speculator.propose(scheduled, previous, batch.extend_for_draft) if speculator else Drafts({}, {})
         scheduler_output, step = build_step(scheduled, drafts, self._limits.groups, self.step_budget.clock())
         self.in_flight.append(step)
         return scheduler_output
@@ -104,9 +105,9 @@ class Scheduler:
                 token_id = request.token_ids[request.num_tokens] = output.sampled_token_ids[row]
                 request.num_tokens += 1
                 self._report(request, token_id, output, row, _finish_reason(request, token_id))
-        for request, draft in step.drafts.items():
-            if draft:
-                self._verify(request, draft, output, step.sampling[request])
+        if self.speculator:
+            accepted = {request: self._verify(request, step, output) for request in step.drafts.token_ids}
+            self.speculator.settle(step, accepted, output.sampled_token_ids, next(iter(self.in_flight), None))
 
     def update_from_staged(self, reply: Staged) -> None:
         self._batch.may_admit = True
@@ -153,11 +154,10 @@ class Scheduler:
         )
         return min(limits.tokens, self.step_budget.max_tokens(len(self.running), backlog, shared))
 
-    def _verify(self, request: Request, draft: list[int], output: ModelRunnerOutput, row: int) -> None:
+    def _verify(self, request: Request, step: InFlightStep, output: ModelRunnerOutput) -> int:
         """Take the token after each draft token that was sampled too. A preempted request has lost its drafts' KV."""
-        assert self.speculator is not None
-        sampled, num_accepted = output.sampled_token_ids, 0
-        for drafted in draft:
+        sampled, row, num_accepted = output.sampled_token_ids, step.sampling[request], 0
+        for drafted in step.drafts.token_ids[request]:
             if request.status is not RequestStatus.RUNNING or drafted != sampled[row]:
                 break
             row, num_accepted = row + 1, num_accepted + 1
@@ -165,9 +165,7 @@ class Scheduler:
             request.num_tokens += 1
             request.num_computed_tokens += 1
             self._report(request, sampled[row], output, row, _finish_reason(request, sampled[row]), accepted=True)
-        self.speculator.num_accepted_tokens += num_accepted
-        if self.in_flight and request in self.in_flight[0].drafts:
-            settle(self.in_flight[0], request, len(draft), num_accepted)
+        return num_accepted
 
     def _report(
         self, request: Request, token_id: int | None, output: ModelRunnerOutput, row: int, reason: FinishReason | None,

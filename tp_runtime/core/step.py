@@ -11,6 +11,7 @@ from tp_plugins.batch import Sequences, first_visible_block
 from tp_plugins.cache import CacheGroup
 from tp_runtime.core.request import Request
 from tp_runtime.core.sampling_metadata import Row, build_sample, sampling_row, scoring_rows
+from tp_workers.protocol.draft_lookup import DraftLookup
 from tp_workers.protocol.messages import Forward
 from tp_workers.protocol.sampling_messages import Sample
 
@@ -20,12 +21,19 @@ class SchedulerOutput(NamedTuple):
     sample: Sample
 
 
+class Drafts(NamedTuple):
+    """The input tokens of a request's rows after its first. Placeholders are replaced when the step before returns."""
+
+    token_ids: dict[Request, list[int]]
+    lookups: dict[Request, DraftLookup]
+
+
 @dataclass(frozen=True)
 class InFlightStep:
     """Whose each row of a step's `ModelRunnerOutput` is. The rows that sample come first."""
 
     sampling: dict[Request, int]  # the row of each one's next token
-    drafts: dict[Request, list[int]]  # the input tokens of the rows after that one
+    drafts: Drafts
     scoring: dict[int, Request]  # a row for each prompt token whose log-probability is wanted
     sent: float
     num_tokens: int
@@ -38,15 +46,15 @@ def placeholder(row: int) -> int:
 
 
 def build_step(
-    num_scheduled_tokens: Mapping[Request, int], drafts: dict[Request, list[int]], groups: Sequence[CacheGroup],
+    num_scheduled_tokens: Mapping[Request, int], drafts: Drafts, groups: Sequence[CacheGroup],
     now: float,
 ) -> tuple[SchedulerOutput, InFlightStep]:  # fmt: skip
     """The requests move on as if the step had run and accepted no draft, so that the next can be scheduled."""
     requests = sorted(num_scheduled_tokens, key=attrgetter("adapter_slot"))
     query_lens = [num_scheduled_tokens[request] for request in requests]
     sequences = _sequences(requests, query_lens)
-    if drafts:
-        sequences = _with_drafts(sequences, [drafts.get(request, ()) for request in requests], groups)
+    if drafts.token_ids:
+        sequences = _with_drafts(sequences, [drafts.token_ids.get(request, ()) for request in requests], groups)
     rows: list[Row] = []
     scoring: list[Row] = []
     sampling: dict[Request, int] = {}
@@ -59,13 +67,13 @@ def build_step(
         if request.num_computed_tokens == len(request.token_ids):
             row = sampling[request] = len(rows)
             rows.append(sampling_row(request, end))
-            if draft := drafts.get(request):
+            if draft := drafts.token_ids.get(request):
                 rows += (sampling_row(request, end + count, draft[:count]) for count in range(1, len(draft) + 1))
                 end += len(draft)
             request.token_ids.append(placeholder(row))
     scored = {index: row.request for index, row in enumerate(scoring, len(rows))}
     rows += scoring
-    forward = Forward(sequences, [row.logits_index for row in rows])
+    forward = Forward(sequences, [row.logits_index for row in rows], list(drafts.lookups.values()))
     in_flight = InFlightStep(sampling, drafts, scored, now, end, len(sequences.query_lens))
     return SchedulerOutput(forward, build_sample(rows)), in_flight
 

@@ -92,7 +92,7 @@ class StepSender:
             if problem := self._cursors[request].matcher.get_error():
                 request.grammar.forget()
                 self._fail(request, RequestError(f"the schema or grammar could not be enforced: {problem[:500]}"))
-            elif draft := step.drafts.get(request):  # the error is the request's only if it really gets there
+            elif draft := step.drafts.token_ids.get(request):  # the error is the request's only if it really gets there
                 first = step.sampling[request] + 1
                 del draft[next((index for index in range(len(draft)) if first + index in failed), len(draft)) :]
         self._cursors = {request: cursor for request, cursor in self._cursors.items() if not request.is_finished}
@@ -104,7 +104,7 @@ class StepSender:
     def _rows(self, request: Request, step: InFlightStep) -> Iterator[_Row]:
         """A draft is withdrawn from its first token that the grammar forbids."""
         assert request.grammar is not None
-        row, cursor, draft = step.sampling[request], self._advance(request), step.drafts.get(request, [])
+        row, cursor, draft = step.sampling[request], self._advance(request), step.drafts.token_ids.get(request, [])
         yield _Row(row, request.grammar, cursor)
         for index, token_id in enumerate(draft):
             cursor = _Cursor(cursor.matcher.deep_copy(), cursor.lexer, cursor.position + 1)

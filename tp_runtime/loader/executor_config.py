@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tp_plugins.adapter_table import RANK_ALIGNMENT, USUAL_RANK
 from tp_plugins.batch import BLOCK_SIZE
-from tp_plugins.cache import StateSpec, group_caches
+from tp_plugins.cache import CacheGroup, StateSpec, group_caches
 from tp_plugins.errors import ConfigError
 from tp_plugins.metadata import Limits
 from tp_plugins.tensors import dtype_of
@@ -20,6 +20,7 @@ from tp_runtime.models.layers.builder import GraphBuilder
 from tp_runtime.models.layers.sharding import split
 from tp_runtime.options import Options
 from tp_workers.ir.graph import AdapterTarget, Shard
+from tp_workers.protocol.draft_lookup import MAX_VOCAB_SIZE
 from tp_workers.protocol.messages import LoadModel
 
 _DEFAULT_BATCHED_TOKENS = {"cpu": 512, "cuda": 8192}
@@ -69,11 +70,8 @@ def make_executor_config(checkpoint: Checkpoint, options: Options, device: str) 
     if options.batch_invariant:
         check_invariance(checkpoint, options, shards[0])
     groups = group_caches([shard.cache_specs for shard in shards], length)
-    if options.speculative_config and any(isinstance(group.spec, StateSpec) for group in groups[0]):
-        raise ConfigError(
-            "speculative_config cannot be combined with recurrent layers (Gated DeltaNet), "
-            "because their state cannot go back after a rejected draft"
-        )
+    if options.speculative_config:
+        _check_speculation(groups[0], checkpoint.config.vocab_size)
     rank_16, largest = map(max, zip(*(_adapter_sizes(shard, options) for shard in shards), strict=True))
     usual = max(options.max_loras * rank_16, largest)
     most = usual if options.num_gpu_blocks_override else options.max_loras * largest
@@ -92,6 +90,16 @@ def make_executor_config(checkpoint: Checkpoint, options: Options, device: str) 
         for shard, cache_groups in zip(shards, groups, strict=True)
     )
     return ExecutorConfig(commands, length, seats, commands[0].limits, options.adapter_gpu_bytes or most, usual)
+
+
+def _check_speculation(groups: Sequence[CacheGroup], vocab_size: int) -> None:
+    if any(isinstance(group.spec, StateSpec) for group in groups):
+        raise ConfigError(
+            "speculative_config cannot be combined with recurrent layers (Gated DeltaNet), "
+            "because their state cannot go back after a rejected draft"
+        )
+    if vocab_size > MAX_VOCAB_SIZE:
+        raise ConfigError(f"speculative_config needs a vocabulary of at most {MAX_VOCAB_SIZE:,} tokens")
 
 
 def _adapter_sizes(shard: Shard, options: Options) -> tuple[int, int]:

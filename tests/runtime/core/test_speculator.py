@@ -4,11 +4,12 @@ import random
 import zlib
 from collections import deque
 
+import msgspec
 import pytest
 
 from tests.support.scheduling import Bench, adapter
 from tests.support.simulated_ranks import MODELS, check_random_traffic
-from tp_runtime.core import suffix_drafter
+from tp_runtime.core import speculator, suffix_drafter
 from tp_runtime.core.tenant import Tenant
 
 
@@ -19,11 +20,11 @@ def mostly_counting(seen):
 
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize("model", ["full", "sliding", "mixed"])
-def test_answers_are_those_without_drafts_and_no_block_is_lost(model, seed):
+def test_answers_are_those_without_drafts_and_no_block_is_lost(monkeypatch, model, seed):
+    monkeypatch.setattr(speculator, "_MAX_LOOKUPS", [0, 2, 16][seed % 3])
     bench = check_random_traffic(seed, MODELS[model], mostly_counting, max_draft_tokens=1 + seed % 8)
-    speculator = bench.scheduler.speculator
-    assert 0 < speculator.num_accepted_tokens < speculator.num_draft_tokens
-    assert not speculator._drafters
+    assert 0 < bench.scheduler.speculator.num_accepted_tokens < bench.scheduler.speculator.num_draft_tokens
+    assert not bench.scheduler.speculator._drafters
 
 
 def run(bench, token_at):
@@ -31,6 +32,7 @@ def run(bench, token_at):
     steps, replies = [], deque()
     while bench.scheduler.unfinished_requests():
         while step := bench.scheduler.schedule():
+            msgspec.msgpack.encode(step.forward)
             steps.append(sequences := step.forward.sequences)
             ends = [span.start + span.rows.stop - span.rows.start for span in sequences.spans()]
             replies.append(list(map(token_at, ends)))
@@ -46,7 +48,8 @@ def num_accepted(bench, request):
     return sum(output.accepted for output in bench.outputs[request])
 
 
-def test_a_step_carries_the_drafts_in_flight_and_adds_its_own():
+def test_a_step_carries_the_drafts_in_flight_and_adds_its_own(monkeypatch):
+    monkeypatch.setattr(speculator, "_MAX_LOOKUPS", 0)
     bench = Bench(max_draft_tokens=4)
     request = bench.add(prompt=[position % 50 for position in range(70)], tokens=200)
     steps = run(bench, lambda position: position % 50)
@@ -56,6 +59,19 @@ def test_a_step_carries_the_drafts_in_flight_and_adds_its_own():
     assert all(set(step.query_lens) == {1} for step in steps[1:])
     assert bench.sampled(request) == [position % 50 for position in range(70, 270)]
     assert len(steps) == 200 - num_accepted(bench, request) <= 43
+
+
+@pytest.mark.parametrize(("max_lookups", "accepted"), [(0, 0), (16, 29)])
+def test_a_lookup_drafts_from_the_token_in_flight(monkeypatch, max_lookups, accepted):
+    """The answer is pairs from the prompt in another order, so only a pair's first token tells its second."""
+    monkeypatch.setattr(speculator, "_MAX_LOOKUPS", max_lookups)
+    pairs = [(55290 + index, 100 + index) for index in range(30)]  # these ids include the surrogates
+    tokens = [token for pair in pairs + pairs[::-1] for token in pair]
+    bench = Bench(max_draft_tokens=4)
+    request = bench.add(prompt=[*tokens[:60], 0], tokens=60)
+    run(bench, lambda position: (tokens[60:] + [0] * 9)[position - 61])
+    assert bench.sampled(request) == tokens[60:]
+    assert num_accepted(bench, request) == accepted
 
 
 def test_drafts_shorten_as_the_batch_grows():

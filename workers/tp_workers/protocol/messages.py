@@ -9,6 +9,7 @@ from tp_plugins.metadata import Limits
 from tp_workers.ir.graph import Shard
 from tp_workers.protocol import Message
 from tp_workers.protocol.adapter_messages import AdapterCommand, AdapterReply
+from tp_workers.protocol.draft_lookup import DraftLookup
 from tp_workers.protocol.sampling_messages import ModelRunnerOutput, Sample
 from tp_workers.protocol.toolkit_messages import Done, ToolkitCommand
 from tp_workers.weights.sources import Range
@@ -81,6 +82,8 @@ class Forward(Message, frozen=True):
 
     sequences: Sequences
     logits_indices: list[int]  # the batch's rows that need logits; those that sample come before those that score
+    # Their tokens are placed after `Limits.sequences` sampled ones, where the placeholders in `sequences` name them.
+    lookups: list[DraftLookup] = []
 
 
 class Sleep(Message, frozen=True):

@@ -8,7 +8,7 @@ from tp_workers.protocol import Message
 
 
 class Penalties(msgspec.Struct, frozen=True):
-    tokens: list[int]  # the whole sequence; the last may be negative, as in `Sequences`
+    tokens: list[int]  # the whole sequence; the last ones may be negative, as in `Sequences`
     num_prompt_tokens: int
     presence: float
     frequency: float

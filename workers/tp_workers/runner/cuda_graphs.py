@@ -57,14 +57,12 @@ class CudaGraphRunner:
     def clear(self) -> None:
         self._graphs.clear()
 
-    def replay(self, sequences: Sequences) -> Tensor | None:
-        """The program's output, or None for a batch that is larger than any graph."""
+    def prepare(self, sequences: Sequences) -> tuple[torch.cuda.CUDAGraph, Tensor] | None:
+        """The graph that runs this batch next, and its output. None for a batch that is larger than any graph."""
         tokens = len(sequences.tokens)
         capacities = self._mixed if tokens > len(sequences.query_lens) else self._decode
         index = bisect.bisect_left(capacities, tokens, key=lambda capacity: capacity.tokens)
         if index == len(capacities):
             return None
         batch = self._metadata_builder.build(sequences, capacities[index])
-        graph, output = self._graphs[capacities[index], batch.rank_limit]
-        graph.replay()
-        return output
+        return self._graphs[capacities[index], batch.rank_limit]

@@ -20,6 +20,7 @@ from tp_plugins.tensors import dtype_of
 from tp_workers import backends
 from tp_workers.adapters import AdapterStore
 from tp_workers.ir.graph import Graph, Shard
+from tp_workers.protocol.draft_lookup import DraftLookup, looked_up
 from tp_workers.protocol.messages import (
     MAX_LOGITS_ROWS,
     Forward,
@@ -89,6 +90,7 @@ class ModelRunner:
         )
         self._head_graphs: HeadGraphs | None = None
         self._unsampled: Iterable[Logits] = ()
+        self._sampled: SamplerOutput
         self._offload: Offload | None = None  # from the first sleep on
 
     def profile_num_blocks(self) -> ModelLoaded:
@@ -138,11 +140,20 @@ class ModelRunner:
 
     def execute_model(self, forward: Forward) -> None:
         self.adapters.wait_until_vacated(itertools.chain.from_iterable(forward.sequences.block_tables))
-        self._unsampled = self._logits(forward, self._hidden_states(forward))
+        prepared = self._cuda_graphs.prepare(forward.sequences) if self._cuda_graphs else None
+        if forward.lookups:
+            self._look_up_drafts(forward.lookups)
+        if prepared:
+            graph, hidden = prepared
+            graph.replay()
+        else:
+            hidden = self._hidden_states(forward)
+        self._unsampled = self._logits(forward, hidden)
 
     def sample_tokens(self, sample: Sample) -> SamplerOutput:
         logits, self._unsampled = self._unsampled, ()
-        return self._sampler(logits, sample.metadata, sample.bitmasks)
+        self._sampled = self._sampler(logits, sample.metadata, sample.bitmasks)
+        return self._sampled
 
     def close(self) -> None:
         """Drop the CUDA graphs, and whatever else would outlive this object."""
@@ -182,10 +193,18 @@ class ModelRunner:
         shard = self._config.shard
         return torch.zeros(MAX_LOGITS_ROWS, shard.hidden_size, dtype=dtype_of(shard.dtype), device=self._device)
 
+    def _look_up_drafts(self, lookups: Sequence[DraftLookup]) -> None:
+        """This waits for the step before, and the GPU idles until it returns. So all else has been prepared."""
+        size, first = sum(lookup.num_tokens for lookup in lookups), self._config.limits.sequences
+        target = self._metadata_builder.prev_sampled_token_ids[first : first + size]
+        host = torch.empty(size, dtype=torch.int32, pin_memory=target.is_cuda)
+        values = host.numpy()
+        values[:] = looked_up(lookups, self._sampled.wait_for_token_ids())
+        target.copy_(host, non_blocking=True)
+
     def _hidden_states(self, forward: Forward) -> Tensor:
+        """Without a CUDA graph."""
         sequences = forward.sequences
-        if self._cuda_graphs and (hidden := self._cuda_graphs.replay(sequences)) is not None:
-            return hidden
         if self._long_steps and len(sequences.tokens) > len(sequences.query_lens):
             return self._long_steps(sequences, forward.logits_indices)
         batch = self._metadata_builder.build(sequences)

@@ -40,19 +40,23 @@ class SamplerOutput:
     top_logprobs: list[_TopLogprobs]
     copied: torch.cuda.Event | None
 
-    def read(self) -> ModelRunnerOutput:
-        """Waits for the GPU."""
+    def wait_for_token_ids(self) -> list[int]:
         if self.copied:
             self.copied.synchronize()
+        return self.token_ids.tolist()
+
+    def read(self) -> ModelRunnerOutput:
+        """Waits for the GPU."""
+        token_ids = self.wait_for_token_ids()
         top_logprobs = {
-            row: {token: value for token, value in zip(token_ids[:count], logprobs, strict=False) if value != -math.inf}
+            row: {token: value for token, value in zip(top_ids[:count], logprobs, strict=False) if value != -math.inf}
             for part in self.top_logprobs
-            for (row, count), token_ids, logprobs in zip(
+            for (row, count), top_ids, logprobs in zip(
                 part.counts.items(), part.token_ids.tolist(), part.logprobs.tolist(), strict=True
             )
             if count
         }
-        return ModelRunnerOutput(self.token_ids.tolist(), self.logprobs.tolist(), top_logprobs)
+        return ModelRunnerOutput(token_ids, self.logprobs.tolist(), top_logprobs)
 
 
 class Sampler:
