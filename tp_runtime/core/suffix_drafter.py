@@ -14,8 +14,9 @@ TOTAL_HISTORY_TOKENS = 1 << 24  # of all histories, at 4 bytes each
 _OVERHEAD = 256  # of a history, in tokens
 # The chance that a match of each length predicts the next token, until a request's own record outweighs it.
 _PRIOR = (0.0, 0.21, 0.4, 0.55, 0.65, 0.7, 0.75, 0.8, 0.9)
+_SLACK = 0.1  # matches that fall just short are followed too, or their rate could never recover
 _PRIOR_HIT_RATE = 0.27
-_LEARNING_RATE = 1 / 32
+_LEARNING_RATE, _HIT_LEARNING_RATE = 1 / 16, 1 / 32
 
 
 class Histories:
@@ -71,7 +72,7 @@ class SuffixDrafter:
         source = self._history if self._in_history else self._text
         for token in new:
             right = bool(self._length) and source[self._next] == token
-            self.hit_rate += _LEARNING_RATE * (right - self.hit_rate)
+            self.hit_rate += _HIT_LEARNING_RATE * (right - self.hit_rate)
             self._rates[self._length] += _LEARNING_RATE * (right - self._rates[self._length])
             self._next, self._length = self._next + 1, min(self._length + 1, MAX_MATCH) if right else 0
             if not right:
@@ -95,7 +96,7 @@ class SuffixDrafter:
     def _search(self, min_probability: float) -> None:
         """For a longer match than the present one. Of equal ones, the request's own wins."""
         length = self._length + 1
-        while length < MAX_MATCH and self._rates[length] < min_probability:
+        while length < MAX_MATCH and self._rates[length] + _SLACK < min_probability:
             length += 1
         for in_history, source in ((False, self._text), (True, self._history)):
             if match := longest_match(source, self._text, length):
