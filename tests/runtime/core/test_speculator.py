@@ -85,7 +85,7 @@ def test_drafts_shorten_as_the_batch_grows():
 
 
 def test_drafts_stop_when_they_are_not_accepted():
-    bench, tokens = Bench(max_draft_tokens=8), random.Random(0).choices(range(30), k=2000)
+    bench, tokens = Bench(max_draft_tokens=8), random.Random(0).choices(range(100), k=2000)
     bench.add(prompt=tokens[:500], tokens=1500)
     sizes = [len(step.tokens) for step in run(bench, tokens.__getitem__)]
     assert sum(sizes[1:11]) / 10 > 1.2
