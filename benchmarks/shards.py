@@ -6,6 +6,7 @@ python benchmarks/shards.py tables RESULTS.json      the measured times, then th
 
 import functools
 import json
+import statistics
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -24,7 +25,7 @@ class Steps(NamedTuple):
 
 
 SHAPES = Path(__file__).with_name("shapes")
-RANKS = {"8b": (1, 2, 4, 8), "70b": (2, 4, 8)}
+RANKS = {"8b": (1, 2, 4, 8), "70b": (2, 4, 8), "qwen3-30b-a3b": (1, 2, 4, 8)}
 LAYERS = 4
 WORKLOADS = {
     "single": Steps("1x1@256", 255, "1x128@0", 1),
@@ -37,13 +38,19 @@ LATENCY_US, BUS_BYTES_PER_US = 15, 350_000
 
 
 def time_shard(shape: str, ranks: int) -> dict[str, float]:
-    """Microseconds for one layer at each step, and for the LM head at each decode step."""
+    """Microseconds for one layer at each step, and for the LM head at each decode step.
+
+    With experts, also the mean number that a layer reads, since random weights decide the routing.
+    """
     runner = ShardRunner(str(SHAPES / shape), LAYERS, torch.device("cuda"), tensor_parallel_size=ranks)
     runner.load(blocks_for(STEPS), 32, 16)
     batches = [runner.batch(step, 32) for step in STEPS]
     runner.compile(batches)
     graphs = zip(STEPS, map(runner.capture, batches), strict=True)
     times = {step: microseconds(graph.replay) / LAYERS for step, graph in graphs}
+    for step, batch in zip(STEPS, batches, strict=True):
+        if counts := runner.experts_in_use(batch):
+            times[f"experts {step}"] = statistics.mean(counts)
     head = runner.stored["lm_head.weight:weight"]
     for step, *_ in WORKLOADS.values():
         hidden = head[: parse_step(step)[0]].clone()
@@ -51,29 +58,50 @@ def time_shard(shape: str, ranks: int) -> dict[str, float]:
     return {step: round(time, 1) for step, time in times.items()}
 
 
+def read_config(shape: str) -> dict:
+    return json.loads((SHAPES / shape / "config.json").read_text())
+
+
+def all_reduces(shape: str, ranks: int, step: str) -> float:
+    """The assumed microseconds of a layer's two."""
+    count, tokens, _ = parse_step(step)
+    sent = 2 * (ranks - 1) / ranks * count * tokens * read_config(shape)["hidden_size"] * 2
+    return 2 * (LATENCY_US + sent / BUS_BYTES_PER_US) if ranks > 1 else 0
+
+
 def project(shape: str, ranks: int, times: dict[str, float], workload: str) -> float:
-    """Output tokens a second, if each layer adds two all-reduces that nothing hides."""
-    config = json.loads((SHAPES / shape / "config.json").read_text())
+    """Output tokens a second, if nothing hides the all-reduces."""
 
     def layers(step: str) -> float:
-        count, tokens, _ = parse_step(step)
-        sent = 2 * (ranks - 1) / ranks * count * tokens * config["hidden_size"] * 2
-        all_reduce = LATENCY_US + sent / BUS_BYTES_PER_US if ranks > 1 else 0
-        return config["num_hidden_layers"] * (times[step] + 2 * all_reduce)
+        return read_config(shape)["num_hidden_layers"] * (times[step] + all_reduces(shape, ranks, step))
 
     decode, decodes, prefill, prefills = WORKLOADS[workload]
     total = decodes * (layers(decode) + times[f"head {decode}"]) + prefills * layers(prefill)
     return 1e6 * parse_step(decode)[0] * (decodes + 1) / total
 
 
+def measured_row(shape: str, ranks: int, times: dict[str, float]) -> dict[str, str]:
+    return {f"`{step}`": f"{times[step]:,.0f}" for step in STEPS}
+
+
+def projected_row(shape: str, ranks: int, times: dict[str, float]) -> dict[str, str]:
+    row = {f"`{workload}`": f"{project(shape, ranks, times, workload):,.0f}" for workload in WORKLOADS}
+    step = WORKLOADS["single"].decode
+    waiting = all_reduces(shape, ranks, step)
+    return row | {"All-reduces' share of a layer, for one token": f"{waiting / (waiting + times[step]):.0%}"}
+
+
 def print_tables(results: dict[str, dict[str, dict[str, float]]]) -> None:
-    shards = [(shape, int(ranks), times) for shape in results for ranks, times in results[shape].items()]
-    for columns, cell in ((STEPS, lambda shape, ranks, times, step: times[step]), (WORKLOADS, project)):
-        print("| Shape | Ranks |", " | ".join(f"`{column}`" for column in columns), "|")
-        print("|---" * (2 + len(columns)) + "|")
-        for shard in shards:
-            cells = (f"{cell(*shard, column):,.0f}" for column in columns)
-            print(f"| {shard[0].upper()} | {shard[1]} |", " | ".join(cells), "|")
+    for make_row in (measured_row, projected_row):
+        rows = [
+            {"Shape": shape.upper().replace("QWEN", "Qwen"), "Ranks": ranks} | make_row(shape, int(ranks), times)
+            for shape in results
+            for ranks, times in results[shape].items()
+        ]
+        print("|", " | ".join(rows[0]), "|")
+        print("|---" * len(rows[0]) + "|")
+        for row in rows:
+            print("|", " | ".join(row.values()), "|")
         print()
 
 

@@ -23,6 +23,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     tensor_parallel_size: Count = 1
     data_parallel_size: Count = 1
     launcher: Literal["ray", "mpi"] = "ray"
+    all_reduce: Literal["nccl", "peer"] = "nccl"
     quantization: Literal["fp8", "w4a8", "w4a8-g128", "w4a16"] | None = None
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     fp8_route: Fp8Route = "auto"

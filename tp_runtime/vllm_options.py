@@ -26,6 +26,7 @@ _NOT_NEEDED = {
 }
 _REPLACED = {
     "chat_template": "put chat_template.jinja in the model's or the adapter's folder",
+    "disable_custom_all_reduce": "NCCL does every all-reduce, unless you ask for all_reduce='peer'",
     "distributed_executor_backend": "use launcher='ray' or launcher='mpi'",
     "download_dir": "set the variable HF_HUB_CACHE",
     "lora_modules": "give each adapter a name with load_adapter",

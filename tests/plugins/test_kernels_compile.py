@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -55,6 +56,15 @@ def test_the_batch_invariant_kernels_compile_for_sm_90_with_no_fused_multiply_ad
     assert ptx.keys() == {"_segmented_attention", "_tiled_gemm"}
     assert "wgmma" in ptx["_tiled_gemm"]
     assert "mul.rn.f32" in ptx["_segmented_attention"] and "fma.rn.f32" not in ptx["_segmented_attention"]
+
+
+def test_the_all_reduce_compiles_for_sm_90_with_barriers_between_its_writes_its_flags_and_its_reads(variants):
+    ptx = {one["name"]: Path(one["ptx"]).read_text() for one in variants if one["group"] == "all_reduce"}
+    assert ptx.keys() == {"_all_reduce", "_add_norm"}
+    steps = {"st.global.v4": "w", "bar.sync": "|", "st.release.sys": "F", "ld.acquire.sys": "f", "ld.global.cg.v4": "r"}
+    for text in ptx.values():
+        order = "".join(steps[found] for found in re.findall("|".join(map(re.escape, steps)), text))
+        assert order.startswith("w" * 16 + "|Ff|" + "r" * 16)  # a thread has two vectors for each of the 8 ranks
 
 
 def test_every_variant_has_a_binary_and_fits_its_cards_shared_memory(variants):

@@ -17,6 +17,7 @@ from tests.support.experts import expert_adapters, expert_weights
 from tests.support.kernels import adapter_table, make_batch, randn
 from tests.support.local import LocalRank
 from tests.support.operators import ROPES, rope_inputs
+from tests.support.peers import local_group
 from tp_plugins.activation import Gate
 from tp_plugins.adapter_table import GENERAL
 from tp_plugins.attention import PagedAttention, prefix
@@ -121,6 +122,15 @@ def compile_invariant(launcher):
     InvariantGemm(partials=True).run(batch, {"x": x, "weight": x})
 
 
+def compile_all_reduce(launcher):
+    """Alone and with the norm, for 8 ranks at the 8B shape."""
+    cpu, x = torch.device("cpu"), torch.empty(3, 4096, dtype=torch.bfloat16)
+    batch = dataclasses.replace(make_batch("usual-few", adapter_table(cpu))[0], launcher=launcher)
+    peers, *_ = local_group(8, 4, 8192, cpu)
+    peers.all_reduce(launcher, x)
+    peers.all_reduce_norm(batch, RmsNorm(0, 1e-5), {"x": x, "residual": x, "weight": x[0]})
+
+
 def launch_gemm(launcher, gemm, tokens):
     """At a size where it takes its real tiling, with the quantisation of its input."""
     batch = types.SimpleNamespace(launcher=launcher, tokens=torch.empty(0), flags=torch.zeros(FLAGS, dtype=torch.int32))
@@ -150,6 +160,7 @@ def main(model, options="{}"):
     compile_family_operators(compiler_for(90, "families"))
     compile_experts(compiler_for(90, "experts"))
     compile_invariant(compiler_for(90, "invariant"))
+    compile_all_reduce(compiler_for(90, "all_reduce"))
     for capability, route in ((90, "auto"), (86, "dequantize")):
         launcher = compiler_for(capability, "gemms")
         for gemm, sizes in (

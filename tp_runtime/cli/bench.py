@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated
 
+import msgspec
 import typer
 
 from tp_plugins.errors import ConfigError
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 _DEFAULT_WORKLOADS = ("single", "chat", "bulk")
 _KINDS = ("lora", "dora", "none")
+_HIDDEN_SIZE, _DTYPE = 4096, "bfloat16"  # Llama-3.1-8B's, for --collectives with no MODEL
 
 
 def _model_is_optional(command: Callable[..., None]) -> Callable[..., None]:
@@ -58,6 +60,9 @@ def bench(
         float | None, typer.Option(min=0.001, help="With --url, arrivals a second; by default the workload's.")
     ] = None,
     api_key: ApiKey = None,
+    collectives: Annotated[
+        bool, typer.Option("--collectives", help="Check and time both kinds of all-reduce instead. MODEL is optional.")
+    ] = False,
 ) -> None:
     """Measure output tokens a second, and print a JSON line for each workload and kind of adapter."""
     from tp_runtime.benchmarking.adapters import load_random_adapters
@@ -65,6 +70,10 @@ def bench(
     from tp_runtime.benchmarking.traffic import Client
     from tp_runtime.benchmarking.workloads import WORKLOADS
 
+    if collectives:
+        if workload or kind or requests or url or rate or arguments.adapter:
+            raise ConfigError("--collectives runs no requests, so it takes no workload, adapter or --url")
+        return _compare_collectives(arguments)
     for flag, given, choices in (("--workload", workload, WORKLOADS), ("--kind", kind, _KINDS)):
         for name in set(given or ()) - set(choices):
             raise ConfigError(f"{flag} is one of {', '.join(choices)}, not {name!r}")
@@ -100,6 +109,23 @@ def bench(
                 print(json.dumps(row), flush=True)
             for name in adapters:
                 llm.unload_adapter(name)
+
+
+def _compare_collectives(arguments: ModelArguments) -> None:
+    from tp_runtime.benchmarking.collectives import compare, recommend
+    from tp_runtime.checkpoints import Checkpoint
+    from tp_runtime.executor.launchers import with_mpi_size
+    from tp_runtime.options import Options
+
+    options, hidden_size, dtype = with_mpi_size(Options.parse(arguments.given)), _HIDDEN_SIZE, _DTYPE
+    if arguments.model:  # only its config.json
+        config = Checkpoint.open(arguments.model, True, options.revision, options.hf_overrides).config
+        hidden_size, dtype = config.hidden_size, config.dtype
+    dtype = dtype if options.dtype == "auto" else options.dtype
+    compared = compare(options, hidden_size, dtype)
+    for size in compared.sizes:
+        print(json.dumps(msgspec.structs.asdict(size)))
+    print(recommend(compared, dtype))
 
 
 def _drive(

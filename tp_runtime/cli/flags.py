@@ -20,6 +20,7 @@ _HELP = {
     "tensor_parallel_size": "The number of ranks that the model is split over.",
     "data_parallel_size": "The number of groups of ranks.",
     "launcher": "What starts the ranks; mpi is for use under mpirun.",
+    "all_reduce": "peer sums decode steps over the peer memory of one node's GPUs.",
     "quantization": "Quantise the weights as they load. [default: as they are stored]",
     "kv_cache_dtype": "The type of the KV cache.",
     "fp8_route": "The kernels for FP8 GEMMs.",

@@ -78,6 +78,7 @@ def make_executor_config(checkpoint: Checkpoint, options: Options, device: str) 
             max_loras=options.max_loras,
             max_lora_rank=options.max_lora_rank,
             memory_share=options.gpu_memory_utilization / ranks_per_device,
+            peer_timeout=options.step_timeout if options.all_reduce == "peer" and ranks > 1 else None,
             processed_logprobs=options.logprobs_mode == "processed_logprobs",
             batch_invariant=options.batch_invariant,
         )

@@ -22,8 +22,8 @@ class PlacementActor:
     def __init__(self, owner: Process) -> None:
         threading.Thread(target=self._exit_with, args=(owner,), name="owner monitor", daemon=True).start()
 
-    def create(self, bundles: list[dict[str, float]]) -> PlacementGroup:
-        return create_placement_group(bundles)
+    def create(self, bundles: list[dict[str, float]], one_node: bool) -> PlacementGroup:
+        return create_placement_group(bundles, one_node)
 
     def _exit_with(self, owner: Process) -> None:
         while owner.is_running():
@@ -31,5 +31,5 @@ class PlacementActor:
         os._exit(0)
 
 
-def create_placement_group(bundles: list[dict[str, float]]) -> PlacementGroup:
-    return placement_group(bundles, strategy="PACK")
+def create_placement_group(bundles: list[dict[str, float]], one_node: bool) -> PlacementGroup:
+    return placement_group(bundles, strategy="STRICT_PACK" if one_node else "PACK")

@@ -14,14 +14,18 @@ import torch
 
 from tp_plugins.errors import TpRuntimeError
 from tp_plugins.launcher import report_compilations
+from tp_plugins.tensors import dtype_of
 from tp_workers import backends, distributed
 from tp_workers.distributed import Communicator, Group, Store
+from tp_workers.distributed.peer import PeerGroup
 from tp_workers.protocol import messages
 from tp_workers.protocol.adapter_messages import AdapterCommand
 from tp_workers.protocol.channel import Endpoint, WorkerChannel
+from tp_workers.protocol.collective_messages import CompareCollectives
 from tp_workers.protocol.toolkit_messages import ToolkitCommand
 from tp_workers.requirements import check_gpu, check_triton
 from tp_workers.runner import invariant
+from tp_workers.runner.collectives import compare_collectives
 from tp_workers.runner.model_runner import ModelRunner
 from tp_workers.runner.sampler import SamplerOutput
 from tp_workers.runner.toolkit_runner import ToolkitRunner
@@ -48,6 +52,7 @@ class Worker:
         # It waits for the GPU, so that the loop never does.
         self._reporter = ThreadPoolExecutor(1, "reporter", self._set_device)
         self._communicators: list[Communicator] = []
+        self._peers: PeerGroup | None = None
         self._toolkit_runner = ToolkitRunner(context.device, context.files, self._connect)
         self._model_runner: ModelRunner
 
@@ -79,6 +84,8 @@ class Worker:
             self._model_runner.close()
             del self._model_runner
         gc.collect()
+        if self._peers:
+            self._peers.close()
         while self._communicators:
             self._communicators.pop().close()
         if on_gpu:
@@ -92,13 +99,15 @@ class Worker:
             case messages.Sample():
                 output = self._model_runner.sample_tokens(command)
                 if self._context.rank == 0:
-                    self._reporter.submit(self._report, output)
+                    self._reporter.submit(self._report, output, self._peers.verifier() if self._peers else None)
             case messages.CopyBlocks():
                 self._model_runner.copy_blocks(command.moves)
             case _ if isinstance(command, AdapterCommand):
                 self._model_runner.adapters.dispatch(command, self._channel.send)
             case _ if isinstance(command, ToolkitCommand):
                 self._channel.send(self._toolkit_runner.dispatch(command))
+            case CompareCollectives():
+                self._compare_collectives(command)
             case messages.Sleep():
                 self._channel.send(self._model_runner.sleep())
             case messages.WakeUp():
@@ -115,10 +124,22 @@ class Worker:
         if command.prebuilt and (notice := backend.adopt(command.prebuilt)):
             self._notify(notice)
         communicators = {group: self._connect(group) for group in command.shard.groups}
-        context = Context(self._context.device, self._context.files, communicators)
+        shard, everyone = command.shard, communicators[tuple(range(len(command.vocabulary)))]
+        peers = self._connect_peers(everyone, shard.hidden_size, shard.dtype) if command.peer_timeout else None
+        context = Context(self._context.device, self._context.files, communicators, peers.buffers if peers else None)
         runner = invariant.RUNNERS[command.engine] if command.batch_invariant else ModelRunner
         self._model_runner = runner(command, self._context.rank, context, self._progress)
-        self._channel.send(self._model_runner.profile_num_blocks())
+        loaded = self._model_runner.profile_num_blocks()
+        if peers and command.peer_timeout:
+            peers.verifier()()
+            peers.buffers.set_timeout(command.peer_timeout)
+        self._channel.send(loaded)
+
+    def _compare_collectives(self, command: CompareCollectives) -> None:
+        group = tuple(range(command.ranks))
+        context = Context(self._context.device, self._context.files, {group: self._connect(group)})
+        peers = self._connect_peers(context.communicators[group], command.hidden_size, command.dtype)
+        self._channel.send(compare_collectives(command, context, peers))
 
     def _set_device(self) -> None:
         """Every thread must, or its first CUDA call opens a context on GPU 0."""
@@ -133,11 +154,17 @@ class Worker:
         self._communicators.append(context.connect(group, context.rank, context.device, self._channel))
         return self._communicators[-1]
 
+    def _connect_peers(self, nccl: Communicator, width: int, dtype: str) -> PeerGroup:
+        self._peers = PeerGroup(nccl, self._context.rank, self._context.device, width, dtype_of(dtype))
+        return self._peers
+
     def _progress(self, loaded: int) -> None:
         self._channel.send(messages.Progress(loaded))
 
-    def _report(self, output: SamplerOutput) -> None:
+    def _report(self, output: SamplerOutput, verify: Callable[[], None] | None) -> None:
         try:
+            if verify:
+                verify()
             self._channel.send(output.read())
         except Exception as error:
             self._channel.send(_failure(error))

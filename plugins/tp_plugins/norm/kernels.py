@@ -1,4 +1,4 @@
-"""Bias, post-norm, residual, RMSNorm and quantisation in one read of the row."""
+"""All-reduce, bias, post-norm, residual, RMSNorm and quantisation in one read of the row."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tp_plugins.all_reduce import PeerBuffers
+from tp_plugins.all_reduce.kernels import peer_args, sum_over_ranks
 from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Tensors
 from tp_plugins.norm import MeanSquares, RmsNorm
@@ -24,14 +26,14 @@ def _load_weight(
     return weight
 
 
-@triton.jit(do_not_specialize=["module", "post_module"])
+@triton.jit(do_not_specialize=["module", "post_module", "rank"])
 def _add_norm(
     x_ptr: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor, residual_ptr: tl.tensor, post_weight_ptr: tl.tensor,
     layer_scale_ptr: tl.tensor, normed_ptr: tl.tensor, summed_ptr: tl.tensor, adapter_slots_ptr: tl.tensor,
     table_ptr: tl.tensor, module: tl.int32, post_module: tl.int32, eps: tl.float32, input_scale_ptr: tl.tensor,
-    codes_ptr: tl.tensor, scales_ptr: tl.tensor, sums_ptr: tl.tensor, CONFIG: tl.constexpr, MODULES: tl.constexpr,
-    GROUPS: tl.constexpr, N: tl.constexpr, OFFSET: tl.constexpr, SCALE: tl.constexpr, BN: tl.constexpr,
-    PDL: tl.constexpr,
+    codes_ptr: tl.tensor, scales_ptr: tl.tensor, sums_ptr: tl.tensor, CONFIG: tl.constexpr, own_ptr: tl.tensor,
+    addresses_ptr: tl.tensor, rank: tl.tensor, LAYOUT: tl.constexpr, MODULES: tl.constexpr, GROUPS: tl.constexpr,
+    N: tl.constexpr, OFFSET: tl.constexpr, SCALE: tl.constexpr, BN: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """x [tokens GROUPS, N] -> normed and summed, one thread block a row. It loads the weights while it waits for x."""
     release(PDL)
@@ -45,7 +47,10 @@ def _add_norm(
     if layer_scale_ptr is not None:
         layer_scale = tl.load(layer_scale_ptr).to(tl.float32)
     wait(PDL)
-    h = tl.load(x_ptr + row * N + n, n < N, 0.0).to(tl.float32)
+    x = tl.load(x_ptr + row * N + n, n < N, 0.0)
+    if own_ptr is not None:
+        x = sum_over_ranks(x, row, n, n < N, own_ptr, addresses_ptr, rank, LAYOUT)
+    h = x.to(tl.float32)
     if bias_ptr is not None:
         h += tl.load(bias_ptr + row % GROUPS * N + n, n < N, 0.0).to(tl.float32)
     if residual_ptr is not None:  # before the post-norm's barrier, so that both loads are in flight at once
@@ -67,15 +72,19 @@ def _add_norm(
         store_quantized(result.to(tl.float32), row, input_scale_ptr, codes_ptr, scales_ptr, sums_ptr, CONFIG, PDL)
 
 
-def add_norm(batch: ForwardBatch, norm: RmsNorm, inputs: Tensors, outputs: Sequence[Tensor]) -> None:
+def add_norm(
+    batch: ForwardBatch, norm: RmsNorm, inputs: Tensors, outputs: Sequence[Tensor], peers: PeerBuffers | None = None
+) -> None:
+    """With `peers`, `x` is this rank's term of a sum."""
     rows, width = len(inputs["x"]) * norm.groups, inputs["x"].shape[1] // norm.groups
     block = triton.next_power_of_2(outputs[2].shape[1] if norm.quantize else width)
     quantization = quantize_args(norm.quantize, inputs, outputs[2:]) if norm.quantize else (None,) * 5
     batch.launcher(
         _add_norm, (rows,), *map(inputs.get, ("x", "weight", "bias", "residual", "post_weight", "layer_scale")),
         *outputs[:2], batch.adapter_slots, batch.adapters.entries, norm.module, norm.post_module, norm.eps,
-        *quantization, MODULES=batch.adapters.modules, GROUPS=norm.groups, N=width, OFFSET=norm.offset,
-        SCALE=norm.scale, BN=block, num_warps=max(1, min(16, block // 512)),
+        *quantization, *(peer_args(peers) if peers else (None,) * 4), MODULES=batch.adapters.modules,
+        GROUPS=norm.groups, N=width, OFFSET=norm.offset, SCALE=norm.scale, BN=block,
+        num_warps=max(1, min(16, block // 512)),
     )  # fmt: skip
 
 

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
+from tp_plugins.all_reduce import MAX_RANKS
 from tp_plugins.errors import ConfigError
 from tp_runtime.executor.lifetime import wait_for_dropped
 from tp_runtime.options import Options
@@ -60,7 +61,27 @@ def with_mpi_size(options: Options) -> Options:
 
 def make_launcher(options: Options, index: int = 0) -> Launcher:
     """For the data-parallel group of that index."""
+    if options.all_reduce == "peer":
+        _check_peer_options(options)
     wait_for_dropped()
+    launcher = _new_launcher(options, index)
+    if options.all_reduce == "peer" and launcher.device == "cpu":
+        launcher.close()
+        raise ConfigError("all_reduce='peer' needs GPUs, and there are none for the ranks")
+    return launcher
+
+
+def _check_peer_options(options: Options) -> None:
+    causes = {
+        "engine='cpu'": options.engine == "cpu",
+        "fp8_route='overlapped'": options.fp8_route == "overlapped",  # its all-reduces run on a second stream
+        f"a tensor_parallel_size above {MAX_RANKS}": options.tensor_parallel_size > MAX_RANKS,
+    }
+    if found := [cause for cause, applies in causes.items() if applies]:
+        raise ConfigError(f"all_reduce='peer' cannot be combined with {' or '.join(found)}")
+
+
+def _new_launcher(options: Options, index: int) -> Launcher:
     if options.launcher == "mpi":
         from tp_runtime.executor.launchers.mpi import MpiLauncher
 

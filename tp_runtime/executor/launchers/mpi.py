@@ -146,6 +146,8 @@ class MpiLauncher:
             wait_for_dropped()
         if self._world.in_use:
             raise ConfigError("the MPI ranks belong to another LLM, which is still open or has failed")
+        if options.all_reduce == "peer" and self._world.multi_node:
+            raise ConfigError("all_reduce='peer' needs all ranks on one node, and mpirun started them on several")
         on_cpu = options.engine == "cpu" or (options.engine == "auto" and not torch.cuda.device_count())
         self.device = "cpu" if on_cpu else "cuda"
         self.host = MPI.Get_processor_name() if self._world.multi_node else None

@@ -81,6 +81,7 @@ class RayLauncher:
     def __init__(self, options: Options, index: int = 0) -> None:
         self._options, self._size, self._index = options, options.tensor_parallel_size, index
         self._total_ranks = self._size * options.data_parallel_size
+        self._one_node = options.all_reduce == "peer"
         self._monitors: list[_ActorMonitor] = []
         self._predecessors: list[Process] = []
         self._placement: PlacementGroup | None = None
@@ -168,6 +169,7 @@ class RayLauncher:
     def _place(self, check: Callable[[], None]) -> PlacementGroup:
         kind, amount = self._kind, self._amount
         asked = f"{self._total_ranks} ranks with {amount:g} {kind} each"
+        asked += ", a group's on one node for all_reduce='peer'" * self._one_node
         advice = "lower tensor_parallel_size" + (", or pass share_gpus=True or engine='cpu'" if kind == "GPU" else "")
         total = ray.cluster_resources().get(kind, 0)
         if RaySession.embedded and amount * self._total_ranks > total:
@@ -193,11 +195,11 @@ class RayLauncher:
         """A driver's goes with its job. Inside an actor or a task, it takes a `PlacementActor` to make it go."""
         context = ray.get_runtime_context()
         if context.worker.mode != ray.WORKER_MODE:
-            return create_placement_group(bundles)
+            return create_placement_group(bundles, self._one_node)
         here = NodeAffinitySchedulingStrategy(context.get_node_id(), soft=False)
         actor_class = _PlacementActor.options(num_cpus=0, lifetime="detached", scheduling_strategy=here)
         self._placement_actor = actor_class.remote(Process.local())
-        return ray.get(self._placement_actor.create.remote(bundles), timeout=_ACTOR_START_TIMEOUT)
+        return ray.get(self._placement_actor.create.remote(bundles, self._one_node), timeout=_ACTOR_START_TIMEOUT)
 
     def _other_llm_hint(self) -> str:
         """In `llm = LLM(...)`, the old value is still open while the new one starts."""

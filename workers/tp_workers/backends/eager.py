@@ -11,6 +11,7 @@ from torch import Tensor
 from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Plugin, Tensors
 from tp_workers.backends.overlap import Apply, Overlapped, fold
+from tp_workers.backends.peer import PeerAllReduce, over_peer_memory
 from tp_workers.ir.graph import AllGather, AllReduce, Graph
 from tp_workers.weights.loaders import Context
 
@@ -24,8 +25,10 @@ class EagerProgram:
     Memory is freed one node late, because with PDL a kernel may start while the one before it still reads.
     """
 
-    def __init__(self, graph: Graph, stored: Mapping[str, Tensor], context: Context, apply: Apply) -> None:
-        graph = fold(graph)
+    def __init__(
+        self, graph: Graph, stored: Mapping[str, Tensor], context: Context, apply: Apply, fuse_norms: bool = True
+    ) -> None:
+        graph = over_peer_memory(graph, context, fuse_norms) if context.peer_buffers else fold(graph)
         self._graph, self._stored, self._apply = graph, stored, apply
         self._communicators = context.communicators
         last_use = {value: i for i, node in enumerate(graph.nodes) for value in (*node.inputs.values(), *node.outputs)}
@@ -45,6 +48,8 @@ class EagerProgram:
                 results = (self._collective(op, tensors["x"], batch.launcher.compile_only),)
             elif isinstance(op, Overlapped):
                 results = (op(apply, self._communicators[op.group], batch, tensors),)
+            elif isinstance(op, PeerAllReduce):
+                results = op(apply, observer, batch, tensors)
             else:
                 results = apply(op, batch, tensors)
             made.update(zip(node.outputs, results, strict=False))

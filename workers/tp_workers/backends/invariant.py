@@ -33,7 +33,7 @@ def build(graph: Graph, stored: Mapping[str, Tensor], context: Context, split_k:
     )
     fused = fuse(replace(graph, nodes=undeferred))
     nodes = tuple(new for node in fused.nodes for new in _invariant_nodes(node, split_k))
-    return EagerProgram(replace(fused, nodes=nodes), stored, context, Plugin.start)
+    return EagerProgram(replace(fused, nodes=nodes), stored, context, Plugin.start, fuse_norms=False)
 
 
 def _invariant_nodes(node: Node, split_k: bool) -> Iterator[Node]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
+from tp_plugins.all_reduce import ordered_sum
 from tp_workers.distributed import Communicator
 
 
@@ -20,11 +20,7 @@ class OrderedSum(Communicator):
     def all_reduce(self, tensor: Tensor) -> Tensor:
         if self.size <= 2:
             return self._inner.all_reduce(tensor)
-        first, *others = self._inner.all_gather(tensor)
-        total = first.to(torch.promote_types(tensor.dtype, torch.float32))
-        for term in others:
-            total += term
-        return tensor.copy_(total)
+        return tensor.copy_(ordered_sum(self._inner.all_gather(tensor)))
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         return self._inner.all_gather(tensor)

@@ -9,6 +9,7 @@ from tp_plugins.metadata import Limits
 from tp_workers.ir.graph import Shard
 from tp_workers.protocol import Message
 from tp_workers.protocol.adapter_messages import AdapterCommand, AdapterReply
+from tp_workers.protocol.collective_messages import CollectivesCompared, CompareCollectives
 from tp_workers.protocol.sampling_messages import ModelRunnerOutput, Sample
 from tp_workers.protocol.toolkit_messages import Done, ToolkitCommand
 from tp_workers.weights.sources import Range
@@ -54,6 +55,7 @@ class LoadModel(Message, frozen=True):
     max_loras: int
     max_lora_rank: int
     memory_share: float  # of the device, for everything that this rank holds
+    peer_timeout: float | None = None  # with `all_reduce="peer"`, the seconds for which a kernel waits for a rank
     prebuilt: Prebuilt | None = None
     processed_logprobs: bool = False
     batch_invariant: bool = False
@@ -152,6 +154,7 @@ Command = (
     | Stop
     | AdapterCommand
     | ToolkitCommand
+    | CompareCollectives
 )
 Reply = (
     StoreEntry
@@ -165,4 +168,5 @@ Reply = (
     | Failed
     | AdapterReply
     | Done
+    | CollectivesCompared
 )

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tp_plugins.all_reduce import PeerBuffers
 from tp_plugins.contract import TensorSpec
 from tp_plugins.qserve_gemm.packing import pack, pack_groups
 from tp_plugins.quantize import FP8, GROUP, padded_depth
@@ -30,6 +31,7 @@ class Context:
     device: torch.device
     files: Files
     communicators: Mapping[Group, Communicator]
+    peer_buffers: PeerBuffers | None = None  # with `all_reduce="peer"`, for the all-reduces of graphs
 
 
 class WeightLoader(msgspec.Struct, frozen=True, tag=True):
