@@ -97,7 +97,7 @@ def test_with_batch_invariance_a_request_equals_its_run_alone(ray_session, zoo):
 
 
 def test_generation_goes_on_after_a_rank_is_killed(ray_session, zoo):
-    with start(zoo.model("llama"), 2, dtype="float32") as llm:
+    with start(zoo.model("llama"), 2) as llm:
         prompts, pid = random_prompts([5, 20]), llm.ranks()[1].pid
         expected = [answer.token_ids for answer in llm.generate(prompts, GREEDY)]
         with sabotage(PHASES["decode"], lambda: strike(llm, 1)):
@@ -113,7 +113,7 @@ def test_a_step_whose_wait_timed_out_fails_though_the_late_rank_comes_back(ray_s
 
     load_model, prompt = executor_config.LoadModel, random_prompts([20])[0]
     with mock.patch.object(executor_config, "LoadModel", impatient):
-        llm = start(zoo.model("llama"), 2, dtype="float32")
+        llm = start(zoo.model("llama"), 2)
     with llm, caplog.at_level(logging.WARNING):
         (expected,) = llm.generate(prompt, GREEDY)
         llm.generate(random_prompts([20], seed=1)[0], GREEDY)  # which leaves other terms in the slots
@@ -121,5 +121,4 @@ def test_a_step_whose_wait_timed_out_fails_though_the_late_rank_comes_back(ray_s
         threading.Timer(6, strike, (llm, 1, signal.SIGCONT)).start()
         (found,) = llm.generate(prompt, GREEDY)
     assert "timed out waiting for rank 1" in caplog.text
-    assert found.token_ids == expected.token_ids
-    assert found.prompt_logprobs == pytest.approx(expected.prompt_logprobs, abs=1e-4)
+    assert (found.token_ids, found.prompt_logprobs) == (expected.token_ids, expected.prompt_logprobs)
