@@ -42,7 +42,8 @@ def time_shard(shape: str, ranks: int) -> dict[str, float]:
 
     With experts, also the mean number that a layer reads, since random weights decide the routing.
     """
-    runner = ShardRunner(str(SHAPES / shape), LAYERS, torch.device("cuda"), tensor_parallel_size=ranks)
+    options = {"tensor_parallel_size": ranks, "max_model_len": 2048}  # no step is longer, and cuDNN need not compile
+    runner = ShardRunner(str(SHAPES / shape), LAYERS, torch.device("cuda"), **options)
     runner.load(blocks_for(STEPS), 32, 16)
     batches = [runner.batch(step, 32) for step in STEPS]
     runner.compile(batches)
