@@ -56,6 +56,7 @@ def after_the_demo(ray_session, zoo, tmp_path, monkeypatch):
         ("api.md", r"-\d+\.\d+\n$"),
         ("adapters.md", r"name='pirate', kind='dora'.*tier='gpu', pinned=True"),
         ("vllm.md", r"^(Aye|Nay)\n$"),
+        ("speculative-decoding.md", r"^24 tokens in \d+ steps\n$"),
         ("structured-outputs.md", r"^\{'city': .*, 'capital': (True|False)\}\n$"),
         ("training.md", r"^(1 \[.*\] \[-.*\]\n){4}(2 .*\n){4}$"),
         ("clusters.md", r"^0 .* cpu \d+\n1 .*\n2 .*\n3 .*\n$"),

@@ -30,7 +30,7 @@ _COUNTERS = {
     "adapter_loads": ("Adapters sent to the ranks.", "num_adapter_loads"),
     "adapter_evictions": ("Adapters that made room for another.", "num_adapter_evictions"),
     "adapter_waits": ("Sequences that could have run, but for room for their adapter.", "num_adapter_waits"),
-    "spec_decode_num_draft_tokens": ("Draft tokens sent to the ranks.", "num_draft_tokens"),
+    "spec_decode_num_draft_tokens": ("Draft tokens that were verified.", "num_draft_tokens"),
     "spec_decode_num_accepted_tokens": ("Draft tokens that were accepted.", "num_accepted_tokens"),
 }
 
