@@ -141,11 +141,15 @@ class Soak:
         return samples
 
 
-def main(minutes: float = 20, ranks: int = 2, groups: int = 1, seconds_between_kills: float = 40, seed: int = 0):
+def main(
+    minutes: float = 20, ranks: int = 2, groups: int = 1, seconds_between_kills: float = 40, seed: int = 0,
+    options: str = "{}",
+):  # fmt: skip
+    given = OPTIONS | json.loads(options)
     logging.getLogger("tp_runtime").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as folder:
         zoo = Zoo(Path(folder))
-        with LLM(zoo.model("llama"), ranks, data_parallel_size=groups, **OPTIONS) as llm, ThreadPoolExecutor(8) as pool:
+        with LLM(zoo.model("llama"), ranks, data_parallel_size=groups, **given) as llm, ThreadPoolExecutor(8) as pool:
             soak = Soak(llm, zoo.adapters("llama"), seed)
             jobs = [pool.submit(soak.client, index) for index in range(len(CLIENTS))]
             jobs.append(pool.submit(soak.disturb, seconds_between_kills))
