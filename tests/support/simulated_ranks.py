@@ -41,7 +41,7 @@ def hashed(seen):
 class Ranks:
     """Keeps tokens in the pool's blocks, each marked with its place and adapter, and chooses from all that it reads."""
 
-    def __init__(self, bench, groups, adapters, choose):
+    def __init__(self, bench, groups, adapters, choose=hashed):
         self._bench, self._groups, self._choose = bench, groups, choose
         self._lengths = {one.number: one.description.size // 10 for one in adapters if one}
         self._pool, self._runs, self._slots, self._previous, self._done = {}, {}, {}, [], 0

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from tests.runtime.core.test_cache_groups import MODELS, Ranks, next_token
 from tests.support.scheduling import Bench, adapter
+from tests.support.simulated_ranks import MODELS, Ranks, hashed, visible
 from tp_plugins.batch import BLOCK_SIZE
 from tp_plugins.metadata import Limits
 from tp_runtime import TpRuntimeError
@@ -170,7 +170,7 @@ def test_preemption_changes_no_answer(seed):
             bench.stage()
     for request, (number, prompt) in cases.items():
         answer = bench.sampled(request)
-        assert answer == [next_token(groups, number, bytes(prompt + answer[:at])) for at in range(len(answer))]
+        assert answer == [hashed(visible(groups, number, bytes(prompt + answer[:at]))) for at in range(len(answer))]
         assert len(prompt + answer) == request.max_num_tokens or bench.outputs[request][-1].error
     assert bench.scheduler.kv_cache_manager.usage == bench.scheduler.waiting.num_tenants == 0
 
