@@ -91,4 +91,4 @@ def kernel_device(request):
     """Where kernels run: on the GPU if there is one, else in the interpreter."""
     if request.param == "interpreter" and torch.cuda.is_available():
         pytest.skip("the kernels run on the GPU here")
-    return torch.device("cuda" if request.param == "cuda" else "cpu")
+    return torch.device("cuda:0" if request.param == "cuda" else "cpu")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from tp_plugins.errors import AdapterError
 from tp_runtime.adapters.version import AdapterVersion
@@ -16,6 +16,7 @@ from tp_runtime.core.running_batch import RunningBatch
 PATIENCE = 32  # steps for which the first request that waits for an adapter slot lets others use the resident adapters
 _LONG_WAIT = 4 * PATIENCE  # a shorter one is the usual cost of changing adapters, and is made up for afterwards
 _WINDOW = 4  # batches of each tenant's queue in which to look for those
+_BURST_STEPS = 3  # full ones, of prompt tokens that may go in order of arrival
 _LOOKAHEAD = 64  # requests that cannot run yet, whose adapters are fetched meanwhile
 
 
@@ -33,8 +34,8 @@ class Admission:
     Adapters are fetched strictly in turn. A request that lacks something preempts tenants that are over their share.
     """
 
-    def __init__(self, batch: RunningBatch, fail: Callable[[Request, Exception], None]) -> None:
-        self._batch, self._fail = batch, fail
+    def __init__(self, batch: RunningBatch, fail: Callable[[Request, Exception], None], max_step_tokens: int) -> None:
+        self._batch, self._fail, self._burst_tokens = batch, fail, _BURST_STEPS * max_step_tokens
         self._waiting, self._adapters = batch.waiting, batch.adapter_manager
         self._window = _WINDOW * batch.num_seats
         self._claimants: list[Request] = []  # they preempted for a slot, and go first so that it is not taken back
@@ -46,23 +47,36 @@ class Admission:
     def schedule(self, token_budget: int, may_admit: bool) -> list[Request]:
         """Leaves a token for each request that decodes. Gives those whose prefill ends in this step."""
         self._token_budget, self._num_tokens, self._prefilled = token_budget, 0, []
-        if may_admit and self._batch.may_admit and self._waiting:
+        waiting = self._waiting
+        burst = waiting.in_order_of_arrival() if self._is_burst() else None
+        if may_admit and self._batch.may_admit and waiting:
             self._batch.may_admit = False
-            self._search()
+            self._search(burst or waiting.in_order(self._window))
             self._needed_earlier.clear()
-        if self._waiting.prefilling:
-            for request in sorted(self._waiting.prefilling, key=lambda one: self._waiting.account_of[one].level):
-                self._prefill(request)
+        for request in burst or sorted(waiting.prefilling, key=lambda one: waiting.account_of[one].level):
+            self._prefill(request)
         return self._prefilled
+
+    def _is_burst(self) -> bool:
+        """Whether adapters compete for nothing but a few steps. Shares would then only delay the most popular one."""
+        batch, waiting = self._batch, self._waiting
+        if waiting.num_tenants < 2 or waiting.has_named_tenants or len(waiting) + len(batch.running) > batch.num_seats:
+            return False
+        kv_cache = batch.kv_cache_manager
+        return (
+            waiting.num_waiting_tokens + sum(one.num_new_tokens for one in waiting.prefilling) <= self._burst_tokens
+            and all(map(self._adapters.has_slot, self._adapters.demand))
+            and sum(kv_cache.blocks_needed(one, batch.watermark) for one in waiting) <= kv_cache.num_free_blocks
+        )
 
     @property
     def _tokens_left(self) -> int:
         return self._token_budget - self._num_tokens - len(self._batch.decoding)
 
-    def _search(self) -> None:
+    def _search(self, queue: Iterable[Request]) -> None:
         claimants = [request for request in self._claimants if request.status is RequestStatus.WAITING]
         self._claimants = [one for one in claimants if one.adapter and not self._adapters.ready(one.adapter)]
-        order = itertools.chain(claimants, self._waiting.in_order(self._window))
+        order = itertools.chain(claimants, queue)
         for request in order:
             if (lack := self._start(request)) is _Lack.STEP:
                 self._look_ahead(itertools.chain([request], order))

@@ -75,6 +75,10 @@ class FairQueue:
     def num_tenants(self) -> int:
         return len(self._accounts)
 
+    @property
+    def has_named_tenants(self) -> bool:
+        return any(self._other_keys)
+
     # A request's way through the queue.
 
     def add(self, request: Request) -> None:
@@ -151,6 +155,10 @@ class FairQueue:
     def in_order(self, window: int) -> Iterator[Request]:
         """Each tenant's requests that prefill, and its first `window` that wait. The order follows charges."""
         return _merge(self._backlog, window, None)
+
+    def in_order_of_arrival(self) -> list[Request]:
+        """All that prefill or wait."""
+        return [one for one, account in self.account_of.items() if one in account.waiting or one in self.prefilling]
 
     def in_order_among(
         self, adapters: Iterable[AdapterVersion], window: int, wanted: Callable[[Request], bool]

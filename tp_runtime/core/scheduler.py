@@ -38,7 +38,7 @@ class Scheduler:
         self._limits, self._emit, self.speculator = limits, emit, speculator
         self.kv_cache_manager, self.adapter_manager = kv_cache_manager, adapter_manager
         self._batch = RunningBatch(num_seats, kv_cache_manager, adapter_manager)
-        self._admission = Admission(self._batch, self.finish_request)
+        self._admission = Admission(self._batch, self.finish_request, limits.tokens)
         self.waiting, self.running = self._batch.waiting, self._batch.running
         self.in_flight: deque[InFlightStep] = deque()
         self.step_budget = StepBudget()

@@ -5,11 +5,11 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-TARGET_SECONDS = 0.03
+TARGET_SECONDS = 0.033
 _DECODE_STEPS = 3  # where decoding alone is slow, a step may take this many times as long
-_BACKLOG_STEPS = 6  # with more prefill waiting than fits in these, steps grow, or first tokens would come ever later
+_BACKLOG_STEPS = 4  # with more prefill waiting than fits in these, steps grow, or first tokens would come ever later
 _MAX_GROWTH = 2
-_SHARED_SECONDS = 0.048  # to which they may grow where another tenant may come: it waits for up to 2.3 steps
+_SHARED_SECONDS = 0.06  # to which they may grow where another tenant may come: it waits for up to 2.3 steps
 _MIN_LEAD, _LEAD_SHARE = 0.012, 0.3  # the seconds, or the share of a step, before whose end the next one is sent
 _GRAIN = 256  # tokens; GEMMs are most efficient at multiples of it, and CUDA graphs exist for them
 _FIRST_GUESS = 1024

@@ -212,6 +212,18 @@ def test_a_short_prompt_does_not_wait_for_another_tenants_long_one():
     assert bench.run(prompt=fresh(200), tenant=QUIET) == 256
 
 
+@pytest.mark.parametrize(("named", "num_popular", "overtakes"), [(False, 3, False), (False, 9, True), (True, 3, True)])
+def test_a_short_burst_of_adapters_goes_in_order_of_arrival(named, num_popular, overtakes):
+    bench, popular, rare = Bench(blocks=200, max_tokens=256), adapter(name="popular"), adapter(name="rare")
+    bench.run(popular), bench.run(rare)
+    *_, last = (
+        bench.add(popular, fresh(128), 50, tenant=LOUD if named else None, offline=False) for _ in range(num_popular)
+    )
+    late = bench.add(rare, fresh(256), 50, tenant=QUIET if named else None, offline=False)
+    bench.step(), bench.step()
+    assert bool(bench.sampled(late)) == overtakes != bool(bench.sampled(last))
+
+
 def test_when_kv_blocks_run_out_the_tenant_that_holds_most_gives_way():
     bench = Bench(blocks=12)
     for _ in range(5):
