@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from tp_plugins.batch import BLOCK_SIZE, first_visible_block
+from tp_plugins.batch import BLOCK_SIZE, Sequences, first_visible_block
 from tp_plugins.tensors import dtype_of
 
 _ALIGNMENT = 128  # bytes, of each tensor in a block
@@ -138,4 +138,16 @@ def make_block_tables(
             first = first_visible_block(start, group.window)
             stop = 1 if isinstance(group.spec, StateSpec) else -(-(start + count) // BLOCK_SIZE)
             tables.append(list(range(base + first * group.width, base + stop * group.width)))
+    return tables
+
+
+def block_tables_at(
+    groups: Sequence[CacheGroup], sequences: Sequences, owners: Sequence[int], positions: Sequence[int]
+) -> list[list[int]]:
+    """`Sequences.block_tables` for new sequences, each on the blocks of one of `sequences` from a later position."""
+    starts, tables = sequences.num_computed_tokens, []
+    for number, group in enumerate(groups):
+        for owner, position in zip(owners, positions, strict=True):
+            behind = first_visible_block(position, group.window) - first_visible_block(starts[owner], group.window)
+            tables.append(sequences.block_tables[number * len(starts) + owner][behind * group.width :])
     return tables

@@ -77,7 +77,7 @@ class FairQueue:
 
     @property
     def has_named_tenants(self) -> bool:
-        return any(self._other_keys)
+        return any(self._other_keys)  # the keys of the base model and of offline work are None and ()
 
     # A request's way through the queue.
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
 
-from tp_plugins.batch import Sequences, first_visible_block
-from tp_plugins.cache import CacheGroup
+from tp_plugins.batch import Sequences
+from tp_plugins.cache import CacheGroup, block_tables_at
 from tp_runtime.core.request import Request
 from tp_runtime.core.sampling_metadata import Row, build_sample, sampling_row, scoring_rows
 from tp_workers.protocol.draft_lookup import DraftLookup
@@ -93,16 +93,12 @@ def _with_drafts(plain: Sequences, drafts: Sequence[Sequence[int]], groups: Sequ
     """Each draft token is a sequence of its own on its request's KV blocks, so a step stays on the decode kernels."""
     tokens: list[int] = []
     query_lens: list[int] = []
-    starts = plain.num_computed_tokens
-    places: list[tuple[int, int]] = []  # each sequence's request and first position
+    owners: list[int] = []  # each sequence's index in `plain`
+    starts: list[int] = []
     for index, (span, draft) in enumerate(zip(plain.spans(), drafts, strict=True)):
         tokens += [*plain.tokens[span.rows], *draft]
         query_lens += [plain.query_lens[index], *[1] * len(draft)]
-        places += ((index, span.start + offset) for offset in range(1 + len(draft)))
-    block_tables = []
-    for number, group in enumerate(groups):
-        for index, position in places:
-            behind = first_visible_block(position, group.window) - first_visible_block(starts[index], group.window)
-            block_tables.append(plain.block_tables[number * len(drafts) + index][behind * group.width :])
-    adapter_slots = [plain.adapter_slots[index] for index, _ in places]
-    return Sequences(tokens, query_lens, [position for _, position in places], adapter_slots, block_tables)
+        owners += [index] * (1 + len(draft))
+        starts += range(span.start, span.start + 1 + len(draft))
+    adapter_slots = [plain.adapter_slots[owner] for owner in owners]
+    return Sequences(tokens, query_lens, starts, adapter_slots, block_tables_at(groups, plain, owners, starts))

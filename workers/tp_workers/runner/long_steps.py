@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from tp_plugins.attention import PagedAttention
-from tp_plugins.batch import Sequences, first_visible_block
+from tp_plugins.batch import Sequences
+from tp_plugins.cache import block_tables_at
 from tp_plugins.gated_delta import GatedDeltaNet
 from tp_plugins.metadata import Capacity, MetadataBuilder
 from tp_plugins.tensors import to_device
@@ -74,10 +75,7 @@ class LongSteps:
         starts, firsts = sequences.num_computed_tokens, [0, *itertools.accumulate(sequences.query_lens)]
         owners = [bisect.bisect_right(firsts, row) - 1 for row in rows]
         positions = [starts[owner] + row - firsts[owner] for row, owner in zip(rows, owners, strict=True)]
-        tables = []
-        for number, group in enumerate(self._metadata_builder.limits.groups if self._back_attends else ()):
-            for owner, position in zip(owners, positions, strict=True):
-                behind = first_visible_block(position, group.window) - first_visible_block(starts[owner], group.window)
-                tables.append(sequences.block_tables[number * len(starts) + owner][behind * group.width :])
+        groups = self._metadata_builder.limits.groups if self._back_attends else ()
+        tables = block_tables_at(groups, sequences, owners, positions)
         tokens, adapter_slots = [sequences.tokens[row] for row in rows], [sequences.adapter_slots[at] for at in owners]
         return Sequences(tokens, [1] * len(rows), positions, adapter_slots, tables or [[]] * len(rows))
