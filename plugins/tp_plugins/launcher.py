@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,12 +63,26 @@ class Compiler(Launcher):
             super().__call__(kernel, grid, *arguments, **constants)
 
 
+class _CompilerPool(ThreadPoolExecutor):
+    """Also builds each kernel's host code, for which Triton 3.6 would run the C compiler at its first launch."""
+
+    def submit(self, compile_kernel: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future[Any]:
+        from triton.runtime import driver
+
+        def compile_both() -> Any:
+            kernel = compile_kernel(*arguments, **keywords)
+            driver.active.launcher_cls(kernel.src, kernel.metadata)
+            return kernel
+
+        return super().submit(compile_both)
+
+
 @contextlib.contextmanager
 def compiling(launcher: Launcher) -> Iterator[Compiler]:
     """What is launched with the result is compiled, on several cores, by the end of the block."""
     from triton import AsyncCompileMode
 
-    with ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)))) as pool, AsyncCompileMode(pool):
+    with _CompilerPool(min(16, len(os.sched_getaffinity(0)))) as pool, AsyncCompileMode(pool):
         yield Compiler(launcher.pdl, launcher.multiprocessors, compile_only=True, fp_fusion=launcher.fp_fusion)
 
 

@@ -16,7 +16,7 @@ from tp_runtime.core.running_batch import RunningBatch
 PATIENCE = 32  # steps for which the first request that waits for an adapter slot lets others use the resident adapters
 _LONG_WAIT = 4 * PATIENCE  # a shorter one is the usual cost of changing adapters, and is made up for afterwards
 _WINDOW = 4  # batches of each tenant's queue in which to look for those
-_BURST_STEPS = 3  # full ones, of prompt tokens that may go in order of arrival
+_BURST_STEPS = 3  # full ones, of prompt tokens that may go without regard to shares
 _LOOKAHEAD = 64  # requests that cannot run yet, whose adapters are fetched meanwhile
 
 
@@ -48,7 +48,7 @@ class Admission:
         """Leaves a token for each request that decodes. Gives those whose prefill ends in this step."""
         self._token_budget, self._num_tokens, self._prefilled = token_budget, 0, []
         waiting = self._waiting
-        burst = waiting.in_order_of_arrival() if self._is_burst() else None
+        burst = waiting.by_deadline() if self._is_burst() else None
         if may_admit and self._batch.may_admit and waiting:
             self._batch.may_admit = False
             self._search(burst or waiting.in_order(self._window))

@@ -59,7 +59,7 @@ class FairQueue:
         self._debts: dict[Hashable, float] = {}  # the counters of tenants that have no requests now
         self._floor, self._floor_step = 0.0, -1
         self._last_finish = -_GRACE
-        self._num_waiting = 0
+        self._num_waiting = self._num_prefilled_tokens = 0
         self.account_of: dict[Request, Account] = {}
         self.prefilling: dict[Request, None] = {}
         self.num_waiting_tokens = 0
@@ -91,7 +91,7 @@ class FairQueue:
         if not account.waiting:
             account.waiting_since = self.num_steps
         account.weight = request.tenant.weight if request.tenant else 1.0
-        self.account_of[request] = account
+        self.account_of[request], request.arrival = account, self._num_prefilled_tokens
         self._enqueue(account, request)
         self._update(account)
 
@@ -132,6 +132,7 @@ class FairQueue:
         account, start = self.account_of[request], request.num_computed_tokens
         account.counter += max(start + num_tokens - max(start, request.num_preempted_tokens), 0) / account.weight
         account.update_tag()
+        self._num_prefilled_tokens += num_tokens
 
     def end_step(self) -> None:
         """Charge for the step's decodes."""
@@ -156,9 +157,10 @@ class FairQueue:
         """Each tenant's requests that prefill, and its first `window` that wait. The order follows charges."""
         return _merge(self._backlog, window, None)
 
-    def in_order_of_arrival(self) -> list[Request]:
-        """All that prefill or wait."""
-        return [one for one, account in self.account_of.items() if one in account.waiting or one in self.prefilling]
+    def by_deadline(self) -> list[Request]:
+        """All that prefill or wait. A short prompt overtakes a long one, but only if that has not waited for long."""
+        queue = (one for one, account in self.account_of.items() if one in account.waiting or one in self.prefilling)
+        return sorted(queue, key=lambda request: request.arrival + request.num_new_tokens)
 
     def in_order_among(
         self, adapters: Iterable[AdapterVersion], window: int, wanted: Callable[[Request], bool]

@@ -50,6 +50,7 @@ class Request:
         self.grammar: Grammar | None = None  # of `params.structured_outputs`
         self.seed = secrets.randbits(64) if params.seed is None else int(params.seed)
         self.status = RequestStatus.NEW
+        self.arrival = 0  # the prompt tokens that the scheduler had run when it came
         self.streaming = False  # a client waits for each token, so steps should be short
         self.abort_requested = False  # any thread may set it
         self.on_output: Callable[[EngineCoreOutput], None] = lambda output: None  # called on the output thread

@@ -15,7 +15,7 @@ from tp_runtime.core.request import EngineCoreOutput, Request, RequestStatus
 from tp_runtime.core.running_batch import RunningBatch
 from tp_runtime.core.speculator import Speculator
 from tp_runtime.core.step import Drafts, InFlightStep, SchedulerOutput, build_step
-from tp_runtime.core.step_budget import StepBudget
+from tp_runtime.core.step_budget import NAMED_TENANT_SECONDS, SHARED_SECONDS, StepBudget
 from tp_runtime.outputs import FinishReason
 from tp_workers.protocol.adapter_messages import Staged
 from tp_workers.protocol.sampling_messages import ModelRunnerOutput
@@ -152,7 +152,8 @@ class Scheduler:
         backlog = (
             sum(request.num_new_tokens for request in waiting.prefilling) + admissible * waiting.num_waiting_tokens
         )
-        return min(limits.tokens, self.step_budget.max_tokens(len(self.running), backlog, shared))
+        seconds = NAMED_TENANT_SECONDS if self._shared_until == math.inf else SHARED_SECONDS if shared else None
+        return min(limits.tokens, self.step_budget.max_tokens(len(self.running), backlog, seconds))
 
     def _verify(self, request: Request, step: InFlightStep, output: ModelRunnerOutput) -> int:
         """Take the token after each draft token that was sampled too. A preempted request has lost its drafts' KV."""

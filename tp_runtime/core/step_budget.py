@@ -9,7 +9,8 @@ TARGET_SECONDS = 0.033
 _DECODE_STEPS = 3  # where decoding alone is slow, a step may take this many times as long
 _BACKLOG_STEPS = 4  # with more prefill waiting than fits in these, steps grow, or first tokens would come ever later
 _MAX_GROWTH = 2
-_SHARED_SECONDS = 0.06  # to which they may grow where another tenant may come: it waits for up to 2.3 steps
+# To which they may grow where another tenant may come, which waits for up to 2.3 steps:
+SHARED_SECONDS, NAMED_TENANT_SECONDS = 0.066, 0.06
 _MIN_LEAD, _LEAD_SHARE = 0.012, 0.3  # the seconds, or the share of a step, before whose end the next one is sent
 _GRAIN = 256  # tokens; GEMMs are most efficient at multiples of it, and CUDA graphs exist for them
 _FIRST_GUESS = 1024
@@ -24,10 +25,10 @@ class StepBudget:
         self._decode_seconds = 0.0
         self._last_reply = 0.0
 
-    def max_tokens(self, num_decodes: int, backlog: float, shared: bool = False) -> int:
-        """`backlog` is the prompt tokens that are yet to run. `shared` says that another tenant may come."""
+    def max_tokens(self, num_decodes: int, backlog: float, max_seconds: float | None = None) -> int:
+        """`backlog` is the prompt tokens that are yet to run. It grows a step up to `max_seconds`, if given."""
         tokens = self._usual_tokens
-        most = _SHARED_SECONDS / self._token_seconds if shared else _MAX_GROWTH * tokens
+        most = max_seconds / self._token_seconds if max_seconds else _MAX_GROWTH * tokens
         tokens = max(tokens, min(backlog / _BACKLOG_STEPS, most))
         return max(round(tokens / _GRAIN), num_decodes // _GRAIN + 1 + (num_decodes % _GRAIN > _GRAIN // 2)) * _GRAIN
 

@@ -29,7 +29,7 @@ class Tiling(NamedTuple):
 DIRECT = Tiling(16, Tile(64, 256, 4), Tile(64, 256, 3))
 # By the most tokens that an expert gets on average. A tile has room for more, so that few experts need a second one.
 _GROUPED = {
-    8: Tiling(16, Tile(64, 256, 4), Tile(64, 256, 3)),
+    8: Tiling(16, Tile(128, 256, 3), Tile(128, 256, 3)),
     20: Tiling(32, Tile(64, 256, 4), Tile(64, 256, 3)),
     48: Tiling(64, Tile(128, 128, 4), Tile(128, 128, 3)),
 }

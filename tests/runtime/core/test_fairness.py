@@ -224,6 +224,17 @@ def test_a_short_burst_of_adapters_goes_in_order_of_arrival(named, num_popular, 
     assert bool(bench.sampled(late)) == overtakes != bool(bench.sampled(last))
 
 
+@pytest.mark.parametrize(("length", "overtakes"), [(100, True), (400, False)])
+def test_in_a_burst_a_short_prompt_overtakes_a_long_one_that_has_not_waited(length, overtakes):
+    bench, first, second = Bench(blocks=200, max_tokens=512), adapter(name="first"), adapter(name="second")
+    bench.run(first), bench.run(second)
+    long = bench.add(first, fresh(1200), 50, offline=False)
+    bench.step()
+    late = bench.add(second, fresh(length), 50, offline=False)
+    bench.step()
+    assert bool(bench.sampled(late)) == overtakes and not bench.sampled(long)
+
+
 def test_when_kv_blocks_run_out_the_tenant_that_holds_most_gives_way():
     bench = Bench(blocks=12)
     for _ in range(5):
