@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
+import sys
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -12,6 +14,12 @@ from typing import Any
 import torch
 
 MULTIPROCESSORS = 132  # the SMs of an H100, for which the kernels are tuned
+_SWITCH_SECONDS = 0.02  # between compiling threads, which a rank's short interval would have fight over the GIL
+
+
+@functools.cache
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
 @dataclass(frozen=True)
@@ -82,7 +90,11 @@ def compiling(launcher: Launcher) -> Iterator[Compiler]:
     """What is launched with the result is compiled, on several cores, by the end of the block."""
     from triton import AsyncCompileMode
 
-    with _CompilerPool(min(16, len(os.sched_getaffinity(0)))) as pool, AsyncCompileMode(pool):
+    with contextlib.ExitStack() as stack:
+        stack.callback(sys.setswitchinterval, sys.getswitchinterval())
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        pool = stack.enter_context(_CompilerPool(min(16, len(os.sched_getaffinity(0)))))
+        stack.enter_context(AsyncCompileMode(pool))
         yield Compiler(launcher.pdl, launcher.multiprocessors, compile_only=True, fp_fusion=launcher.fp_fusion)
 
 
@@ -97,4 +109,6 @@ def _specialisation(parameter: Any, value: Any) -> Any:
     """At least as much of an argument as Triton's choice of variant depends on."""
     if isinstance(value, torch.Tensor):
         return value.dtype, value.data_ptr() % 16
+    if hasattr(value, "block_shape"):  # a tensor descriptor
+        return value.base.dtype, *value.block_shape
     return None if parameter.do_not_specialize else value if isinstance(value, Hashable) else object()

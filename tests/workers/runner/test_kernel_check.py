@@ -17,6 +17,7 @@ from tp_plugins.errors import ConfigError
 from tp_plugins.fp8_gemm import Fp8Gemm
 from tp_plugins.gemm import Gemm
 from tp_plugins.greedy import ArgmaxReduce, PartialArgmax
+from tp_plugins.launcher import Launcher
 from tp_plugins.moe import FusedMoe
 from tp_plugins.norm import RmsNorm
 from tp_plugins.quantize import FP8, Quantize
@@ -26,9 +27,10 @@ from tp_plugins.tensors import name_of
 from tp_runtime.checkpoints import Checkpoint
 from tp_runtime.loader.executor_config import make_executor_config
 from tp_runtime.options import Options
+from tp_workers.backends.eager import EagerProgram
 from tp_workers.distributed import Communicator
-from tp_workers.ir.fusion import fuse
-from tp_workers.runner.cuda_graphs import CudaGraphRunner
+from tp_workers.ir.fusion import fuse, join_gated_gemms
+from tp_workers.runner.cuda_graphs import CudaGraphRunner, dummy_batch
 from tp_workers.runner.kernel_check import TOLERANCE, _name, relative_error
 from tp_workers.runner.model_runner import ModelRunner
 from tp_workers.weights.loaders import Context
@@ -61,7 +63,7 @@ def test_right_kernels_pass_and_nothing_is_left_behind(kernel_device, zoo):
     stored = dict(runner._stored)
     comparisons = runner.check_kernels([runner._metadata_builder.capacity(4, prefill=True)])
     assert {found.plugin.partition("(")[0] for found in comparisons} == {
-        "Embedding", "RmsNorm", "Gemm", "Epilogue", "Rope", "ActAndMul", "PagedAttention", "PartialArgmax",
+        "Embedding", "RmsNorm", "Gemm", "Epilogue", "Rope", "GatedGemm", "PagedAttention", "PartialArgmax",
         "ArgmaxReduce", "TopKTopPSample",
     }  # fmt: skip
     assert max(comparisons).error < TOLERANCE / 5
@@ -168,8 +170,23 @@ def test_it_reaches_every_kind_of_layer(zoo, references_as_kernels, family):
     assert max(comparisons).error < TOLERANCE / 5
     checked = {found.plugin for found in comparisons}
     graphs = map(runner._config.shard.graphs.get, ("body", "adapted_head"))
-    assert {_name(node.op) for graph in graphs for node in fuse(graph).nodes} <= checked
+    assert {_name(node.op) for graph in graphs for node in join_gated_gemms(fuse(graph)).nodes} <= checked
     assert not re.search("module=|cache=|column=", "".join(checked))
+
+
+@pytest.mark.parametrize("family", ["gemma4", "gpt_oss", "qwen3_5_moe", "smollm3"])
+def test_compiling_skips_repeated_layers_and_no_kernel(zoo, monkeypatch, family):
+    def compile_only(launcher, kernel, grid, *arguments, **constants):
+        asked.append(str((kernel.fn.__name__, constants, [one for one in arguments if isinstance(one, tuple)])))
+
+    monkeypatch.setattr(Launcher, "__call__", compile_only)
+    runner = model_runner(zoo.model(family), CPU, max_num_seqs=2, max_num_batched_tokens=16)
+    batch = dummy_batch(runner._metadata_builder, runner._metadata_builder.capacity(16, prefill=True))
+    batch, asked = dataclasses.replace(batch, launcher=Launcher(compile_only=True)), []
+    runner._body(batch, batch.tokens)
+    skipping, asked = asked, []
+    EagerProgram.__call__(runner._body, batch, batch.tokens)
+    assert set(skipping) == set(asked) and len(skipping) < len(asked)
 
 
 def test_rounding_is_forgiven_where_an_outlier_rules_the_row():
