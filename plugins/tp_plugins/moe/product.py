@@ -22,6 +22,7 @@ from tp_plugins.primitives import FIELDS, GAIN, RANK, SCALE, A, B, as_pointer
 from tp_plugins.quantize.kernels import decode_fp8
 
 _MXFP4_GROUP = tl.constexpr(moe.MXFP4_GROUP)
+_LOADED_AS = {torch.float8_e4m3fn: torch.int8, torch.uint8: torch.int32}
 
 
 class ProductConfig(NamedTuple):
@@ -72,7 +73,7 @@ class ProductConfig(NamedTuple):
 
 def operands(inputs: Tensors, name: Projection) -> tuple[Tensor | None, ...]:
     """The weight, its scales and its bias."""
-    weight = inputs[name].view(torch.int8) if inputs[name].dtype == torch.float8_e4m3fn else inputs[name]
+    weight = inputs[name].view(_LOADED_AS.get(inputs[name].dtype, inputs[name].dtype))
     return weight, inputs.get(f"{name}_scales"), inputs.get(f"{name}_bias")
 
 
@@ -116,6 +117,31 @@ def _load_scales(scales_ptr: tl.tensor, rows: Rows, first: tl.tensor, CONFIG: tl
 
 
 @triton.jit
+def _decode_mxfp4(words: tl.tensor, PLACE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """Codes PLACE and PLACE + 4 of each int32, side by side. Their bits go to a float's sign and lowest exponents."""
+    LOW: tl.constexpr = 6 if DTYPE == tl.bfloat16 else 9
+    moved = words << (LOW - 4 * PLACE) if LOW >= 4 * PLACE else words >> (4 * PLACE - LOW)
+    bits = moved & (0x70007 << LOW) | (words << (12 - 4 * PLACE)) & -0x7FFF8000
+    pairs = tl.join(bits.to(tl.int16), (bits >> 16).to(tl.int16)).reshape(words.shape[0], 2 * words.shape[1])
+    return pairs.to(DTYPE, bitcast=True) * tl.full((), 2.0**126 if DTYPE == tl.bfloat16 else 2.0**14, DTYPE)
+
+
+@triton.jit
+def _add_mxfp4_product(words: tl.tensor, scales: tl.tensor, x: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    """One product for every fourth input, which takes half the instructions of `tl.dot_scaled` before Blackwell."""
+    ROWS: tl.constexpr = words.shape[0]
+    scales = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True).to(x.dtype)
+    scales = tl.broadcast_to(scales[:, :, None], ROWS, scales.shape[1], _MXFP4_GROUP // 4).reshape(
+        ROWS, x.shape[0] // 4
+    )
+    even, odd = x.T.reshape(x.shape[1], x.shape[0] // 4, 2, 2).split()
+    quarters = even.split()[0], odd.split()[0], even.split()[1], odd.split()[1]
+    for place in tl.static_range(4):
+        acc = tl.dot(_decode_mxfp4(words, place, x.dtype) * scales, quarters[place].T, acc)
+    return acc
+
+
+@triton.jit
 def multiply(
     weight_ptr: tl.tensor, scales_ptr: tl.tensor, rows: Rows, x_ptrs: tl.tensor, x_mask: tl.tensor, a_ptrs: tl.tensor,
     a_mask: tl.tensor, CONFIG: tl.constexpr, PDL: tl.constexpr,
@@ -124,7 +150,7 @@ def multiply(
     K: tl.constexpr = CONFIG.depth
     BK: tl.constexpr = CONFIG.block_k
     BT: tl.constexpr = CONFIG.block_t
-    PACK: tl.constexpr = 2 if CONFIG.scheme == "mxfp4" else 1
+    PACK: tl.constexpr = 8 if CONFIG.scheme == "mxfp4" else 1
     GROUPS: tl.constexpr = CONFIG.scheme == "mxfp4" or CONFIG.scheme == "fp8_groups"
     weight_ptrs = weight_ptr + rows.of_weight * (K // PACK)
     acc = tl.zeros((rows.section.shape[0], BT), tl.float32)
@@ -137,7 +163,7 @@ def multiply(
         if GROUPS:  # a step ahead, since loads this narrow are not pipelined
             next_scales = _load_scales(scales_ptr, rows, (step + 1) * BK, CONFIG)
         if CONFIG.scheme == "mxfp4":
-            acc = tl.dot_scaled(w, scales, "e2m1", x, None, "bf16" if x.dtype == tl.bfloat16 else "fp16", acc, True)
+            acc = _add_mxfp4_product(w, scales, x, acc)
         elif CONFIG.scheme == "fp8_groups":
             acc += tl.dot(decode_fp8(w, x.dtype, PDL), x, input_precision="ieee") * scales
         elif CONFIG.scheme == "fp8":
