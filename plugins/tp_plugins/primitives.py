@@ -14,7 +14,6 @@ SHIFT = tl.constexpr(adapter_table.SHIFT)
 RANK = tl.constexpr(adapter_table.RANK)
 SCALE = tl.constexpr(adapter_table.SCALE)
 WEIGHT = tl.constexpr(adapter_table.WEIGHT)
-NO_SLOT = tl.constexpr(1 << 30)
 
 
 @triton.jit
@@ -63,12 +62,6 @@ def only_if(mask: tl.tensor, condition: tl.tensor) -> tl.tensor:
 @triton.jit
 def table_entry(table_ptr: tl.tensor, adapter_slot: tl.tensor, module: tl.tensor, MODULES: tl.constexpr) -> tl.tensor:
     return table_ptr + (adapter_slot * MODULES + module) * FIELDS
-
-
-@triton.jit
-def next_slot(adapter_slots: tl.tensor, after: tl.tensor) -> tl.tensor:
-    """The lowest of them above `after`, or NO_SLOT."""
-    return tl.min(tl.where(adapter_slots > after, adapter_slots, NO_SLOT))
 
 
 @triton.jit

@@ -58,11 +58,6 @@ def test_the_batch_invariant_kernels_compile_for_sm_90_with_no_fused_multiply_ad
     assert "mul.rn.f32" in ptx["_segmented_attention"] and "fma.rn.f32" not in ptx["_segmented_attention"]
 
 
-def test_the_gated_gemm_compiles_for_sm_90_with_its_adapters_outside_the_wgmma_pipeline(variants):
-    (ptx,) = (Path(one["ptx"]).read_text() for one in variants if one["name"] == "_gated_gemm")
-    assert set(re.findall(r"wgmma\.mma_async\S*\.(m\d+n\d+)", ptx)) == {"m64n256"} and "mma.sync" in ptx
-
-
 def test_the_all_reduce_compiles_for_sm_90_with_barriers_between_its_writes_its_flags_and_its_reads(variants):
     ptx = {one["name"]: Path(one["ptx"]).read_text() for one in variants if one["group"] == "all_reduce"}
     assert ptx.keys() == {"_all_reduce", "_add_norm"}

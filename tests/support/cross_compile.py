@@ -18,14 +18,14 @@ from tests.support.kernels import adapter_table, make_batch, randn
 from tests.support.local import LocalRank
 from tests.support.operators import ROPES, rope_inputs
 from tests.support.peers import local_group
-from tp_plugins.activation import ActAndMul, Gate
+from tp_plugins.activation import Gate
 from tp_plugins.adapter_table import GENERAL
 from tp_plugins.attention import PagedAttention, prefix
 from tp_plugins.batch import BLOCK_SIZE, FLAGS, Sequences
 from tp_plugins.cache import CacheGroup, KVCacheSpec
 from tp_plugins.epilogue import Epilogue
 from tp_plugins.fp8_gemm import Fp8Gemm
-from tp_plugins.gemm import Gemm, gated
+from tp_plugins.gemm import Gemm
 from tp_plugins.greedy import ArgmaxReduce, PartialArgmax
 from tp_plugins.invariant.attention import InvariantAttention
 from tp_plugins.invariant.gemm import InvariantGemm
@@ -122,15 +122,6 @@ def compile_invariant(launcher):
     InvariantGemm(partials=True).run(batch, {"x": x, "weight": x})
 
 
-def compile_gated_gemm(launcher):
-    """At the 8B shape, with a deferred norm."""
-    cpu, x = torch.device("cpu"), torch.empty(1024, 4096, dtype=torch.bfloat16)
-    batch = dataclasses.replace(make_batch("usual-prefill", adapter_table(cpu))[0], launcher=launcher)
-    inputs = {"x": x, "weight": x.new_empty(2 * 14336, 4096), "x_squares": torch.empty(1024, 32)}
-    with mock.patch.object(gated, "is_hopper", lambda device: True):
-        gated.GatedGemm(Gemm(partials=True), Epilogue(0, (14336, 14336), tail=ActAndMul())).run(batch, inputs)
-
-
 def compile_all_reduce(launcher):
     """Alone and with the norm, for 8 ranks at the 8B shape."""
     cpu, x = torch.device("cpu"), torch.empty(3, 4096, dtype=torch.bfloat16)
@@ -168,7 +159,6 @@ def main(model, options="{}"):
     compile_model(compiler_for(90, "model"), model, json.loads(options))
     compile_family_operators(compiler_for(90, "families"))
     compile_experts(compiler_for(90, "experts"))
-    compile_gated_gemm(compiler_for(90, "gated"))
     compile_invariant(compiler_for(90, "invariant"))
     compile_all_reduce(compiler_for(90, "all_reduce"))
     for capability, route in ((90, "auto"), (86, "dequantize")):

@@ -24,9 +24,15 @@ from tp_plugins.moe.product import (
     weight_rows,
 )
 from tp_plugins.moe.routing import ExpertTile, find_tile
-from tp_plugins.primitives import NO_SLOT, next_slot, release, table_entry, wait
+from tp_plugins.primitives import release, table_entry, wait
 
 _RANKS = tl.constexpr(16)
+_NO_SLOT = tl.constexpr(1 << 30)
+
+
+@triton.jit
+def _next_slot(adapter_slots: tl.tensor, after: tl.tensor) -> tl.tensor:
+    return tl.min(tl.where(adapter_slots > after, adapter_slots, _NO_SLOT))
 
 
 @triton.jit
@@ -57,8 +63,8 @@ def _grouped_shrink(
     adapter_slots = tl.load(adapter_slots_ptr + tile.assignments // CONFIG.top_k, tile.mask, 0)
     x_ptrs, adapter_slot = _input_rows(x_ptr, tile, CONFIG), 0
     for _ in range(1 + tl.program_id(1)):
-        adapter_slot = next_slot(adapter_slots, adapter_slot)
-    while adapter_slot < NO_SLOT:
+        adapter_slot = _next_slot(adapter_slots, adapter_slot)
+    while adapter_slot < _NO_SLOT:
         entry, own = table_entry(table_ptr, adapter_slot, module, CONFIG.modules), adapter_slots == adapter_slot
         for first_rank in range(0, highest_rank(entry, CONFIG), _RANKS):
             a_ptrs, a_mask, scale = rows_of_a(entry, tile.expert, first_rank, _RANKS, x_ptr.dtype.element_ty, CONFIG)
@@ -69,7 +75,7 @@ def _grouped_shrink(
                 total = tl.dot(x, tl.trans(a), total, input_precision="ieee")
             tl.store(_shrunk_at(shrunk_ptr, tile, first_rank, max_rank, CONFIG), total * scale[None, :], own[:, None])
         for _ in range(tl.num_programs(1)):
-            adapter_slot = next_slot(adapter_slots, adapter_slot)
+            adapter_slot = _next_slot(adapter_slots, adapter_slot)
 
 
 @triton.jit(do_not_specialize=["num_rows", "module"])
@@ -87,8 +93,8 @@ def _grouped_gemm(
         rows, x_ptrs = weight_rows(tile.expert, block, CONFIG), _input_rows(x_ptr, tile, CONFIG)
         acc, _ = multiply(weight_ptr, scales_ptr, rows, x_ptrs, tile.mask, None, None, CONFIG, PDL)
         wait(PDL)
-        adapter_slot = next_slot(adapter_slots, 0)
-        while adapter_slot < NO_SLOT:
+        adapter_slot = _next_slot(adapter_slots, 0)
+        while adapter_slot < _NO_SLOT:
             entry, own = table_entry(table_ptr, adapter_slot, module, CONFIG.modules), adapter_slots == adapter_slot
             gain = load_gain(entry, rows)
             for first_rank in tl.range(0, highest_rank(entry, CONFIG), _RANKS, num_stages=1):
@@ -97,7 +103,7 @@ def _grouped_gemm(
                 b = load_b(entry, rows, first_rank, _RANKS, shrunk.dtype, CONFIG)
                 acc = tl.dot(b, tl.trans(shrunk), acc, input_precision="ieee")
             acc *= tl.where(own[None, :], gain[:, None], 1.0)
-            adapter_slot = next_slot(adapter_slots, adapter_slot)
+            adapter_slot = _next_slot(adapter_slots, adapter_slot)
         out_ptrs = out_ptr + tile.assignments.to(tl.int64) * CONFIG.width
         store_product(acc, bias_ptr, rows, block, out_ptrs, tile.mask, CONFIG)
     elif block + tl.program_id(1) == 0:

@@ -26,7 +26,6 @@ from tp_plugins.dora import Dora
 from tp_plugins.epilogue import Epilogue
 from tp_plugins.errors import ConfigError
 from tp_plugins.gemm import Gemm
-from tp_plugins.gemm.gated import GatedGemm
 from tp_plugins.greedy import ArgmaxReduce, PartialArgmax
 from tp_plugins.lora import Lora
 from tp_plugins.metadata import Capacity, MetadataBuilder
@@ -48,8 +47,9 @@ _DECODE_TOKENS, _MIXED_TOKENS = (1, 4, 64), (256,)
 _SEQUENCES, _BLOCKS_EACH = 4, 4
 _LOGITS_ROWS = 4
 _WEIGHT_ROWS = 4096  # widened to float32 at a time
-# These differ by rank limit.
-_ADAPTER_KERNELS = Epilogue | GatedGemm | AdaptedQServeGemm | AdaptedW4A16Gemm | Lora | Dora | FusedMoe
+_ADAPTER_KERNELS = (
+    Epilogue | AdaptedQServeGemm | AdaptedW4A16Gemm | Lora | Dora | FusedMoe
+)  # which differ by rank limit
 
 
 class Comparison(NamedTuple):
@@ -273,8 +273,6 @@ def _reference(plugin: Plugin, batch: ForwardBatch, inputs: Tensors) -> tuple[Te
         return (
             torch.cat([x.float() @ rows.float().T for rows in inputs["weight"].split(_WEIGHT_ROWS)], 1).to(x.dtype),
         )
-    if isinstance(plugin, GatedGemm):
-        return plugin.then.reference(batch, {**inputs, "y": _reference(plugin.gemm, batch, inputs)[0]})
     with sdpa_kernel(SDPBackend.MATH):  # cuDNN's attention would compile for each shape
         return plugin.reference(batch, inputs)
 
