@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 TARGET_SECONDS = 0.033
 _DECODE_STEPS = 3  # where decoding alone is slow, a step may take this many times as long
-_BACKLOG_STEPS = 4  # with more prefill waiting than fits in these, steps grow, or first tokens would come ever later
+_BACKLOG_STEPS = 3.5  # with more prefill waiting than fits in these, steps grow, or first tokens would come ever later
 _MAX_GROWTH = 2
 # To which they may grow where another tenant may come, which waits for up to 2.3 steps:
 SHARED_SECONDS, NAMED_TENANT_SECONDS = 0.066, 0.06
