@@ -51,6 +51,11 @@ def test_the_experts_kernels_compile_for_sm_90(variants):
     assert {"_direct_gemm", "_group", "_grouped_shrink", "_grouped_gemm", "_combine", "_decode"} <= names
 
 
+def test_the_experts_adapters_are_expanded_without_a_wgmma_which_ptxas_can_get_wrong(variants):
+    for ptx in (Path(one["ptx"]).read_text() for one in variants if one["name"] == "_grouped_gemm"):
+        assert "wgmma.mma_async" in ptx and "mma.sync.aligned.m16n8k16" in ptx
+
+
 def test_the_batch_invariant_kernels_compile_for_sm_90_with_no_fused_multiply_add(variants):
     ptx = {one["name"]: Path(one["ptx"]).read_text() for one in variants if one["group"] == "invariant"}
     assert ptx.keys() == {"_segmented_attention", "_tiled_gemm"}

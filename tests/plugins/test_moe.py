@@ -48,7 +48,12 @@ def test_every_optional_input(kernel_device, shape, activation):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("experts", "top_k", "hidden", "inner", "scheme"),
-    [*((128, 8, 2048, 768, scheme) for scheme in ("dense", "fp8", "fp8_groups")), (32, 4, 2880, 2880, "mxfp4")],
+    [
+        *((128, 8, 2048, 768, scheme) for scheme in ("dense", "fp8", "fp8_groups")),
+        (32, 4, 2880, 2880, "mxfp4"),
+        (128, 8, 2048, 96, "dense"),  # one of 8 ranks' part, which is a single step of the GEMM's loop
+        (32, 4, 2880, 352, "mxfp4"),
+    ],
 )
 def test_every_tiling_at_a_published_size(experts, top_k, hidden, inner, scheme):
     """The sizes are compile-time constants, and ptxas has miscompiled one variant among many right ones."""

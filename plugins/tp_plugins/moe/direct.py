@@ -1,5 +1,6 @@
 """The path for a few tokens, where latency decides: no grouping, and one kernel for each GEMM with its adapter."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -66,8 +67,9 @@ def _direct_gemm(
 def direct_gemm(
     batch: ForwardBatch, op: FusedMoe, inputs: Tensors, name: Projection, x: Tensor, chosen: Tensor, out: Tensor
 ) -> None:
-    tile, down = getattr(tiling.DIRECT, name), operands(inputs, "down")[0]
-    config = ProductConfig.of(op, batch, inputs, name, x, tiling.DIRECT.tokens, tile)
+    tiles = tiling.DIRECT_MXFP4 if inputs[name].dtype == torch.uint8 else tiling.DIRECT
+    tile, down = getattr(tiles, name), operands(inputs, "down")[0]
+    config = ProductConfig.of(op, batch, inputs, name, x, tiles.tokens, tile)
     assert down is not None
     prefetch = min(down[0].nbytes, tiling.PREFETCH_BYTES // len(out)) // config.blocks()
     batch.launcher(

@@ -50,6 +50,22 @@ def _shrunk_at(
     return shrunk_ptr + starts[:, None] + tl.arange(0, CONFIG.sections * _RANKS)[None, :]
 
 
+@triton.jit
+def _expand(acc: tl.tensor, b: tl.tensor, shrunk: tl.tensor) -> tl.tensor:
+    """acc + b shrunk, as a batch of each warp's 16 rows, for which Triton uses `mma`.
+
+    A `wgmma` would reuse the GEMM's shared memory with another swizzle. Where that GEMM's loop is unrolled, ptxas 12.8
+    can then take the descriptor from the wrong register, and the kernel faults.
+    """
+    if b.dtype == tl.float32:
+        result = tl.dot(b, shrunk, acc, input_precision="ieee")
+    else:
+        BATCH: tl.constexpr = acc.shape[0] // 16
+        shrunk = tl.broadcast_to(shrunk[None], BATCH, shrunk.shape[0], shrunk.shape[1])
+        result = tl.dot(b.reshape(BATCH, 16, b.shape[1]), shrunk, acc.reshape(BATCH, 16, acc.shape[1]))
+    return result.reshape(acc.shape)
+
+
 @triton.jit(do_not_specialize=["num_rows", "module"])
 def _grouped_shrink(
     x_ptr: tl.tensor, shrunk_ptr: tl.tensor, max_rank: tl.int32, lists_ptr: tl.tensor, counts_ptr: tl.tensor,
@@ -101,7 +117,7 @@ def _grouped_gemm(
                 at = _shrunk_at(shrunk_ptr, tile, first_rank, max_rank, CONFIG)
                 shrunk = tl.load(at, own[:, None], 0.0, cache_modifier=".cg")
                 b = load_b(entry, rows, first_rank, _RANKS, shrunk.dtype, CONFIG)
-                acc = tl.dot(b, tl.trans(shrunk), acc, input_precision="ieee")
+                acc = _expand(acc, b, tl.trans(shrunk))
             acc *= tl.where(own[None, :], gain[:, None], 1.0)
             adapter_slot = _next_slot(adapter_slots, adapter_slot)
         out_ptrs = out_ptr + tile.assignments.to(tl.int64) * CONFIG.width

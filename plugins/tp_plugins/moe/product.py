@@ -128,7 +128,7 @@ def _decode_mxfp4(words: tl.tensor, PLACE: tl.constexpr, DTYPE: tl.constexpr) ->
 
 @triton.jit
 def _add_mxfp4_product(words: tl.tensor, scales: tl.tensor, x: tl.tensor, acc: tl.tensor) -> tl.tensor:
-    """One product for every fourth input, which takes half the instructions of `tl.dot_scaled` before Blackwell."""
+    """One product for every fourth input, which on Hopper is about twice as fast as `tl.dot_scaled`."""
     ROWS: tl.constexpr = words.shape[0]
     scales = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True).to(x.dtype)
     scales = tl.broadcast_to(scales[:, :, None], ROWS, scales.shape[1], _MXFP4_GROUP // 4).reshape(

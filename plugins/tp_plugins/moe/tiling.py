@@ -27,6 +27,7 @@ class Tiling(NamedTuple):
 
 
 DIRECT = Tiling(16, Tile(64, 256, 4), Tile(64, 256, 3))
+DIRECT_MXFP4 = Tiling(16, Tile(32, 256, 4, 2), Tile(32, 256, 4, 2))
 # By the most tokens that an expert gets on average. A tile has room for more, so that few experts need a second one.
 _GROUPED = {
     8: Tiling(16, Tile(128, 256, 3), Tile(128, 256, 3)),
