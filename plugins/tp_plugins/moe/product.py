@@ -119,11 +119,11 @@ def _load_scales(scales_ptr: tl.tensor, rows: Rows, first: tl.tensor, CONFIG: tl
 @triton.jit
 def _decode_mxfp4(words: tl.tensor, PLACE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     """Codes PLACE and PLACE + 4 of each int32, side by side. Their bits go to a float's sign and lowest exponents."""
-    LOW: tl.constexpr = 6 if DTYPE == tl.bfloat16 else 9
+    LOW: tl.constexpr = 6 if DTYPE.is_bf16() else 9
     moved = words << (LOW - 4 * PLACE) if LOW >= 4 * PLACE else words >> (4 * PLACE - LOW)
     bits = moved & (0x70007 << LOW) | (words << (12 - 4 * PLACE)) & -0x7FFF8000
     pairs = tl.join(bits.to(tl.int16), (bits >> 16).to(tl.int16)).reshape(words.shape[0], 2 * words.shape[1])
-    return pairs.to(DTYPE, bitcast=True) * tl.full((), 2.0**126 if DTYPE == tl.bfloat16 else 2.0**14, DTYPE)
+    return pairs.to(DTYPE, bitcast=True) * tl.full((), 2.0**126 if DTYPE.is_bf16() else 2.0**14, DTYPE)
 
 
 @triton.jit
