@@ -27,7 +27,9 @@ def test_every_thread_sets_its_device_or_never_calls_cuda():
     found = {}
     for path in (*ROOT.glob("workers/**/*.py"), *ROOT.glob("plugins/**/*.py")):
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("Thread", "ThreadPoolExecutor")):
+            if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(
+                ("Thread", "ThreadPoolExecutor", "_CompilerPool")
+            ):
                 sets_device = len(node.args) > 2 or any(keyword.arg == "initializer" for keyword in node.keywords)
                 found[path.name] = found.get(path.name, 0) + (not sets_device)
     assert {name: count for name, count in found.items() if count} == EXEMPT

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.scheduling import Bench
-from tp_runtime.core.step_budget import TARGET_SECONDS, StepBudget
+from tp_runtime.core.step_budget import _BACKLOG_STEPS, TARGET_SECONDS, StepBudget
 
 
 def step_sizes(streaming, token_seconds, prompts, decode_seconds=0.005):
@@ -33,7 +33,7 @@ def test_offline_work_keeps_large_steps():
 
 @pytest.mark.parametrize("token_seconds", [10e-6, 25e-6, 60e-6])
 def test_steps_settle_at_the_target_time(token_seconds):
-    length = int(4 * TARGET_SECONDS / token_seconds)
+    length = int(_BACKLOG_STEPS * TARGET_SECONDS / token_seconds)  # the longest that is no backlog
     assert max(step_sizes(True, token_seconds, [length] * 10)[-5:]) * token_seconds == pytest.approx(
         TARGET_SECONDS, 0.15
     )
