@@ -6,6 +6,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from tp_plugins import adapter_table
 
+INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))  # the interpreter has no assembler
 FIELDS = tl.constexpr(adapter_table.FIELDS)
 A = tl.constexpr(adapter_table.A)
 B = tl.constexpr(adapter_table.B)
@@ -51,6 +52,15 @@ def opaque(values: tl.tensor, PDL: tl.constexpr) -> tl.tensor:
         pack: tl.constexpr = 32 // values.dtype.primitive_bitwidth
         values = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], values.dtype, is_pure=False, pack=pack)
     return values
+
+
+@triton.jit
+def after_products(acc: tl.tensor) -> tl.tensor:
+    """Waits for the wgmmas into `acc`. A loop must, if it computes their left operand in registers.
+
+    Otherwise ptxas before 13.3 lets the next round overwrite those registers while they are still being read.
+    """
+    return opaque(acc, not INTERPRETED)
 
 
 @triton.jit

@@ -10,12 +10,11 @@ from torch import Tensor
 
 from tp_plugins import all_reduce as definition
 from tp_plugins.launcher import Launcher
-from tp_plugins.primitives import as_pointer, release, wait
+from tp_plugins.primitives import INTERPRETED, as_pointer, release, wait
 
 _LINE = tl.constexpr(definition.LINE)
 _FAILURE = tl.constexpr(definition.FAILURE)
 _TIMEOUT = tl.constexpr(definition.TIMEOUT)
-_INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
 # Thread t raises this rank's flag on rank t, then waits for rank t's flag here. It uses no atomics, which PCIe lacks.
 # $1 is the buffers' addresses, $2 the offset of this rank's flag, $3 this rank's buffer, $4 the row's flags in it,
@@ -76,7 +75,7 @@ def sum_over_ranks(
         tl.store(as_pointer(buffer, term.dtype) + slots + rank * SLOT + n, term, mask)
     tl.debug_barrier()
     own = own_ptr.to(tl.int64)
-    if _INTERPRETED:
+    if INTERPRETED:
         _exchange_in_interpreter(own_ptr, addresses_ptr, flags, rank, count, RANKS)
     else:
         ranks = tl.full((), RANKS, tl.int32)

@@ -11,6 +11,7 @@ from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Tensors
 from tp_plugins.gemm.tiling import Tiling
 from tp_plugins.launcher import Launcher
+from tp_plugins.primitives import after_products
 from tp_plugins.quantize.kernels import GROUP, decode_fp8
 from tp_plugins.quantize.tiles import start_tile, store_tile
 
@@ -60,6 +61,8 @@ def _fp8_gemm(
             acc += part
         else:
             acc = tl.dot(w, v, acc, input_precision="ieee")
+            if WIDE is not None:
+                acc = after_products(acc)
     store_tile(y_ptr, acc * channel_scale[:, None] * token_scale[None, :], n, t, num_tokens, N, SPLITS)
 
 

@@ -18,7 +18,7 @@ from tp_plugins.contract import Tensors
 from tp_plugins.errors import ConfigError
 from tp_plugins.moe import FusedMoe, Projection
 from tp_plugins.moe.tiling import Tile
-from tp_plugins.primitives import FIELDS, GAIN, RANK, SCALE, A, B, as_pointer
+from tp_plugins.primitives import FIELDS, GAIN, RANK, SCALE, A, B, after_products, as_pointer
 from tp_plugins.quantize.kernels import decode_fp8
 
 _MXFP4_GROUP = tl.constexpr(moe.MXFP4_GROUP)
@@ -163,11 +163,11 @@ def multiply(
         if GROUPS:  # a step ahead, since loads this narrow are not pipelined
             next_scales = _load_scales(scales_ptr, rows, (step + 1) * BK, CONFIG)
         if CONFIG.scheme == "mxfp4":
-            acc = _add_mxfp4_product(w, scales, x, acc)
+            acc = after_products(_add_mxfp4_product(w, scales, x, acc))
         elif CONFIG.scheme == "fp8_groups":
             acc += tl.dot(decode_fp8(w, x.dtype, PDL), x, input_precision="ieee") * scales
         elif CONFIG.scheme == "fp8":
-            acc = tl.dot(decode_fp8(w, x.dtype, PDL), x, acc, input_precision="ieee")
+            acc = after_products(tl.dot(decode_fp8(w, x.dtype, PDL), x, acc, input_precision="ieee"))
         else:
             acc = tl.dot(w, x, acc, input_precision="ieee")
         if GROUPS:

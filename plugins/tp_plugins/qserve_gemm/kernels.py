@@ -8,11 +8,11 @@ from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Tensors
 from tp_plugins.gemm.tiling import Tiling
 from tp_plugins.launcher import Launcher
+from tp_plugins.primitives import INTERPRETED
 from tp_plugins.quantize.kernels import GROUP
 from tp_plugins.quantize.tiles import start_tile, store_tile
 
 OPERANDS = "x", "act_scales", "act_sums", "weight", "s1_scales", "s1_szeros", "groups"
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter has no assembler
 _DENSE_BLOCK = 4096
 _NIBBLES = tl.constexpr("shr.u32 $0, $1, {0}; and.b32 $0, $0, 0x0f0f0f0f;")
 # With 128 added, the four sums stay within their bytes; flipping the top bits takes it off again.

@@ -9,7 +9,8 @@ from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Tensors
 from tp_plugins.gemm.prefetch import BLOCKS, RUN_BYTES, prefetch_and_wait
 from tp_plugins.lora.kernels import FusedShrink, shrink_piece
-from tp_plugins.qserve_gemm.kernels import INTERPRETED, OPERANDS
+from tp_plugins.primitives import INTERPRETED
+from tp_plugins.qserve_gemm.kernels import OPERANDS
 
 _REGISTERS = 56 << 10  # of an SM's 64K, which leaves room for the kernels that follow
 _PREFETCH_BYTES = tl.constexpr(48 << 20)  # of a weight; what lies further would be evicted from L2 before its turn

@@ -8,8 +8,7 @@ from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Tensors, TensorSpec
 from tp_plugins.gemm.tiling import Tiling
 from tp_plugins.launcher import Launcher
-from tp_plugins.primitives import opaque, prefetch_bytes, release, wait
-from tp_plugins.qserve_gemm.kernels import INTERPRETED
+from tp_plugins.primitives import INTERPRETED, after_products, prefetch_bytes, release, wait
 from tp_plugins.quantize.tiles import start_tile, store_tile
 
 _ORDER_BLOCK = 1024
@@ -94,9 +93,7 @@ def _w4a16_gemm(
         halves = _load_part(rows, step, BK // 4, K // 4, WHOLE)
         entries = _load_part(group_rows, step * BK // (GROUP * COUNT), COUNT, K // GROUP, WHOLE)
         v = tl.load(x_rows + step * BK + k, t_mask if WHOLE else t_mask & (k < K - step * BK), 0.0)
-        acc = tl.dot(_dequantize_tile(halves, entries, v.dtype), v, acc, input_precision="ieee")
-        # This waits for the wgmmas. Triton 3.6 would let the next step overwrite the registers that they still read.
-        acc = opaque(acc, not INTERPRETED)
+        acc = after_products(tl.dot(_dequantize_tile(halves, entries, v.dtype), v, acc, input_precision="ieee"))
     store_tile(y_ptr, acc, n, t, num_tokens, N, SPLITS)
 
 

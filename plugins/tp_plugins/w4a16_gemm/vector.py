@@ -11,7 +11,7 @@ from torch import Tensor
 from tp_plugins.batch import ForwardBatch
 from tp_plugins.gemm.prefetch import BLOCKS, RUN_BYTES, prefetch_and_wait
 from tp_plugins.lora.kernels import FusedShrink, shrink_piece
-from tp_plugins.qserve_gemm.kernels import INTERPRETED
+from tp_plugins.primitives import INTERPRETED
 from tp_plugins.w4a16_gemm import tiling
 from tp_plugins.w4a16_gemm.kernels import prefetch_groups
 
