@@ -18,7 +18,7 @@ from tp_plugins.attention.kernels import (
 )
 from tp_plugins.batch import QUERY_BLOCK, ForwardBatch
 from tp_plugins.contract import Tensors
-from tp_plugins.primitives import only_if, release, wait
+from tp_plugins.primitives import only_if, opaque, release, wait
 
 # Triton spends two on the block table, which leaves three KV blocks in flight and room for two thread blocks an SM.
 _STAGES = 5
@@ -53,7 +53,8 @@ def _prefill(
         offset, mask = rows + columns[None, :], (t[:, None] < count) & (columns[None, :] < CONFIG.head_dim)
         cache = head_cache(key_cache_ptr, value_cache_ptr, block_table_ptr + table, head // CONFIG.group, CONFIG)
         if prefix_out_ptr is None:
-            softmax, first_block = empty_softmax(ROWS, COLUMNS), 0
+            total, top, weight = empty_softmax(ROWS, COLUMNS)
+            softmax, first_block = (opaque(total, PDL), top, weight), 0  # seeing zeros, ptxas serialises the wgmmas
         else:
             begun = tl.program_id(1) >= prefix_item
             done = tl.load(prefix_out_ptr - prefix_row.to(tl.int64) * WIDTH + offset, only_if(mask, begun), 0.0)
