@@ -2,13 +2,14 @@ import pytest
 import torch
 
 from tests.support.local import LocalRank
+from tests.support.models import ALL_FAMILIES, random_model, tiny_config
 from tp_plugins.adapter_table import ModuleWeights
 from tp_plugins.attention import PagedAttention
 from tp_plugins.gated_delta import GatedDeltaNet
 from tp_plugins.rope import Rope
 from tp_workers import backends
 from tp_workers.runner.cuda_graphs import decode_capacities
-from tp_workers.runner.long_steps import LongSteps, cut_after_last_attention
+from tp_workers.runner.long_steps import LongSteps, cut_after_last_cache_write
 
 
 def long_steps(rank, engine):
@@ -42,10 +43,20 @@ def test_the_wanted_rows_are_those_of_the_whole_graph(kernel_device, zoo, adapte
     torch.testing.assert_close(long_steps(rank, "cuda")(sequences, rows)[rows], expected[rows], atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("family", "after_cut"), [("gemma4", [Rope, PagedAttention] * 2), ("qwen3_5", [])])
-def test_only_layers_that_share_kv_follow_the_cut(kernel_device, zoo, family, after_cut):
-    rank = LocalRank(zoo.model(family), kernel_device, dtype="float32", max_num_seqs=8)
-    _, back = cut_after_last_attention(rank.build.shard.graphs["body"])
+@pytest.mark.parametrize(
+    ("family", "changes", "after_cut"),
+    [
+        ("gemma4", {}, [PagedAttention, *[Rope, PagedAttention] * 2]),
+        ("gpt_oss", {}, [PagedAttention]),
+        ("qwen3_5", {}, []),
+        ("qwen3_5", {"layer_types": ["linear_attention"] * 2 + ["full_attention"]}, [PagedAttention]),
+    ],
+)
+def test_nothing_after_the_cut_writes_to_a_cache(kernel_device, tmp_path, family, changes, after_cut):
+    kind, settings = ALL_FAMILIES[family]
+    random_model(tiny_config(kind, **settings | changes)).save_pretrained(tmp_path)
+    rank = LocalRank(tmp_path, kernel_device, dtype="float32", max_num_seqs=8)
+    _, back = cut_after_last_cache_write(rank.build.shard.graphs["body"])
     assert [
         type(node.op) for node in back.nodes if isinstance(node.op, Rope | PagedAttention | GatedDeltaNet)
     ] == after_cut

@@ -19,16 +19,16 @@ from tp_workers.backends import Program
 from tp_workers.ir.graph import Graph, without_adapters
 
 
-def cut_after_last_attention(graph: Graph) -> tuple[Graph, Graph]:
-    """After the last attention or recurrent layer with a cache of its own.
+def cut_after_last_cache_write(graph: Graph) -> tuple[Graph, Graph]:
+    """Before the last attention with a cache of its own, which RoPE has filled, or after the last recurrent layer.
 
     Later layers can only share KV that is complete by then, so in the second part no row needs another to run.
     """
-    first_use: dict[int, int] = {}
+    written: dict[int, int] = {}  # by cache, the number of nodes after which it is
     for index, node in enumerate(graph.nodes):
         if isinstance(node.op, PagedAttention | GatedDeltaNet):
-            first_use.setdefault(node.op.cache, index)
-    cut = 1 + max(first_use.values())
+            written.setdefault(node.op.cache, index + isinstance(node.op, GatedDeltaNet))
+    cut = max(written.values())
     front, back = graph.nodes[:cut], graph.nodes[cut:]
     read = {value for node in back for value in node.inputs.values()}
     made = (*graph.inputs, *(value for node in front for value in node.outputs))
@@ -49,7 +49,7 @@ class LongSteps:
         metadata_builder: MetadataBuilder,
         capacities: Sequence[Capacity],
     ) -> None:
-        front, back = cut_after_last_attention(body)
+        front, back = cut_after_last_cache_write(body)
         self.fronts, self._back = (build(without_adapters(front)), build(front)), build(back)
         self._back_attends = any(isinstance(node.op, PagedAttention) for node in back.nodes)
         self._metadata_builder, self._capacities = metadata_builder, capacities
