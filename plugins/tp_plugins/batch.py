@@ -14,6 +14,8 @@ from tp_plugins.launcher import MULTIPROCESSORS, Launcher
 
 BLOCK_SIZE = 64  # tokens in one block of the KV cache
 QUERY_BLOCK = 64  # queries in one item of prefill attention
+MAX_DECODE_TILE = 16  # tokens
+GEMM_TILE = 128  # tokens in a tile of `GatedGemm`'s kernel
 PREFIX_TILE = 2048  # queries that attend to their earlier keys in one dense call
 MIN_CAUSAL_TILES, MAX_CAUSAL_TILES = 2, 8  # at the start of a sequence, that attend in one causal call
 FLAGS = MULTIPROCESSORS, 32  # a cache line for each
@@ -103,6 +105,7 @@ class ForwardBatch:
     adapters: AdapterTable
     launcher: Launcher
     tile: int  # the most tokens in a tile: neighbouring rows with one adapter
+    shrink_tile: int  # the same for `shrinks`
     rank_limit: int  # of the adapter kernels: one of RANK_LIMITS
     max_context: int  # of any batch
 
@@ -111,6 +114,9 @@ class ForwardBatch:
     adapter_slots: Tensor  # [tokens]
     tiles: Tensor  # [n, 4] first row, rows, slot, unused
     shrinks: Tensor  # [n, 4] first row, rows, slot, first rank; the first item holds only the number of items
+    # Empty when `decoding`.
+    owners: Tensor  # [n, 2] for each GEMM_TILE rows: the slot that has the most of them, and whether others have any
+    other_tiles: Tensor  # as `tiles`, for the rows of those others
 
     # These differ by layer, and are the first cache's until `for_cache` picks another.
     place: CachePlace
@@ -141,7 +147,7 @@ class ForwardBatch:
     @property
     def decoding(self) -> bool:
         """Whether tiles are small, as suits a batch with a few tokens for each adapter."""
-        return self.tile <= 16
+        return self.tile <= MAX_DECODE_TILE
 
     @property
     def general(self) -> bool:

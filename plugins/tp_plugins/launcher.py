@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Callable, Hashable, Iterator
@@ -14,6 +15,11 @@ import torch
 
 MULTIPROCESSORS = 132  # the SMs of an H100, for which the kernels are tuned
 _SWITCH_SECONDS = 0.02  # between compiling threads, which a rank's short interval would have fight over the GIL
+
+
+@functools.cache
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
 @dataclass(frozen=True)
@@ -103,4 +109,6 @@ def _specialisation(parameter: Any, value: Any) -> Any:
     """At least as much of an argument as Triton's choice of variant depends on."""
     if isinstance(value, torch.Tensor):
         return value.dtype, value.data_ptr() % 16
+    if hasattr(value, "block_shape"):  # a tensor descriptor
+        return value.base.dtype, *value.block_shape
     return None if parameter.do_not_specialize else value if isinstance(value, Hashable) else object()

@@ -6,13 +6,13 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from tp_plugins import adapter_lists
 from tp_plugins.adapter_table import GENERAL_BLOCK, AdapterTable
 from tp_plugins.batch import BLOCK_SIZE, FLAGS, QUERY_BLOCK, CachePlace, ForwardBatch, PrefixTile, Sequences
 from tp_plugins.cache import CacheGroup, KVCacheSpec
@@ -25,6 +25,11 @@ _ONE_GROUP = (CacheGroup(KVCacheSpec(kv_heads=1, head_dim=1, dtype="float32", qu
 def tile_size(tokens: int) -> int:
     """Decode steps have a few tokens for each adapter, and prefill steps have hundreds."""
     return 8 if tokens <= 512 else 32
+
+
+def shrink_tile_size(tokens: int) -> int:
+    """Past 128 tokens no GEMM hides the shrink, whose tiles each read all of A."""
+    return max(tile_size(tokens), 16 if tokens > 128 else 0)
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,7 @@ class MetadataBuilder:
 
     _attention_lists = AttentionLists
     _tile_size = staticmethod(tile_size)
+    _shrink_tile_size = staticmethod(shrink_tile_size)
 
     def __init__(self, limits: Limits, adapters: AdapterTable) -> None:
         self.adapters, self.limits = adapters, limits
@@ -104,9 +110,10 @@ class MetadataBuilder:
 
     def build(self, sequences: Sequences, capacity: Capacity | None = None) -> ForwardBatch:
         """Lay the batch out in `capacity`, or in exactly the room that it needs."""
-        tile = self._tile_size(capacity.tokens if capacity else len(sequences.tokens))
+        rows = capacity.tokens if capacity else len(sequences.tokens)
+        tiles = self._tile_size(rows), self._shrink_tile_size(rows)
         blocks = np.fromiter(itertools.chain.from_iterable(sequences.block_tables), np.int32)
-        lists = self._lists(sequences, blocks, tile)
+        lists = self._lists(sequences, blocks, tiles)
         if capacity is None:
             layout = self._lay_out_exactly(lists, len(sequences.tokens))
         elif capacity in self._layouts:
@@ -126,7 +133,7 @@ class MetadataBuilder:
         self._buffer[:words].copy_(host, non_blocking=True)
         rank_limit = max(self.adapters.rank_limits[adapter_slot] for adapter_slot in {0, *sequences.adapter_slots})
         max_context = self.limits.blocks_each * BLOCK_SIZE
-        return ForwardBatch(sequences, self.adapters, self.launcher, tile, rank_limit, max_context, **layout.fields)
+        return ForwardBatch(sequences, self.adapters, self.launcher, *tiles, rank_limit, max_context, **layout.fields)
 
     def _zeros(self, *shape: int) -> torch.Tensor:
         return torch.zeros(shape, dtype=torch.int32, device=self._device)
@@ -134,6 +141,7 @@ class MetadataBuilder:
     def _shapes(self, capacity: Capacity) -> list[Shapes]:
         common: Shapes = dict.fromkeys(("tokens", "positions", "adapter_slots"), (capacity.tokens,))
         common |= {"tiles": (capacity.tiles, 4), "shrinks": (capacity.shrinks, 4)}
+        common |= adapter_lists.owner_shapes(capacity.tokens, capacity.tiles, self._tile_size(capacity.tokens))
         sequences = min(capacity.tokens, self.limits.sequences)
         return [common, *(lists.shapes(capacity.tokens, sequences, capacity.prefills) for lists in self._cache_lists)]
 
@@ -168,7 +176,7 @@ class MetadataBuilder:
         alike = len(self._cache_lists) == 1 and self.limits.groups[0].width == 1
         return _Layout(extents, end, views[0] | by_cache[0] | self._state | {"by_cache": {} if alike else by_cache})
 
-    def _lists(self, sequences: Sequences, blocks: NDArray, tile: int) -> list[Lists]:
+    def _lists(self, sequences: Sequences, blocks: NDArray, tiles: tuple[int, int]) -> list[Lists]:
         counts, starts = np.array(sequences.query_lens, np.int32), np.array(sequences.num_computed_tokens, np.int32)
         firsts = counts.cumsum() - counts
         positions = np.arange(len(sequences.tokens)) + (starts - firsts).repeat(counts)
@@ -178,7 +186,7 @@ class MetadataBuilder:
             "positions": positions,
             "adapter_slots": adapter_slots,
         }
-        lists = [common | self._adapter_lists(sequences, tile)]
+        lists = [common | adapter_lists.build(sequences, self.adapters.ranks, *tiles)]
         if not len(blocks):
             return lists + [{} for _ in self._cache_lists]
         sizes = np.fromiter(map(len, sequences.block_tables), np.int32)
@@ -187,17 +195,3 @@ class MetadataBuilder:
             own = slice(number * len(counts), (number + 1) * len(counts))
             lists.append(kind.build(rows, sequences.block_tables[own], offsets[own], blocks))
         return lists
-
-    def _adapter_lists(self, sequences: Sequences, tile: int) -> Lists:
-        tiles, shrinks, end = [], [], 0
-        runs = itertools.groupby(zip(sequences.adapter_slots, sequences.query_lens, strict=True), itemgetter(0))
-        for adapter_slot, run in runs:
-            first, end = end, end + sum(map(itemgetter(1), run))
-            for row in range(first, end, tile):
-                rows = min(tile, end - row)
-                tiles.append((row, rows, adapter_slot, 0))
-                shrinks += [
-                    (row, rows, adapter_slot, rank)
-                    for rank in range(0, self.adapters.ranks[adapter_slot], GENERAL_BLOCK)
-                ]
-        return {"tiles": np.array(tiles, np.int32), "shrinks": np.array([(len(shrinks), 0, 0, 0), *shrinks], np.int32)}

@@ -12,6 +12,7 @@ from tp_plugins.epilogue import Epilogue
 from tp_plugins.fp8_gemm import Fp8Gemm
 from tp_plugins.gated_delta import GatedDeltaNet
 from tp_plugins.gemm import Gemm
+from tp_plugins.gemm.gated import GatedGemm
 from tp_plugins.greedy import ArgmaxReduce, PartialArgmax
 from tp_plugins.lora import Lora
 from tp_plugins.matmul import MatMul
@@ -43,6 +44,7 @@ AnyPlugin = (
     | FusedMoe
     | Gate
     | GatedDeltaNet
+    | GatedGemm
     | Gemm
     | Lora
     | MatMul

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import triton
 
 pytestmark = pytest.mark.timeout(1800)  # with an empty cache, on a slow machine
 SHARED_MEMORY = {90: 227 << 10, 89: 99 << 10, 86: 99 << 10}
@@ -54,6 +55,24 @@ def test_the_experts_kernels_compile_for_sm_90(variants):
 def test_the_experts_adapters_are_expanded_without_a_wgmma_which_ptxas_can_get_wrong(variants):
     for ptx in (Path(one["ptx"]).read_text() for one in variants if one["name"] == "_grouped_gemm"):
         assert "wgmma.mma_async" in ptx and "mma.sync.aligned.m16n8k16" in ptx
+
+
+def test_no_gemm_computes_its_next_weights_while_a_wgmma_still_reads_the_last_from_registers(variants):
+    """ptxas before 13.3 may give both the same registers, which corrupts about one tile in thousands."""
+    checked = set()
+    for one in (one for one in variants if one["name"].endswith("_gemm")):
+        ptx = Path(one["ptx"]).read_text()
+        if re.search(r"wgmma\.mma_async\S* {[^}]*}, {", ptx):
+            checked.add(one["name"])
+            assert set(re.findall(r"wgmma\.wait_group\S* (\d+);(?:(?!wgmma\.).)*?\bbra\b", ptx, re.S)) == {"0"}, one
+    assert {"_grouped_gemm", "_w4a16_gemm", "_qserve_gemm", "_fp8_gemm"} <= checked
+
+
+@pytest.mark.parametrize("name", ["_gated_gemm", "_prefill"])
+def test_ptxas_does_not_serialise_the_wgmmas_of_prefill(variants, name):
+    (cubin,) = (one["cubin"] for one in variants if (one["group"], one["name"]) == ("prefill", name))
+    sass = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, cubin], text=True)
+    assert sass.count("WARPGROUP.DEPBAR") < sass.count("HGMMA")
 
 
 def test_the_batch_invariant_kernels_compile_for_sm_90_with_no_fused_multiply_add(variants):

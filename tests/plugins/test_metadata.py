@@ -4,7 +4,7 @@ import torch
 
 from tests.support import kernels
 from tp_plugins.adapter_table import AdapterTable
-from tp_plugins.batch import BLOCK_SIZE, Sequences
+from tp_plugins.batch import BLOCK_SIZE, GEMM_TILE, Sequences
 from tp_plugins.decode_items import FIRST_PARTIAL, MEMBER_FIELDS, MEMBERS, NUM_MEMBERS, PARTIAL, ROW
 from tp_plugins.metadata import MetadataBuilder
 from tp_workers.runner.cuda_graphs import decode_capacities
@@ -38,6 +38,15 @@ def test_any_sorted_batch_fits_its_graph_and_every_row_is_worked_on_once():
         assert rows_of(batch.tiles) == list(range(tokens))
         for first, count, adapter_slot, _ in batch.tiles.tolist():
             assert set(batch.adapter_slots[first : first + count].tolist()) <= {adapter_slot}
+        assert rows_of(batch.shrinks[1:][batch.shrinks[1:, 3] == 0]) == [
+            row for row, adapter_slot in enumerate(batch.adapter_slots.tolist()) if adapter_slot
+        ]
+        if not batch.decoding:
+            applied, shared = batch.owners.repeat_interleave(GEMM_TILE, 0).T
+            for first, count, adapter_slot, _ in batch.other_tiles.tolist():
+                assert shared[first : first + count].all()
+                applied[first : first + count] = adapter_slot
+            assert applied[:tokens].tolist() == batch.adapter_slots[:tokens].tolist() and rows_of(batch.other_tiles)
         members = [
             item[MEMBERS + index * MEMBER_FIELDS :][:MEMBER_FIELDS]
             for item in batch.decodes.tolist()

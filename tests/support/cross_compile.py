@@ -18,14 +18,14 @@ from tests.support.kernels import adapter_table, make_batch, randn
 from tests.support.local import LocalRank
 from tests.support.operators import ROPES, rope_inputs
 from tests.support.peers import local_group
-from tp_plugins.activation import Gate
+from tp_plugins.activation import ActAndMul, Gate
 from tp_plugins.adapter_table import GENERAL
 from tp_plugins.attention import PagedAttention, prefix
 from tp_plugins.batch import BLOCK_SIZE, FLAGS, Sequences
 from tp_plugins.cache import CacheGroup, KVCacheSpec
 from tp_plugins.epilogue import Epilogue
 from tp_plugins.fp8_gemm import Fp8Gemm
-from tp_plugins.gemm import Gemm
+from tp_plugins.gemm import Gemm, gated
 from tp_plugins.greedy import ArgmaxReduce, PartialArgmax
 from tp_plugins.invariant.attention import InvariantAttention
 from tp_plugins.invariant.gemm import InvariantGemm
@@ -103,10 +103,12 @@ def compile_family_operators(launcher):
 def compile_experts(launcher):
     """Both paths, with the two kinds of GEMM instruction, and the attention sinks of the model that has MXFP4."""
     cpu, dtype = torch.device("cpu"), torch.bfloat16
-    for shape, scheme in (("usual-few", "mxfp4"), ("decode", "fp8_groups")):
-        batch, blocks = make_batch(shape, expert_adapters(cpu, 5, 64, 64, dtype))
-        batch, x = dataclasses.replace(batch, launcher=launcher), randn(len(batch.tokens), 64, device=cpu, dtype=dtype)
-        inputs = expert_weights(cpu, 5, 64, 64, scheme) | {"x": x, "router_logits": x[:, :5].contiguous()}
+    for shape, scheme in (("usual-few", "mxfp4"), ("usual-prefill", "fp8"), ("decode", "fp8_groups")):
+        depth = 1024 if scheme == "fp8" else 64  # for a loop that is pipelined
+        batch, blocks = make_batch(shape, expert_adapters(cpu, 5, depth, 64, dtype))
+        batch = dataclasses.replace(batch, launcher=launcher)
+        x = randn(len(batch.tokens), depth, device=cpu, dtype=dtype)
+        inputs = expert_weights(cpu, 5, depth, 64, scheme) | {"x": x, "router_logits": x[:, :5].contiguous()}
         FusedMoe(0, top_k=2).run(batch, inputs)
     cache = x.new_empty(blocks, 1, BLOCK_SIZE, 32)
     PagedAttention().run(batch, {"q": x, "keys": cache, "values": cache, "sinks": x[0, :2]})
@@ -120,6 +122,16 @@ def compile_invariant(launcher):
     x, cache = torch.empty(4096, 4096, dtype=torch.bfloat16), torch.empty(1, 8, BLOCK_SIZE, 128, dtype=torch.bfloat16)
     InvariantAttention().run(batch, {"q": x[:1], "keys": cache, "values": cache})
     InvariantGemm(partials=True).run(batch, {"x": x, "weight": x})
+
+
+def compile_prefill(launcher):
+    """The gate and up GEMM, with a deferred norm, and attention, at the 8B shape."""
+    x, cache = torch.empty(1024, 4096, dtype=torch.bfloat16), torch.empty(1, 8, BLOCK_SIZE, 128, dtype=torch.bfloat16)
+    batch = dataclasses.replace(make_batch("usual-prefill", adapter_table(x.device))[0], launcher=launcher)
+    inputs = {"x": x, "weight": x.new_empty(2 * 14336, 4096), "x_squares": torch.empty(1024, 32)}
+    with mock.patch.object(gated, "is_hopper", lambda device: True):
+        gated.GatedGemm(Gemm(partials=True), Epilogue(0, (14336, 14336), tail=ActAndMul())).run(batch, inputs)
+    PagedAttention().run(batch, {"q": x, "keys": cache, "values": cache})
 
 
 def compile_all_reduce(launcher):
@@ -159,6 +171,7 @@ def main(model, options="{}"):
     compile_model(compiler_for(90, "model"), model, json.loads(options))
     compile_family_operators(compiler_for(90, "families"))
     compile_experts(compiler_for(90, "experts"))
+    compile_prefill(compiler_for(90, "prefill"))
     compile_invariant(compiler_for(90, "invariant"))
     compile_all_reduce(compiler_for(90, "all_reduce"))
     for capability, route in ((90, "auto"), (86, "dequantize")):
@@ -171,6 +184,7 @@ def main(model, options="{}"):
         ):
             for tokens in sizes:
                 launch_gemm(launcher, gemm, tokens)
+    launch_gemm(compiler_for(90, "gemms"), Fp8Gemm("bfloat16", 1024, route="dequantize"), 64)
     launch_gemm(compiler_for(89, "gemms"), Fp8Gemm("float16", 1024), 1024)  # where `_scaled_mm` cannot serve
 
 

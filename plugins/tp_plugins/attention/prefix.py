@@ -5,7 +5,6 @@ which they see. The prefill kernel then takes its softmax on through the causal 
 causal call.
 """
 
-import functools
 import itertools
 import threading
 from collections.abc import Iterator
@@ -21,6 +20,7 @@ from tp_plugins.attention.kernels import AttentionConfig, block_offset, head_cac
 from tp_plugins.batch import BLOCK_SIZE, MAX_CAUSAL_TILES, MIN_CAUSAL_TILES, PREFIX_TILE, ForwardBatch, PrefixTile
 from tp_plugins.contract import Tensors
 from tp_plugins.errors import ConfigError
+from tp_plugins.launcher import is_hopper
 from tp_plugins.primitives import release, wait
 
 MAX_KEYS = 16 * PREFIX_TILE  # in one call, which bounds the shapes and the gathered copy
@@ -37,7 +37,7 @@ class Partial(NamedTuple):
 
 def uses_cudnn(q: Tensor, config: AttentionConfig) -> bool:
     suits = not config.window and config.head_dim in (64, 128) and q.element_size() == 2 and q.shape[1] >= _MIN_WIDTH
-    return suits and len(q) >= PREFIX_TILE and _is_hopper(q.device)
+    return suits and len(q) >= PREFIX_TILE and is_hopper(q.device)
 
 
 def attend_to_prefixes(
@@ -112,11 +112,6 @@ def _merge(first: Partial | None, second: Partial) -> Partial:
     share = torch.sigmoid(second.log_sums - first.log_sums).T[..., None]
     out = torch.lerp(first.out.float(), second.out.float(), share).to(first.out.dtype)
     return Partial(out.contiguous(), torch.logaddexp(first.log_sums, second.log_sums))
-
-
-@functools.cache
-def _is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
 @triton.jit(do_not_specialize=["first_block"], do_not_specialize_on_alignment=["block_table_ptr"])

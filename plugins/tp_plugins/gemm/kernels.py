@@ -7,6 +7,7 @@ from torch import Tensor
 from tp_plugins.batch import ForwardBatch
 from tp_plugins.gemm.prefetch import prefetch_and_wait
 from tp_plugins.gemm.tiling import split_k_tiling
+from tp_plugins.launcher import is_hopper
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -43,7 +44,8 @@ def _split_k_gemm(
 
 def split_k_gemm(batch: ForwardBatch, x: Tensor, weight: Tensor, y: Tensor) -> None:
     tokens, (width, depth) = x.shape[0], weight.shape
-    tiling = split_k_tiling(tokens, width, depth, x.element_size())
+    roomy = is_hopper(x.device) and batch.rank_block <= 32  # higher ranks' shrink needs the room
+    tiling = split_k_tiling(tokens, width, depth, x.element_size(), roomy)
     assert tiling is not None
     batch.launcher(
         _split_k_gemm, tiling.grid(tokens, width), x, weight, y, batch.flags, tokens, **tiling.constants(width, depth)

@@ -44,8 +44,11 @@ def takes_several_waves(width: int, block_width: int) -> bool:
 
 
 @functools.cache
-def split_k_tiling(tokens: int, width: int, depth: int, itemsize: int) -> Tiling | None:
-    """The tiling for [tokens, depth] x [width, depth]^T, or None where there are too many tokens for the kernel."""
+def split_k_tiling(tokens: int, width: int, depth: int, itemsize: int, roomy: bool = False) -> Tiling | None:
+    """The tiling for [tokens, depth] x [width, depth]^T, or None where there are too many tokens for the kernel.
+
+    `roomy` says that it may have 192 KB of an SM's shared memory, and changes only the stages.
+    """
     if tokens > _MAX_TOKENS:
         return None
     block_tokens = tile_tokens(tokens)
@@ -55,6 +58,8 @@ def split_k_tiling(tokens: int, width: int, depth: int, itemsize: int) -> Tiling
         stages = max(3, stages - 1)
     block_depth, blocks = row_bytes // itemsize, -(-width // block_width)
     splits = max(1, min(8, MULTIPROCESSORS // blocks, depth // (2 * block_depth)))
+    if roomy and block_tokens == 64 and blocks <= MULTIPROCESSORS:  # half of a stage is x, so long loops take more
+        stages += min(2, depth // (16 * block_depth * splits))
     if block_tokens == 16 and MULTIPROCESSORS < blocks <= 2 * MULTIPROCESSORS:  # or the second wave is far from full
         return Tiling(block_tokens, block_width // 2, block_depth, splits, stages=5, warps=2)
     if block_tokens == 16 and depth <= 4 * block_depth * splits:  # so short a loop gains from an earlier first stage

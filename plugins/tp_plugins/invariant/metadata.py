@@ -95,6 +95,8 @@ class InvariantMetadataBuilder(MetadataBuilder):
     def _tile_size(tokens: int) -> int:
         return tile_size(1)
 
+    _shrink_tile_size = _tile_size
+
 
 def _expand(counts: NDArray) -> tuple[NDArray, NDArray]:
     """For each of sum(counts) things, its owner and its index among that owner's."""

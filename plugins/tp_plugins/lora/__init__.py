@@ -9,6 +9,9 @@ from torch import Tensor
 from tp_plugins.batch import ForwardBatch
 from tp_plugins.contract import Plugin, Specs, Tensors, TensorSpec
 
+# By the block of ranks: the most splits of K, and the fewest inputs in one. The epilogue pays for each split.
+_SPLITS = {16: (16, 512), 32: (16, 1024), 64: (8, 512)}
+
 
 def sections(first_module: int, widths: Sequence[int]) -> Iterator[tuple[int, slice]]:
     """Each module of a fused layer (q, k and v, say) with its columns of the output."""
@@ -53,7 +56,8 @@ class Lora(Plugin, frozen=True):
 
 def shrink_splits(batch: ForwardBatch, depth: int) -> int:
     """Small batches split K, so that the shrink has enough thread blocks to end before the base GEMM does."""
-    return max(1, min(8 if batch.rank_block > 32 else 16, depth // 512)) if batch.decoding else 1
+    most, span = _SPLITS[batch.rank_block]
+    return max(1, min(most, depth // span)) if batch.decoding else 1
 
 
 def shrunk_bytes(batch: ForwardBatch, x_shape: tuple[int, ...], modules: int) -> int:

@@ -12,7 +12,7 @@ from tp_plugins.contract import TensorSpec
 from tp_plugins.lora import shrink_splits
 from tp_plugins.primitives import RANK, SCALE, A, as_pointer, release, table_entry, wait
 
-_FEW_TILES = 8  # up to here, latency decides the time, and bandwidth beyond
+_FEW_TILES, _FEW_PREFILL_TOKENS = 8, 4096  # up to here, latency decides the time, and bandwidth beyond
 _PIECE_BYTES = 4 << 10  # of A, in the registers of one warp
 _PIECE_SPAN = 2048  # long, so that the epilogue has few splits to sum
 
@@ -61,28 +61,29 @@ def _shrink(
         wait(PDL)
 
 
-def pipeline(batch: ForwardBatch) -> tuple[int, int]:
-    """The bytes of each row in a pipeline stage, and the stages. Few thread blocks need many loads in flight."""
+def pipeline(batch: ForwardBatch) -> tuple[int, int, int]:
+    """A row's bytes in a pipeline stage, the stages and the warps. Few thread blocks need many loads in flight."""
     if batch.rank_block > 32:
-        return 128, 4
-    if len(batch.tiles) <= _FEW_TILES and batch.decoding:
-        return 512, 5 if batch.rank_block <= 16 else 4  # the GEMM's thread block needs shared memory too
-    return 256, 4
+        return 128, 4, 4
+    if len(batch.tiles) <= _FEW_TILES if batch.decoding else len(batch.tokens) <= _FEW_PREFILL_TOKENS:
+        stages = 5 if batch.rank_block <= 16 else 4  # the GEMM's thread block needs shared memory too
+        return 512, stages, 2 if batch.decoding else 4
+    return 256, 4, 2
 
 
 def shrink(batch: ForwardBatch, x: Tensor, module: int, sections: int, workspace: Tensor, overlap_gemm: bool) -> Tensor:
     (tokens, depth), max_rank = x.shape, batch.max_rank
     splits = shrink_splits(batch, depth)
     shrunk = TensorSpec((tokens, sections, splits, max_rank), torch.float32).inside(workspace)
-    row_bytes, stages = pipeline(batch)
+    row_bytes, stages, warps = pipeline(batch)
     block = min(row_bytes // x.element_size(), max(16, triton.next_power_of_2(depth)))
     span = triton.cdiv(depth, block * splits) * block
     lanes = min(len(batch.shrinks), max(len(batch.tiles), max_rank // batch.rank_block))
     batch.launcher.beside_gemm()(
         _shrink, (sections, splits, lanes), x, shrunk, batch.shrinks, batch.adapters.entries, module,
         MODULES=batch.adapters.modules, SECTIONS=sections, MAX_RANK=max_rank, K=depth, SPLITS=splits,
-        SPAN=span, TILE=batch.tile, BR=batch.rank_block, BK=block, OVERLAP_GEMM=overlap_gemm,
-        num_warps=4 if batch.rank_block > 32 else 2, num_stages=stages,
+        SPAN=span, TILE=batch.shrink_tile, BR=batch.rank_block, BK=block, OVERLAP_GEMM=overlap_gemm,
+        num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return shrunk
 

@@ -29,7 +29,7 @@ from tp_runtime.loader.executor_config import make_executor_config
 from tp_runtime.options import Options
 from tp_workers.backends.eager import EagerProgram
 from tp_workers.distributed import Communicator
-from tp_workers.ir.fusion import fuse
+from tp_workers.ir.fusion import fuse, join_gated_gemms
 from tp_workers.runner.cuda_graphs import CudaGraphRunner, dummy_batch
 from tp_workers.runner.kernel_check import TOLERANCE, _name, relative_error
 from tp_workers.runner.model_runner import ModelRunner
@@ -63,7 +63,7 @@ def test_right_kernels_pass_and_nothing_is_left_behind(kernel_device, zoo):
     stored = dict(runner._stored)
     comparisons = runner.check_kernels([runner._metadata_builder.capacity(4, prefill=True)])
     assert {found.plugin.partition("(")[0] for found in comparisons} == {
-        "Embedding", "RmsNorm", "Gemm", "Epilogue", "Rope", "ActAndMul", "PagedAttention", "PartialArgmax",
+        "Embedding", "RmsNorm", "Gemm", "Epilogue", "Rope", "GatedGemm", "PagedAttention", "PartialArgmax",
         "ArgmaxReduce", "TopKTopPSample",
     }  # fmt: skip
     assert max(comparisons).error < TOLERANCE / 5
@@ -170,7 +170,7 @@ def test_it_reaches_every_kind_of_layer(zoo, references_as_kernels, family):
     assert max(comparisons).error < TOLERANCE / 5
     checked = {found.plugin for found in comparisons}
     graphs = map(runner._config.shard.graphs.get, ("body", "adapted_head"))
-    assert {_name(node.op) for graph in graphs for node in fuse(graph).nodes} <= checked
+    assert {_name(node.op) for graph in graphs for node in join_gated_gemms(fuse(graph)).nodes} <= checked
     assert not re.search("module=|cache=|column=", "".join(checked))
 
 

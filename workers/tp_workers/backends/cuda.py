@@ -13,7 +13,7 @@ from tp_plugins.contract import Plugin, Tensors
 from tp_workers.backends import Program
 from tp_workers.backends.eager import EagerProgram, Observer
 from tp_workers.backends.overlap import Apply
-from tp_workers.ir.fusion import fuse
+from tp_workers.ir.fusion import fuse, join_gated_gemms
 from tp_workers.ir.graph import Graph
 from tp_workers.weights.loaders import Context
 
@@ -26,7 +26,7 @@ class _Program(EagerProgram):
 
 
 def build(graph: Graph, stored: Mapping[str, Tensor], context: Context) -> Program:
-    return _Program(fuse(graph), stored, context, Plugin.start)
+    return _Program(join_gated_gemms(fuse(graph)), stored, context, Plugin.start)
 
 
 def _skip_repeats(

@@ -14,6 +14,7 @@ from tp_plugins.contract import BaseGemm
 from tp_plugins.dora import Dora
 from tp_plugins.epilogue import Epilogue
 from tp_plugins.gemm import Gemm
+from tp_plugins.gemm.gated import GatedGemm
 from tp_plugins.lora import Lora
 from tp_plugins.norm import RmsNorm
 from tp_plugins.norm.deferred import DeferredRmsNorm
@@ -112,6 +113,23 @@ def fuse(graph: Graph) -> Graph:
         if len(nodes) > 1:  # this rule keeps the first node's outputs, so they may have other readers
             nodes[-2:] = _quantize_in_norm(nodes[-2], nodes[-1]) or nodes[-2:]
     return replace(graph, nodes=tuple(_join_4bit_layers(_defer_norms(nodes, graph.outputs))))
+
+
+def join_gated_gemms(graph: Graph) -> Graph:
+    """A further step after `fuse`, for an engine that has no GEMM of its own."""
+    readers = Counter(value for node in graph.nodes for value in node.inputs.values())
+    readers.update(graph.outputs)
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        op, y = node.op, node.inputs.get("y", "")
+        gates = isinstance(op.tail if isinstance(op, Epilogue) else op, ActAndMul) and "bias" not in node.inputs
+        if gates and nodes and nodes[-1].outputs == (y,) and readers[y] == 1 and isinstance(gemm := nodes[-1].op, Gemm):
+            assert isinstance(op, Epilogue | ActAndMul)
+            others = {role: value for role, value in node.inputs.items() if role != "y"}
+            if others.get("x") in (None, nodes[-1].inputs["x"]):
+                node = Node(GatedGemm(gemm, op), nodes.pop().inputs | others, node.outputs)
+        nodes.append(node)
+    return replace(graph, nodes=tuple(nodes))
 
 
 def _defer_norms(nodes: list[Node], outputs: tuple[str, ...]) -> list[Node]:

@@ -12,6 +12,7 @@ import logging
 import re
 import time
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -26,6 +27,7 @@ from tp_plugins.dora import Dora
 from tp_plugins.epilogue import Epilogue
 from tp_plugins.errors import ConfigError
 from tp_plugins.gemm import Gemm
+from tp_plugins.gemm.gated import GatedGemm
 from tp_plugins.greedy import ArgmaxReduce, PartialArgmax
 from tp_plugins.lora import Lora
 from tp_plugins.metadata import Capacity, MetadataBuilder
@@ -47,9 +49,9 @@ _DECODE_TOKENS, _MIXED_TOKENS = (1, 4, 64), (256,)
 _SEQUENCES, _BLOCKS_EACH = 4, 4
 _LOGITS_ROWS = 4
 _WEIGHT_ROWS = 4096  # widened to float32 at a time
-_ADAPTER_KERNELS = (
-    Epilogue | AdaptedQServeGemm | AdaptedW4A16Gemm | Lora | Dora | FusedMoe
-)  # which differ by rank limit
+_FEW_SMS = 4  # whose waves a small batch fills, as the largest steps do those of the whole card
+# These differ by rank limit.
+_ADAPTER_KERNELS = Epilogue | GatedGemm | AdaptedQServeGemm | AdaptedW4A16Gemm | Lora | Dora | FusedMoe
 
 
 class Comparison(NamedTuple):
@@ -109,6 +111,8 @@ class KernelCheck:
         key = _name(plugin), rank_limit, len(batch.prefills), *((x.shape, x.dtype) for x in inputs.values())
         if key in self._seen or not tokens:
             return apply(plugin, batch, inputs)
+        if isinstance(plugin, GatedGemm) and not batch.decoding:
+            batch = replace(batch, launcher=replace(batch.launcher, multiprocessors=_FEW_SMS))
         caches = {role: x.clone() for role, x in inputs.items() if id(x) in self._cache_of}
         results = apply(plugin, batch, inputs)
         if self._device.type == "cuda":
@@ -273,6 +277,8 @@ def _reference(plugin: Plugin, batch: ForwardBatch, inputs: Tensors) -> tuple[Te
         return (
             torch.cat([x.float() @ rows.float().T for rows in inputs["weight"].split(_WEIGHT_ROWS)], 1).to(x.dtype),
         )
+    if isinstance(plugin, GatedGemm):
+        return plugin.then.reference(batch, {**inputs, "y": _reference(plugin.gemm, batch, inputs)[0]})
     with sdpa_kernel(SDPBackend.MATH):  # cuDNN's attention would compile for each shape
         return plugin.reference(batch, inputs)
 
