@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
@@ -31,6 +31,7 @@ class Launcher:
     """
 
     pdl: bool = False
+    roomy: bool = True  # whether a thread block may have 227 KB of shared memory; if not, kernels keep to 99 KB
     multiprocessors: int = MULTIPROCESSORS
     compile_only: bool = False
     fp_fusion: bool = True  # of multiplies with adds, which from 3.10 on Triton does only on request
@@ -40,7 +41,7 @@ class Launcher:
         if device.type != "cuda":
             return cls()
         card = torch.cuda.get_device_properties(device)
-        return cls(pdl=card.major >= 9, multiprocessors=card.multi_processor_count)
+        return cls(pdl=card.major >= 9, roomy=card.major in (9, 10), multiprocessors=card.multi_processor_count)
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         if 0 in grid:
@@ -52,6 +53,10 @@ class Launcher:
             kernel.warmup(*arguments, grid=grid, **constants)
         else:
             kernel[grid](*arguments, **constants)
+
+    def settings(self) -> dict[str, Any]:
+        """With which to make another kind of launcher for the same card."""
+        return {setting.name: getattr(self, setting.name) for setting in fields(Launcher)}
 
     def beside_gemm(self) -> Launcher:
         """For a kernel that does not read the output of the GEMM before it, and so may run at the same time."""
@@ -95,7 +100,7 @@ def compiling(launcher: Launcher) -> Iterator[Compiler]:
         sys.setswitchinterval(_SWITCH_SECONDS)
         pool = stack.enter_context(_CompilerPool(min(16, len(os.sched_getaffinity(0)))))
         stack.enter_context(AsyncCompileMode(pool))
-        yield Compiler(launcher.pdl, launcher.multiprocessors, compile_only=True, fp_fusion=launcher.fp_fusion)
+        yield replace(Compiler(**launcher.settings()), compile_only=True)
 
 
 def report_compilations(report: Callable[[str], None]) -> None:

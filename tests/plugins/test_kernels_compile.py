@@ -11,7 +11,7 @@ import pytest
 import triton
 
 pytestmark = pytest.mark.timeout(1800)  # with an empty cache, on a slow machine
-SHARED_MEMORY = {90: 227 << 10, 89: 99 << 10, 86: 99 << 10}
+SHARED_MEMORY = {90: 227 << 10, 89: 99 << 10, 86: 99 << 10, 120: 99 << 10}
 INSTRUCTIONS = {
     90: ["e4m3x2", ".f32.e4m3.e4m3", "dp4a", ".s32.s8.s8", "dp2a", "fma.rn.bf16x2"],
     89: [".f32.e4m3.e4m3"],
@@ -92,6 +92,8 @@ def test_the_all_reduce_compiles_for_sm_90_with_barriers_between_its_writes_its_
 
 
 def test_every_variant_has_a_binary_and_fits_its_cards_shared_memory(variants):
+    largest = {variant["name"] for variant in variants if variant["group"] == "largest"}
+    assert {"_prefill", "_tiled_gemm", "_shrink", "_direct_gemm"} <= largest
     for variant in variants:
         assert Path(variant["cubin"]).stat().st_size, variant
         assert variant["shared"] <= SHARED_MEMORY[variant["capability"]], variant

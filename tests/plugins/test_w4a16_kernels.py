@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import pytest
@@ -55,6 +56,14 @@ def test_every_kernel_gives_the_dense_product(kernel_device, batch, rand, tokens
         for (y,) in (op.run(batch, weights | {"x": x}), op.reference(batch, weights | {"x": x})):
             assert_close(y.float().sum(1) if y.dim() == 3 else y, x.float() @ dense.T, dtype)
         assert_close(op.dense_rows(weights, 3, width), dense[3:], dtype)
+
+
+@pytest.mark.parametrize("tokens", [5, 20])
+def test_the_tiles_for_cards_with_little_shared_memory_give_it_too(kernel_device, batch, rand, tokens):
+    (weights, dense), x = operands(kernel_device, 70, 1120, 32), rand(tokens, 1120)
+    batch = dataclasses.replace(batch, launcher=dataclasses.replace(batch.launcher, roomy=False))
+    (y,) = W4A16Gemm(name_of(x.dtype), 1120, partials=True).run(batch, weights | {"x": x})
+    assert_close(y.float().sum(1), x.float() @ dense.T, x.dtype)
 
 
 @pytest.mark.parametrize("size", [1e-3, 1, 3e3])

@@ -31,6 +31,7 @@ from tp_plugins.invariant.attention import InvariantAttention
 from tp_plugins.invariant.gemm import InvariantGemm
 from tp_plugins.invariant.metadata import InvariantMetadataBuilder
 from tp_plugins.launcher import Compiler
+from tp_plugins.lora import Lora
 from tp_plugins.metadata import Limits
 from tp_plugins.moe import FusedMoe
 from tp_plugins.norm import MeanSquares, RmsNorm
@@ -66,7 +67,7 @@ def compiler_for(capability, group):
 
     triton.runtime.driver.set_active(Driver(capability))
     triton.knobs.compilation.listener = report
-    return Compiler(pdl=capability >= 90, compile_only=True)
+    return Compiler(pdl=capability >= 90, roomy=capability in (90, 100), compile_only=True)
 
 
 def compile_model(launcher, model, options):
@@ -143,9 +144,26 @@ def compile_all_reduce(launcher):
     peers.all_reduce_norm(batch, RmsNorm(0, 1e-5), {"x": x, "residual": x, "weight": x[0]})
 
 
+def compile_largest_tiles(launcher):
+    """The variants that need the most shared memory at published sizes."""
+    cpu, dtype = torch.device("cpu"), torch.bfloat16
+    batch = dataclasses.replace(make_batch("usual-prefill", adapter_table(cpu))[0], launcher=launcher)
+    x = torch.empty(2048, 4096, dtype=dtype)
+    for head_dim in (128, 256, 512):
+        cache = x.new_empty(1, 4, BLOCK_SIZE, head_dim)
+        PagedAttention().run(batch, {"q": x, "keys": cache, "values": cache})
+    InvariantGemm(partials=True).run(batch, {"x": x, "weight": x})
+    Lora(0, (4096,)).run(dataclasses.replace(batch, rank_limit=32), {"x": x, "y": x})
+    batch, _ = make_batch("usual-few", expert_adapters(cpu, 5, 1024, 64, dtype))
+    inputs = expert_weights(cpu, 5, 1024, 64, "dense", dtype) | {"x": x.new_empty(3, 1024)}
+    batch = dataclasses.replace(batch, rank_limit=32, launcher=launcher)
+    FusedMoe(0, top_k=2).run(batch, inputs | {"router_logits": x.new_empty(3, 5)})
+
+
 def launch_gemm(launcher, gemm, tokens):
     """At a size where it takes its real tiling, with the quantisation of its input."""
-    batch = types.SimpleNamespace(launcher=launcher, tokens=torch.empty(0), flags=torch.zeros(FLAGS, dtype=torch.int32))
+    flags = torch.zeros(FLAGS, dtype=torch.int32)
+    batch = types.SimpleNamespace(launcher=launcher, tokens=torch.empty(0), flags=flags, rank_block=16)
     if isinstance(gemm, Gemm):
         x, weight = (torch.empty(rows, 4096, dtype=torch.bfloat16) for rows in (tokens, 4096))
         gemm.run(batch, {"x": x, "weight": weight})
@@ -174,12 +192,13 @@ def main(model, options="{}"):
     compile_prefill(compiler_for(90, "prefill"))
     compile_invariant(compiler_for(90, "invariant"))
     compile_all_reduce(compiler_for(90, "all_reduce"))
+    compile_largest_tiles(compiler_for(120, "largest"))  # it has Hopper's PDL, and the least shared memory
     for capability, route in ((90, "auto"), (86, "dequantize")):
         launcher = compiler_for(capability, "gemms")
         for gemm, sizes in (
             (Fp8Gemm("bfloat16", 1024, route=route), (64, 1024)),
             (QServeGemm("bfloat16", 1024), (1, 32, 64, 256)),
-            (W4A16Gemm("bfloat16", 4096, partials=True), (1, 16, 128, 1024)),
+            (W4A16Gemm("bfloat16", 4096, partials=True), (1, 16, 32, 128, 1024)),
             (Gemm(partials=True), (1, 64, 128)),
         ):
             for tokens in sizes:

@@ -1,16 +1,20 @@
 """Cards, drivers and installs that we do not have, as torch and CuPy would describe them."""
 
+import re
 import sys
 import sysconfig
 from types import SimpleNamespace
 
 import pytest
 import torch
+import triton
 from typer.testing import CliRunner
 
+from tp_plugins.launcher import Launcher, compiling
 from tp_runtime import ConfigError
 from tp_runtime.cli import app
 from tp_workers import distributed, requirements
+from tp_workers.worker import _failure
 
 
 def pretend(monkeypatch, built_for="13.0", driver=(13, 0), capability=(9, 0)):
@@ -19,7 +23,8 @@ def pretend(monkeypatch, built_for="13.0", driver=(13, 0), capability=(9, 0)):
     def properties(index):
         if not usable:
             raise RuntimeError("The NVIDIA driver on your system is too old")
-        return SimpleNamespace(name="Card", major=capability[0], minor=capability[1], total_memory=16e9)
+        major, minor = capability
+        return SimpleNamespace(name="Card", major=major, minor=minor, total_memory=16e9, multi_processor_count=100)
 
     monkeypatch.setattr(torch.version, "cuda", built_for)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: int(bool(built_for and driver)))  # NVML's count
@@ -71,3 +76,19 @@ def test_several_gpus_refuse_cupy_13(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy.cuda", SimpleNamespace(nccl=SimpleNamespace(available=True)))
     with pytest.raises(ConfigError, match=r"need CuPy 14 or later, with NCCL, and this is 13\.6\.0"):
         distributed.connect((0, 1), 0, torch.device("cuda", 0), None)
+
+
+@pytest.mark.parametrize(
+    ("capability", "roomy"),
+    [((8, 0), False), ((8, 6), False), ((8, 9), False), ((9, 0), True), ((10, 0), True), ((12, 0), False)],
+)
+def test_only_cards_with_hoppers_shared_memory_get_its_deepest_pipelines(monkeypatch, capability, roomy):
+    pretend(monkeypatch, capability=capability)
+    with compiling(Launcher.for_device(torch.device("cuda", 0))) as compiler:
+        assert (compiler.roomy, compiler.pdl, compiler.multiprocessors) == (roomy, capability >= (9, 0), 100)
+
+
+def test_a_kernel_that_is_too_large_for_the_card_is_a_config_error():
+    failed = _failure(triton.OutOfResources(180224, 101376, "shared memory"))
+    assert failed.kind == "ConfigError"
+    assert re.search("too large for the GPU.*bfloat16.*shared memory.*180224", failed.text)

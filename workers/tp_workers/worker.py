@@ -176,4 +176,7 @@ def _failure(error: Exception) -> messages.Failed:
     if isinstance(error, torch.OutOfMemoryError):
         advice = "use more ranks, or lower max_num_batched_tokens, max_loras or gpu_memory_utilization"
         return messages.Failed("ConfigError", f"the model does not fit ({advice}): {error}")
+    if type(error).__name__ == "OutOfResources":  # Triton's, which a CPU rank may lack
+        advice = "if the dtype is float32, use bfloat16 or float16"
+        return messages.Failed("ConfigError", f"a kernel for this model is too large for the GPU ({advice}): {error}")
     return messages.Failed("RankError", "".join(traceback.format_exception(error)))

@@ -74,14 +74,16 @@ def _prefill(
 
 
 def prefill(batch: ForwardBatch, inputs: Tensors, out: Tensor, config: AttentionConfig) -> None:
-    columns = min(config.padded_dim, _MAX_COLUMNS)
+    columns, stages = min(config.padded_dim, _MAX_COLUMNS), _STAGES if has_small_tiles(inputs) else 1
+    if not batch.launcher.roomy and config.padded_dim * inputs["q"].element_size() > 256:  # the queries take more
+        stages = min(stages, 3)
 
     def launch(items: Tensor, partial: prefix.Partial | None = None, place: tuple[int, ...] = (0, 0, 0)) -> None:
         batch.launcher(
             _prefill, (config.kv_heads * config.group, len(items), config.padded_dim // columns),
             inputs["q"], inputs["keys"], inputs["values"], out, items, batch.block_table, inputs.get("sinks"),
             *(partial or (None, None)), *place, CONFIG=config, ROWS=QUERY_BLOCK, COLUMNS=columns,
-            TILE=prefix.PREFIX_TILE, num_warps=4, num_stages=_STAGES if has_small_tiles(inputs) else 1,
+            TILE=prefix.PREFIX_TILE, num_warps=4, num_stages=stages,
         )  # fmt: skip
 
     items = batch.prefills

@@ -182,7 +182,7 @@ def prefill(
 ) -> None:
     config, runs, chunks = DeltaConfig.of(op, inputs), batch.state_lists["runs"], batch.state_lists["chunks"]
     by_chunk, columns = (op.value_heads, chunk_lanes(batch)), min(_COLUMNS, config.padded_value_dim)
-    stages = _STAGES if batch.launcher.pdl and mixed.element_size() == 2 else 1  # older cards lack the shared memory
+    stages = _STAGES if batch.launcher.roomy and mixed.element_size() == 2 else 1
     convolve(batch, config, inputs, mixed)
     batch.launcher(
         _solve_chunks, by_chunk, mixed, gates_of(op, inputs), inputs["A_log"], inputs["dt_bias"], factors, g, chunks,

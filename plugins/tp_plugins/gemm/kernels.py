@@ -7,7 +7,6 @@ from torch import Tensor
 from tp_plugins.batch import ForwardBatch
 from tp_plugins.gemm.prefetch import prefetch_and_wait
 from tp_plugins.gemm.tiling import split_k_tiling
-from tp_plugins.launcher import is_hopper
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -44,7 +43,7 @@ def _split_k_gemm(
 
 def split_k_gemm(batch: ForwardBatch, x: Tensor, weight: Tensor, y: Tensor) -> None:
     tokens, (width, depth) = x.shape[0], weight.shape
-    roomy = is_hopper(x.device) and batch.rank_block <= 32  # higher ranks' shrink needs the room
+    roomy = batch.launcher.roomy and batch.rank_block <= 32  # higher ranks' shrink needs the room
     tiling = split_k_tiling(tokens, width, depth, x.element_size(), roomy)
     assert tiling is not None
     batch.launcher(

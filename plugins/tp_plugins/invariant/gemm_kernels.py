@@ -53,8 +53,8 @@ def fixed_split_gemm(batch: ForwardBatch, x: Tensor, weight: Tensor, y: Tensor, 
         tiling = Tiling(tuned.tokens, 64, tuned.depth, splits, tuned.stages if tuned.width == 64 else 3, warps=4)
         kernel, arguments = _split_k_gemm, (x, weight, y, batch.flags, tokens)
     else:
-        hopper = batch.launcher.pdl  # older cards have less shared memory
-        block_tokens = 256 if tokens > _MANY_TOKENS and hopper and itemsize == 2 else 128
-        tiling = Tiling(block_tokens, 128, 128 // itemsize, splits, stages=4 if hopper else 3, warps=8)
+        roomy = batch.launcher.roomy
+        block_tokens = 256 if tokens > _MANY_TOKENS and roomy and itemsize == 2 else 128
+        tiling = Tiling(block_tokens, 128, 128 // itemsize, splits, stages=4 if roomy else 3, warps=8)
         kernel, arguments = _tiled_gemm, (x, weight, y, tokens)  # type: ignore[assignment]
     batch.launcher(kernel, tiling.grid(tokens, width), *arguments, **tiling.constants(width, depth) | {"SPAN": span})

@@ -69,6 +69,8 @@ def direct_gemm(
 ) -> None:
     tiles = tiling.DIRECT_MXFP4 if inputs[name].dtype == torch.uint8 else tiling.DIRECT
     tile, down = getattr(tiles, name), operands(inputs, "down")[0]
+    if not batch.launcher.roomy:
+        tile = tile._replace(stages=min(tile.stages, 3))
     config = ProductConfig.of(op, batch, inputs, name, x, tiles.tokens, tile)
     assert down is not None
     prefetch = min(down[0].nbytes, tiling.PREFETCH_BYTES // len(out)) // config.blocks()

@@ -64,7 +64,7 @@ class W4A16Gemm(BaseGemm, frozen=True):
         if self.takes_vector_kernel(x):
             gemv(batch, x, weight, groups, outputs[0])
         elif tokens <= tiling.FUSED_TOKENS:
-            tile = tiling.mma_tiling(tokens, width, depth, x.element_size(), self.partials)
+            tile = tiling.mma_tiling(tokens, width, depth, x.element_size(), self.partials, batch.launcher.roomy)
             mma_gemm(batch, x, weight, groups, outputs[0], tile)
         else:
             dense = TensorSpec((width, depth), x.dtype).inside(workspace, x.nbytes if "order" in inputs else 0)

@@ -35,10 +35,12 @@ def vector_tiling(tokens: int, width: int, depth: int) -> VectorTiling:
 
 
 @functools.cache
-def mma_tiling(tokens: int, width: int, depth: int, itemsize: int, partials: bool) -> Tiling:
-    """Two thread blocks share an SM, so that one dequantises while the other multiplies."""
+def mma_tiling(tokens: int, width: int, depth: int, itemsize: int, partials: bool, roomy: bool = True) -> Tiling:
+    """Two thread blocks share an SM, so that one dequantises while the other multiplies. `roomy` changes no split."""
     block_tokens = tile_tokens(tokens)
     block_depth, stages = _PIPELINES[block_tokens] if itemsize == 2 else (PIECE, 3)  # float32 has no tensor cores
+    if not roomy and block_depth > 128:  # there, Triton 3.6 passes the dequantised tile through shared memory
+        block_depth //= 2
     blocks = -(-tokens // block_tokens) * -(-width // 64)
     splits = min(4, 2 * MULTIPROCESSORS // blocks, depth // 512) if partials and tokens <= FEW_TOKENS else 1
     return Tiling(block_tokens, 64, block_depth, max(1, splits), stages, warps=4)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -92,8 +92,7 @@ class _Program:
             beside = id(plugin) in self._on_branch and not launcher.compile_only
             return runner(batch, inputs, _branch() if beside else None)
         if id(plugin) in self._epilogues:
-            settings = {setting.name: getattr(launcher, setting.name) for setting in fields(Launcher)}
-            batch = replace(batch, launcher=_AfterPlan(**settings, inner=launcher))
+            batch = replace(batch, launcher=_AfterPlan(**launcher.settings(), inner=launcher))
         return launch(plugin, batch, inputs, allocate)
 
 
