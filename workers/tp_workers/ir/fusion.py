@@ -90,6 +90,18 @@ def _quantize_in_norm(first: Node, second: Node) -> list[Node] | None:
     return [Node(replace(norm, quantize=op), second.inputs | first.inputs, first.outputs + second.outputs)]
 
 
+def _gate_in_gemm(first: Node, second: Node) -> list[Node] | None:
+    gemm, op = first.op, second.op
+    if not isinstance(gemm, Gemm) or not isinstance(op, Epilogue | ActAndMul) or "bias" in second.inputs:
+        return None
+    if isinstance(op, Epilogue) and not (isinstance(op.tail, ActAndMul) and second.inputs["x"] == first.inputs["x"]):
+        return None
+    if second.inputs["y"] not in first.outputs:
+        return None
+    others = {role: value for role, value in second.inputs.items() if role != "y"}
+    return [Node(GatedGemm(gemm, op), first.inputs | others, second.outputs)]
+
+
 RULES: tuple[Rule, ...] = (
     _take_partials,
     _absorb_dora,
@@ -101,15 +113,12 @@ RULES: tuple[Rule, ...] = (
 
 
 def fuse(graph: Graph) -> Graph:
-    readers = Counter(value for node in graph.nodes for value in node.inputs.values())
-    readers.update(graph.outputs)
+    readers = _count_readers(graph)
     nodes: list[Node] = []
     for node in graph.nodes:
         if isinstance(node.op, Lora):
             node = replace(node, op=Epilogue(node.op.module, node.op.widths, dora=False))
-        nodes.append(node)
-        if len(nodes) > 1 and readers[value := nodes[-2].outputs[0]] == 1 and value in node.inputs.values():
-            nodes[-2:] = next(filter(None, (rule(*nodes[-2:]) for rule in RULES)), nodes[-2:])
+        _append(nodes, node, RULES, readers)
         if len(nodes) > 1:  # this rule keeps the first node's outputs, so they may have other readers
             nodes[-2:] = _quantize_in_norm(nodes[-2], nodes[-1]) or nodes[-2:]
     return replace(graph, nodes=tuple(_join_4bit_layers(_defer_norms(nodes, graph.outputs))))
@@ -117,19 +126,22 @@ def fuse(graph: Graph) -> Graph:
 
 def join_gated_gemms(graph: Graph) -> Graph:
     """A further step after `fuse`, for an engine that has no GEMM of its own."""
-    readers = Counter(value for node in graph.nodes for value in node.inputs.values())
-    readers.update(graph.outputs)
+    readers = _count_readers(graph)
     nodes: list[Node] = []
     for node in graph.nodes:
-        op, y = node.op, node.inputs.get("y", "")
-        gates = isinstance(op.tail if isinstance(op, Epilogue) else op, ActAndMul) and "bias" not in node.inputs
-        if gates and nodes and nodes[-1].outputs == (y,) and readers[y] == 1 and isinstance(gemm := nodes[-1].op, Gemm):
-            assert isinstance(op, Epilogue | ActAndMul)
-            others = {role: value for role, value in node.inputs.items() if role != "y"}
-            if others.get("x") in (None, nodes[-1].inputs["x"]):
-                node = Node(GatedGemm(gemm, op), nodes.pop().inputs | others, node.outputs)
-        nodes.append(node)
+        _append(nodes, node, (_gate_in_gemm,), readers)
     return replace(graph, nodes=tuple(nodes))
+
+
+def _count_readers(graph: Graph) -> Counter[str]:
+    return Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs.values())])
+
+
+def _append(nodes: list[Node], node: Node, rules: tuple[Rule, ...], readers: Counter[str]) -> None:
+    """The first rule that applies rewrites it and the node before it."""
+    nodes.append(node)
+    if len(nodes) > 1 and readers[value := nodes[-2].outputs[0]] == 1 and value in node.inputs.values():
+        nodes[-2:] = next(filter(None, (rule(*nodes[-2:]) for rule in rules)), nodes[-2:])
 
 
 def _defer_norms(nodes: list[Node], outputs: tuple[str, ...]) -> list[Node]:
