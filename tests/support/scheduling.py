@@ -48,11 +48,13 @@ class Bench:
         )
         self.tier = self.scheduler.adapter_manager.tier
 
-    def add(self, version=None, prompt=(1,), tokens=1, stop_token_ids=(), tenant=None, offline=True, **params):
+    def add(
+        self, version=None, prompt=(1,), tokens=1, stop_token_ids=(), tenant=None, offline=True, call=None, **params
+    ):
         request = Request(
             list(prompt), SamplingParams(**params), version, len(prompt) + tokens, frozenset(stop_token_ids)
         )
-        request.tenant, request.offline = tenant, offline
+        request.tenant, request.offline, request.call = tenant, offline, call
         self.scheduler.add_request(request)
         return request
 

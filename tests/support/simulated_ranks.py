@@ -120,14 +120,15 @@ def check_random_traffic(seed, groups, choose=hashed, **options):
     scheduler, kv_cache = bench.scheduler, bench.scheduler.kv_cache_manager
     adapters = [None, None, adapter(10), adapter(10), adapter(20), adapter(40)]
     ranks, cases, prefix = Ranks(bench, groups, adapters, choose), {}, generator.choices(range(20), k=300)
+    call = object() if seed % 2 else None
     for _ in range(20_000):
         if len(cases) == 12 and all(request.is_finished for request in cases):
             break
         if len(cases) < 12 and generator.random() < 0.1:
             version, prompt = generator.choice(adapters), prefix[: generator.choice([1, 30, 64, 100, 128, 300])]
             prompt += generator.choices(range(20), k=generator.choice([0, 0, 0, 29]))
-            scores = generator.choice([None, None, None, 0])
-            request = bench.add(version, prompt, generator.randint(1, 70), [len(cases) % 3 - 1], prompt_logprobs=scores)
+            scores, tokens = generator.choice([None, None, None, 0]), generator.randint(1, 70)
+            request = bench.add(version, prompt, tokens, [len(cases) % 3 - 1], call=call, prompt_logprobs=scores)
             cases[request] = version and version.number, bytes(prompt)
         while generator.random() < 0.8 and (step := scheduler.schedule()):
             ranks.execute(step)

@@ -41,12 +41,13 @@ class Admission:
         self._claimants: list[Request] = []  # they preempted for a slot, and go first so that it is not taken back
         # Of one step:
         self._token_budget = self._num_tokens = 0
+        self._prefill_first = False
         self._needed_earlier: set[AdapterVersion] = set()  # so they may not be evicted
         self._prefilled: list[Request] = []
 
-    def schedule(self, token_budget: int, may_admit: bool) -> list[Request]:
-        """Leaves a token for each request that decodes. Gives those whose prefill ends in this step."""
-        self._token_budget, self._num_tokens, self._prefilled = token_budget, 0, []
+    def schedule(self, token_budget: int, may_admit: bool, prefill_first: bool) -> list[Request]:
+        """Gives the requests whose prefill ends in this step. Unless `prefill_first`, each decode is left a token."""
+        self._token_budget, self._prefill_first, self._num_tokens, self._prefilled = token_budget, prefill_first, 0, []
         waiting = self._waiting
         burst = waiting.by_deadline() if self._is_burst() else None
         if may_admit and self._batch.may_admit and waiting:
@@ -71,7 +72,7 @@ class Admission:
 
     @property
     def _tokens_left(self) -> int:
-        return self._token_budget - self._num_tokens - len(self._batch.decoding)
+        return self._token_budget - self._num_tokens - (0 if self._prefill_first else len(self._batch.decoding))
 
     def _search(self, queue: Iterable[Request]) -> None:
         claimants = [request for request in self._claimants if request.status is RequestStatus.WAITING]

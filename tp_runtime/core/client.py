@@ -67,10 +67,11 @@ class EngineCoreClient:
         return not self.sleeping and any(core.healthy for core in self.cores)
 
     def add_requests(self, requests: Sequence[Request]) -> None:
-        """A call over several adapters is an offline job."""
-        if len({request.adapter for request in requests}) > 1:
-            for request in requests:
-                request.offline = True
+        """The requests of one call. A call over several adapters is an offline job."""
+        call, several_adapters = object(), len({request.adapter for request in requests}) > 1
+        for request in requests:
+            request.call = None if request.streaming else call
+            request.offline |= several_adapters
         self._route(requests)
 
     def _route(self, requests: Sequence[Request]) -> None:

@@ -46,6 +46,7 @@ class Request:
         self.params, self.adapter, self.stop_token_ids = params, adapter, stop_token_ids
         self.tenant = tenant  # with none, its adapter's name is its tenant, and the base model is one
         self.cache_salt = cache_salt
+        self.call: object = None  # the same for requests that one caller waits for, and gets all at once
         self.offline = False  # it is part of a job over several adapters, which counts as one tenant
         self.grammar: Grammar | None = None  # of `params.structured_outputs`
         self.seed = secrets.randbits(64) if params.seed is None else int(params.seed)

@@ -75,9 +75,9 @@ class RunningBatch:
         self.scheduled[request] = granted
         return granted
 
-    def schedule_decodes(self) -> None:
+    def schedule_decodes(self, max_tokens: int) -> None:
         decoding, scheduled, extend = self.decoding, self.scheduled, self.kv_cache_manager.extend
-        for request in list(decoding):
+        for request in list(decoding)[:max_tokens]:
             if request.num_computed_tokens < request.max_num_tokens - 1 and request in decoding:
                 if extend(request, 1):
                     scheduled[request] = 1

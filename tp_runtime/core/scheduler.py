@@ -28,7 +28,10 @@ _SHARED_STEPS = 4096  # for which steps stay short after several tenants had req
 class Scheduler:
     """Every request that decodes gets its token, and the rest of a step goes to prefill in the `FairQueue`'s order.
 
-    A preempted request is recomputed later. `emit` is given each request's outputs, in order.
+    While all requests are of one call, only the last answer's time counts. Prefill then goes first, since steps that
+    mix the two are slower. A preempted request is recomputed later.
+
+    `emit` is given each request's outputs, in order.
     """
 
     def __init__(
@@ -43,6 +46,7 @@ class Scheduler:
         self.in_flight: deque[InFlightStep] = deque()
         self.step_budget = StepBudget()
         self._shared_until = 0.0  # a step
+        self._lone_call: object = None  # that of every request since the scheduler was last idle
 
     @property
     def expects_reply(self) -> bool:
@@ -60,6 +64,8 @@ class Scheduler:
             self._shared_until = math.inf
         elif not self.waiting.num_tenants:
             self._shared_until = 0
+        alone = not self.waiting.num_tenants or request.call is self._lone_call
+        self._lone_call = request.call if alone else None
         self._batch.add(request)
 
     def delay(self) -> float:
@@ -137,8 +143,9 @@ class Scheduler:
         may_admit = batch.begin_step()
         prefilled: list[Request] = []
         if self.waiting.prefilling or (self.waiting and batch.may_admit):
-            prefilled = self._admission.schedule(self._token_budget(), may_admit)
-        batch.schedule_decodes()
+            prefill_first = self._lone_call is not None and not self._is_shared
+            prefilled = self._admission.schedule(self._token_budget(), may_admit, prefill_first)
+        batch.schedule_decodes(self._limits.tokens - sum(batch.scheduled.values()))
         batch.decoding.update(dict.fromkeys(prefilled))
         scheduled, batch.scheduled = batch.scheduled, {}
         return scheduled
