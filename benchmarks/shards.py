@@ -54,7 +54,7 @@ def time_shard(shape: str, ranks: int) -> dict[str, float]:
             times[f"experts {step}"] = statistics.mean(counts)
     head = runner.stored["lm_head.weight:weight"]
     for step, *_ in WORKLOADS.values():
-        hidden = head[: parse_step(step)[0]].clone()
+        hidden = head[: len(parse_step(step))].clone()
         times[f"head {step}"] = microseconds(functools.partial(torch.matmul, hidden, head.T))
     return {step: round(time, 1) for step, time in times.items()}
 
@@ -65,8 +65,8 @@ def read_config(shape: str) -> dict:
 
 def all_reduces(shape: str, ranks: int, step: str) -> float:
     """The assumed microseconds of a layer's two."""
-    count, tokens, _ = parse_step(step)
-    sent = 2 * (ranks - 1) / ranks * count * tokens * read_config(shape)["hidden_size"] * 2
+    tokens = sum(count for count, _ in parse_step(step))
+    sent = 2 * (ranks - 1) / ranks * tokens * read_config(shape)["hidden_size"] * 2
     return 2 * (LATENCY_US + sent / BUS_BYTES_PER_US) if ranks > 1 else 0
 
 
@@ -78,7 +78,7 @@ def project(shape: str, ranks: int, times: dict[str, float], workload: str) -> f
 
     decode, decodes, prefill, prefills = WORKLOADS[workload]
     total = decodes * (layers(decode) + times[f"head {decode}"]) + prefills * layers(prefill)
-    return 1e6 * parse_step(decode)[0] * (decodes + 1) / total
+    return 1e6 * len(parse_step(decode)) * (decodes + 1) / total
 
 
 def measured_row(shape: str, ranks: int, times: dict[str, float]) -> dict[str, str]:

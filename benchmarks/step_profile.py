@@ -2,7 +2,8 @@
 
     python benchmarks/step_profile.py benchmarks/shapes/8b --layers 4 --steps 1x1@256 64x1@256 8x1024@0
 
-A step is SEQUENCESxTOKENS@CONTEXT. With -tp N it runs rank 0's shard alone, without its collectives.
+A step is SEQUENCESxTOKENS@CONTEXT, or a sum of those, as 64x1@1024+1x1984@0. With -tp N it runs rank 0's shard alone,
+without its collectives.
 """
 
 from __future__ import annotations
@@ -73,18 +74,14 @@ class ShardRunner:
             self.table.assign(adapter_slot, weights)
 
     def batch(self, step: str, adapters: int) -> ForwardBatch:
-        count, tokens, context = parse_step(step)
-        each = -(-(context + tokens) // BLOCK_SIZE)
-        sequences = Sequences(
-            tokens=torch.randint(1000, (count * tokens,)).tolist(),
-            query_lens=[tokens] * count,
-            num_computed_tokens=[context] * count,
-            adapter_slots=sorted(index % adapters + 1 if adapters else 0 for index in range(count)),
-            block_tables=make_block_tables(self.config.limits.groups, [context] * count, [tokens] * count, each),
-        )
+        rows = sorted((index % adapters + 1 if adapters else 0, *one) for index, one in enumerate(parse_step(step)))
+        adapter_slots, query_lens, contexts = map(list, zip(*rows, strict=True))
+        block_tables = make_block_tables(self.config.limits.groups, contexts, query_lens, _blocks_each(step))
+        tokens = torch.randint(1000, (sum(query_lens),)).tolist()
         metadata_builder = MetadataBuilder(self.config.limits, self.table)
         return metadata_builder.build(
-            sequences, metadata_builder.capacity(count, prefill=False) if tokens == 1 else None
+            Sequences(tokens, query_lens, contexts, adapter_slots, block_tables),
+            metadata_builder.capacity(len(rows), prefill=False) if len(tokens) == len(rows) else None,
         )
 
     def compile(self, batches: list[ForwardBatch]) -> None:
@@ -124,12 +121,18 @@ class ShardRunner:
         return torch.empty(shape, dtype=dtype_of(self.config.shard.dtype), device=self.device).normal_(0, 0.01)
 
 
-def parse_step(step: str) -> tuple[int, ...]:
-    return tuple(map(int, step.replace("@", "x").split("x")))
+def parse_step(step: str) -> list[tuple[int, int]]:
+    """Each sequence's tokens and context."""
+    parts = (map(int, part.replace("@", "x").split("x")) for part in step.split("+"))
+    return [(tokens, context) for count, tokens, context in parts for _ in range(count)]
+
+
+def _blocks_each(step: str) -> int:
+    return -(-max(map(sum, parse_step(step))) // BLOCK_SIZE)
 
 
 def blocks_for(steps: list[str]) -> int:
-    return max(count * -(-(context + tokens) // BLOCK_SIZE) for count, tokens, context in map(parse_step, steps))
+    return max(len(parse_step(step)) * _blocks_each(step) for step in steps)
 
 
 def microseconds(run: Callable[[], object], repeats: int = 9) -> float:
