@@ -43,7 +43,10 @@ def decode_items(
     rows: NDArray, lengths: NDArray, offsets: NDArray, block_tables: Sequence[list[int]], wave: int,
     members: int,
 ) -> NDArray[np.int32]:  # fmt: skip
-    """`wave` items run at once. Those of cascades come first, so that a sequence's own item usually merges."""
+    """`wave` items run at once. Those of cascades come first, so that a sequence's own item usually merges.
+
+    Where they take more than a wave, the longest go first, so that the last to start end soon.
+    """
     cascades = _cascades(block_tables, lengths, members)
     begins = np.zeros(len(rows), np.int64)
     for cascade in cascades:
@@ -66,6 +69,8 @@ def decode_items(
     alone[:, END], alone[:, SPLITS], alone[:, NUM_MEMBERS] = -(-lengths // BLOCK_SIZE), splits, 1
     alone[:, MEMBERS : MEMBERS + MEMBER_FIELDS] = member
     alone[:, MEMBERS + PARTIAL] += shared_splits
+    if items[:, SPLITS].sum() > wave:
+        alone[:] = alone[np.argsort(-own // splits, kind="stable")]
 
     counts = items[:, SPLITS]
     items = items.repeat(counts, axis=0)

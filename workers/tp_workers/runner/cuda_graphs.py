@@ -14,9 +14,9 @@ from tp_plugins.cache import make_block_tables
 from tp_plugins.metadata import Capacity, Limits, MetadataBuilder
 from tp_workers.backends import Program
 
-# Past the last size, a step's kernels take longer than launching them does.
+# From 2,048 tokens on, attention may take cuDNN, which needs the host, and a step takes as long as launching it does.
 _DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
-_MIXED_SIZES = (16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 896, 1024, 1280, 1536)
+_MIXED_SIZES = (16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 896, 1024, 1280, 1536, 1792)
 
 
 def dummy_batch(metadata_builder: MetadataBuilder, capacity: Capacity) -> ForwardBatch:
