@@ -80,9 +80,9 @@ def decode_items(
 
 
 def _span(sizes: list[int], wave: int) -> int:
-    """The most tokens for an item: so few that one wave is nearly full, or else at least half of one."""
+    """The most tokens for an item: near an even share of one wave, or twice that if sequences fill two anyway."""
     total = sum(sizes)
-    for eighths in range(8 if len(sizes) < 2 * wave else 16, 17):
+    for eighths in range(8, 11) if len(sizes) < 2 * wave else [16]:
         span = max(BLOCK_SIZE, -(-total * eighths // (8 * wave)))
         if sum(-(-size // span) for size in sizes if 4 * size > span) <= wave:  # short items soon make room
             break

@@ -16,13 +16,16 @@ def pool(blocks, kv_heads, head_dim, device):
     return {"keys": whole[:, 2], "values": whole[:, 1]}
 
 
+@pytest.mark.parametrize("several_waves", [False, True])
 @pytest.mark.parametrize(("heads", "kv_heads", "window"), [(8, 2, 0), (3, 1, 100), (7, 1, 0), (2, 2, 300)])
-def test_sequences_that_share_a_prefix_read_it_together(kernel_device, heads, kv_heads, window):
+def test_sequences_that_share_a_prefix_read_it_together(kernel_device, heads, kv_heads, window, several_waves):
     system, question = [7, 3, 9], [7, 3, 9, 1, 5]
     tables = [[*system, 10], [*question, 11], [20, 21, 22], [*question, 12, 13], [*system, 14], [*question, 15]]
     tables += [[7, 16, 17], [*system, 18]]
     starts = [192, 330, 150, 400, 255, 320, 130, 200]
     builder = MetadataBuilder(limits(64, 16, 16, kv_heads, heads // kv_heads), adapter_table(kernel_device))
+    if several_waves:
+        builder._cache_lists[0]._wave = 8
     batch = builder.build(Sequences([0] * 8, [1] * 8, starts, [0] * 8, tables), builder.capacity(8, prefill=False))
     assert batch.decodes[:, decode_items.NUM_MEMBERS].max() == min(4, 16 // heads * kv_heads)
     for _ in range(2):  # the kernel must leave its counters as it found them

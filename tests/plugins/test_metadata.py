@@ -1,11 +1,12 @@
 import random
 
+import numpy as np
 import torch
 
 from tests.support import kernels
 from tp_plugins.adapter_table import AdapterTable
 from tp_plugins.batch import BLOCK_SIZE, GEMM_TILE, Sequences
-from tp_plugins.decode_items import FIRST_PARTIAL, MEMBER_FIELDS, MEMBERS, NUM_MEMBERS, PARTIAL, ROW
+from tp_plugins.decode_items import FIRST_PARTIAL, MEMBER_FIELDS, MEMBERS, NUM_MEMBERS, PARTIAL, ROW, decode_items
 from tp_plugins.metadata import MetadataBuilder
 from tp_workers.runner.cuda_graphs import decode_capacities
 
@@ -55,3 +56,10 @@ def test_any_sorted_batch_fits_its_graph_and_every_row_is_worked_on_once():
         assert sorted(member[PARTIAL] for member in members) == list(range(len(members)))
         decoded = [member[ROW] for member in members if member[PARTIAL] == member[FIRST_PARTIAL]]
         assert sorted(decoded + rows_of(batch.prefills)) == list(range(tokens))
+
+
+def test_past_one_wave_long_contexts_are_split_and_start_first():
+    lengths = np.array([100, 700, 3000, 300, 900, 500, 800, 200, 600, 400])
+    tables = [[100 * row + block for block in range(-(-length // BLOCK_SIZE))] for row, length in enumerate(lengths)]
+    items = decode_items(np.arange(10), lengths, 50 * np.arange(10), tables, wave=8, members=4)
+    assert lengths[items[:, MEMBERS + ROW]].tolist() == [3000] * 3 + [900, 800, 700, 600, 500, 400, 300, 200, 100]
