@@ -14,8 +14,8 @@ from tp_plugins.cache import make_block_tables
 from tp_plugins.metadata import Capacity, Limits, MetadataBuilder
 from tp_workers.backends import Program
 
-# From 2,048 tokens on, attention may take cuDNN, which needs the host, and a step takes as long as launching it does.
 _DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+# From 2,048 tokens on, attention may take cuDNN, whose calls differ from batch to batch.
 _MIXED_SIZES = (16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 896, 1024, 1280, 1536, 1792)
 
 
