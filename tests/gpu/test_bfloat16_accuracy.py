@@ -103,13 +103,14 @@ def test_the_benchmarks_graphs_at_the_8b_shape_with_32_adapters(ray_session, two
             used = [names[index % 32] for index in range(count)]
             answers = llm.generate(random_prompts([128] * count, count, 128000), params, used)
             runs.append(list(zip(used, answers, strict=True))[:: max(1, count // 8 + 1)])
-        answers = llm.generate(random_prompts([570] * 3, 3, 128000), params, names[:3])  # GatedGemm in a CUDA graph
-        runs.append(list(zip(names[:3], answers, strict=True)))
+        for length in (570, 800):  # GatedGemm in a CUDA graph, and in the largest one
+            answers = llm.generate(random_prompts([length] * 3, length, 128000), params, names[:3])
+            runs.append(list(zip(names[:3], answers, strict=True)))
         for rank in (24, 40, 136):  # each takes other kernels, in a short step and then in a long one
             write_random_adapter(tmp_path / f"r{rank}", targets, rank, rank, dora=True, modules=ALL)
             llm.load_adapter(f"r{rank}", tmp_path / f"r{rank}")
         for used, length in itertools.product(
-            (["r24", names[0]], ["r24", "r40"], ["r40", "r136", names[0]]), (128, 950)
+            (["r24", names[0]], ["r24", "r40"], ["r40", "r136", names[0]]), (128, 1300)
         ):
             answers = llm.generate(random_prompts([length] * len(used), len(runs) + 1000, 128000), params, used)
             runs.append(list(zip(used, answers, strict=True)))

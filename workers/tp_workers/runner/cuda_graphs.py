@@ -9,14 +9,15 @@ import itertools
 import torch
 from torch import Tensor
 
-from tp_plugins.batch import ForwardBatch, Sequences
+from tp_plugins.batch import PREFIX_TILE, ForwardBatch, Sequences
 from tp_plugins.cache import make_block_tables
 from tp_plugins.metadata import Capacity, Limits, MetadataBuilder
 from tp_workers.backends import Program
 
 _DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
-# From 2,048 tokens on, attention may take cuDNN, whose calls differ from batch to batch.
-_MIXED_SIZES = (16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 896, 1024, 1280, 1536, 1792)
+# Python takes about as long to launch a step's kernels as an H100 takes to run 2,500 tokens of an 8B model.
+_MIXED_SIZES = (16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 896, 1024, 1280, 1536, 1792, 2048, 2304, 2560)
+_LONG_CONTEXT = 8192  # tokens, from which cuDNN's attention gains more than a graph, which cannot hold it
 
 
 def dummy_batch(metadata_builder: MetadataBuilder, capacity: Capacity) -> ForwardBatch:
@@ -28,6 +29,13 @@ def dummy_batch(metadata_builder: MetadataBuilder, capacity: Capacity) -> Forwar
 def decode_capacities(metadata_builder: MetadataBuilder, limits: Limits) -> list[Capacity]:
     sizes = sorted({min(size, limits.sequences) for size in _DECODE_SIZES})
     return [metadata_builder.capacity(size, prefill=False) for size in sizes]
+
+
+def _extends_long_context(sequences: Sequences) -> bool:
+    if len(sequences.tokens) < PREFIX_TILE:
+        return False
+    chunks = zip(sequences.query_lens, sequences.num_computed_tokens, strict=True)
+    return any(count >= PREFIX_TILE // 2 and context >= _LONG_CONTEXT for count, context in chunks)
 
 
 class CudaGraphRunner:
@@ -43,14 +51,22 @@ class CudaGraphRunner:
         self._graphs: dict[tuple[Capacity, int], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
 
     def capture(self) -> None:
-        """Record the graphs, the largest first so that the others fit in its memory. The stream must be our own."""
-        pool = torch.cuda.graph_pool_handle()
+        """Record the graphs, the largest first so that the others fit in its memory. The stream must be our own.
+
+        The graphs with prefill copy their output into the first one's, since together theirs would take too much.
+        """
+        pool, shared = torch.cuda.graph_pool_handle(), None
         rank_limits = self._metadata_builder.adapters.possible_rank_limits[::-1]
         for capacity, rank_limit in itertools.product(self.capacities, rank_limits):
             batch = dataclasses.replace(dummy_batch(self._metadata_builder, capacity), rank_limit=rank_limit)
             graph = torch.cuda.CUDAGraph()
             graph.capture_begin(pool, capture_error_mode="thread_local")
             (output,) = self._program(batch, batch.tokens)
+            if capacity.prefills:
+                if shared is None:
+                    shared = output
+                else:
+                    output = shared[: len(output)].copy_(output)
             graph.capture_end()
             self._graphs[capacity, rank_limit] = graph, output
 
@@ -58,11 +74,11 @@ class CudaGraphRunner:
         self._graphs.clear()
 
     def prepare(self, sequences: Sequences) -> tuple[torch.cuda.CUDAGraph, Tensor] | None:
-        """The graph that runs this batch next, and its output. None for a batch that is larger than any graph."""
+        """The graph that runs this batch next, and its output. None for a batch that should run without one."""
         tokens = len(sequences.tokens)
         capacities = self._mixed if tokens > len(sequences.query_lens) else self._decode
         index = bisect.bisect_left(capacities, tokens, key=lambda capacity: capacity.tokens)
-        if index == len(capacities):
+        if index == len(capacities) or _extends_long_context(sequences):
             return None
         batch = self._metadata_builder.build(sequences, capacities[index])
         return self._graphs[capacities[index], batch.rank_limit]
