@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+
+import msgspec
 
 from tp_runtime.core.request import Request
 from tp_workers.protocol.sampling_messages import Penalties, Sample, SamplingMetadata
 
 _BANNED = -1e9  # finite, so that an answer can still end where its grammar allows nothing else
+_NO_BIAS: dict[int, float] = {}  # shared, since the garbage collector counts every dict
 
 
-class Row(NamedTuple):
+class Row(msgspec.Struct, frozen=True, gc=False):
+    """Hidden from the garbage collector, like `SamplingMetadata`."""
+
     request: Request
     logits_index: int
     metadata: SamplingMetadata | None
@@ -53,6 +57,6 @@ def _metadata(request: Request, draft: Sequence[int]) -> SamplingMetadata:
         min_p=float(params.min_p),
         noise=int.from_bytes(digest) / 2**48,
         num_top_logprobs=int(params.logprobs or 0),
-        logit_bias=logit_bias,
+        logit_bias=logit_bias or _NO_BIAS,
         penalties=penalties,
     )

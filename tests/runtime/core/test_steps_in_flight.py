@@ -1,5 +1,7 @@
 """The scheduler runs one step ahead of the ranks, and names the tokens that they have yet to report."""
 
+import gc
+
 import pytest
 
 from tests.support.scheduling import Bench
@@ -51,3 +53,18 @@ def test_a_preempted_request_waits_for_its_token_in_flight_and_keeps_it():
     bench.reply(11)
     assert older.is_finished
     assert bench.scheduler.schedule().forward.sequences.tokens == [2, 20]
+
+
+def test_a_step_leaves_the_garbage_collector_nothing_to_count_for_each_request():
+    bench = Bench(blocks=512)
+    for _ in range(256):
+        bench.add(tokens=9, temperature=1.0)
+    bench.step()
+    gc.collect()  # which also empties the interpreter's free lists
+    gc.disable()
+    try:
+        step = bench.scheduler.schedule()
+        counted = gc.get_count()[0]
+    finally:
+        gc.enable()
+    assert len(step.sample.metadata) == 256 and counted < 64

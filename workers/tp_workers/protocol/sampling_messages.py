@@ -15,8 +15,11 @@ class Penalties(msgspec.Struct, frozen=True):
     repetition: float
 
 
-class SamplingMetadata(msgspec.Struct, frozen=True, omit_defaults=True):
-    """How to choose one row's token, where that is not simply the likeliest."""
+class SamplingMetadata(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """How to choose one row's token, where that is not simply the likeliest.
+
+    A step makes hundreds. If the garbage collector counted them, its full collections would pause every stream.
+    """
 
     temperature: float = 0.0
     top_k: int = 0
