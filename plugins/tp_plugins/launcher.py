@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import sys
+import threading
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, fields, replace
@@ -15,6 +16,7 @@ import torch
 
 MULTIPROCESSORS = 132  # the SMs of an H100, for which the kernels are tuned
 _SWITCH_SECONDS = 0.02  # between compiling threads, which a rank's short interval would have fight over the GIL
+_HEAD_START_SECONDS = 10  # the longest that they wait for all kernels to be asked for
 
 
 @functools.cache
@@ -62,18 +64,26 @@ class Launcher:
         """For a kernel that does not read the output of the GEMM before it, and so may run at the same time."""
         return self
 
+    def meanwhile(self, work: Callable[[], None]) -> None:
+        """Run a library's own compilation on this thread: at once, or within `compiling` while Triton compiles."""
+        work()
+
 
 @dataclass(frozen=True)
 class Compiler(Launcher):
     """Asks for each variant of a kernel once. While one compiles, Triton is slow to see that it has been asked for."""
 
     _seen: set[tuple[Any, ...]] = field(default_factory=set)
+    deferred: list[Callable[[], None]] = field(default_factory=list)
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         variant = id(kernel), self.pdl, *map(_specialisation, kernel.params, arguments), *constants.items()
         if 0 not in grid and variant not in self._seen:
             self._seen.add(variant)
             super().__call__(kernel, grid, *arguments, **constants)
+
+    def meanwhile(self, work: Callable[[], None]) -> None:
+        self.deferred.append(work)
 
 
 class _CompilerPool(ThreadPoolExecutor):
@@ -92,15 +102,24 @@ class _CompilerPool(ThreadPoolExecutor):
 
 @contextlib.contextmanager
 def compiling(launcher: Launcher) -> Iterator[Compiler]:
-    """What is launched with the result is compiled, on several cores, by the end of the block."""
+    """What is launched with the result is compiled, on several cores, by the end of the block.
+
+    The threads begin when the block ends. They would starve it of the GIL, and have nothing left to do beside cuDNN.
+    """
     from triton import AsyncCompileMode
 
+    compiler, asked = replace(Compiler(**launcher.settings()), compile_only=True), threading.Event()
     with contextlib.ExitStack() as stack:
         stack.callback(sys.setswitchinterval, sys.getswitchinterval())
         sys.setswitchinterval(_SWITCH_SECONDS)
-        pool = stack.enter_context(_CompilerPool(min(16, len(os.sched_getaffinity(0)))))
-        stack.enter_context(AsyncCompileMode(pool))
-        yield replace(Compiler(**launcher.settings()), compile_only=True)
+        pool = _CompilerPool(min(16, len(os.sched_getaffinity(0))), initializer=lambda: asked.wait(_HEAD_START_SECONDS))
+        stack.enter_context(AsyncCompileMode(stack.enter_context(pool)))
+        try:
+            yield compiler
+        finally:
+            asked.set()
+        for work in compiler.deferred:
+            work()
 
 
 def report_compilations(report: Callable[[str], None]) -> None:

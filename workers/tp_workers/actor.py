@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import ipaddress
 import os
 import queue
@@ -37,6 +38,7 @@ class RankActor:
         self._request_lock = threading.Lock()
 
     def start(self, assignment: Assignment) -> Process:
+        gc.freeze()  # a full collection over torch and Ray takes a quarter of a second, and start-up has several
         kill_local(assignment.predecessors)
         address = ray.util.get_node_ip_address()
         for name, value in network_settings(address).items():
