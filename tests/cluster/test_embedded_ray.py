@@ -36,7 +36,7 @@ def test_it_is_quiet_leaves_nothing_and_starts_again(bare, zoo):
     assert not [call for call in calls if call[2] not in ("127.0.0.1", "::ffff:127.0.0.1", "::1") or call[1] == "53"]
 
 
-@pytest.mark.parametrize("ending", ["Ctrl-C", "SIGKILL"])
+@pytest.mark.parametrize("ending", ["Ctrl-C", "timeout", "SIGKILL"])
 def test_no_process_outlives_the_driver(bare, zoo, ending):
     command = ["setsid", "env", "--default-signal=INT", "python", DRIVER, zoo.model("llama"), "forever"]
     bare.start(*command, stdout=subprocess.PIPE).stdout.readline()
@@ -45,6 +45,8 @@ def test_no_process_outlives_the_driver(bare, zoo, ending):
     rank.suspend()  # so that it cannot notice anything and leave by itself
     if ending == "Ctrl-C":
         os.killpg(driver.pid, signal.SIGINT)  # a terminal signals the whole group
+    elif ending == "timeout":
+        os.killpg(driver.pid, signal.SIGTERM)  # and so does this command
     else:
         driver.kill()
     assert eventually(lambda: not bare.processes(), 30), [process.cmdline() for process in bare.processes()]

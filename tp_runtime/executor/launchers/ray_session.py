@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 import secrets
 import signal
+import subprocess
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
@@ -206,10 +208,15 @@ class RaySession:
 
 
 def _start_head() -> None:
-    """Without the processes that a private Ray has no use for, each of which costs a second or more of start-up."""
+    """Without the processes that a private Ray has no use for, each of which costs a second or more of start-up.
+
+    The others leave our process group. If a signal to all of it ended the head, closing would wait a minute for that.
+    """
     unused = {name: mock.DEFAULT for name in ("start_api_server", "start_monitor", "start_log_monitor")}
     minimal_agent = mock.patch("ray._private.utils.get_dashboard_dependency_error", ImportError, create=True)
-    with mock.patch.multiple(Node, create=True, **unused), minimal_agent:  # type: ignore[call-overload]
+    detached = functools.partial(subprocess.Popen, start_new_session=True)
+    apart = mock.patch.object(services, "ConsolePopen", detached, create=True)
+    with mock.patch.multiple(Node, create=True, **unused), minimal_agent, apart:  # type: ignore[call-overload]
         ray.init(
             "local", include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False,
             object_store_memory=256 << 20,
