@@ -30,7 +30,7 @@ def test_every_thread_sets_its_device_or_never_calls_cuda():
             if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(
                 ("Thread", "ThreadPoolExecutor", "_CompilerPool")
             ):
-                sets_device = len(node.args) > 2 or any(keyword.arg == "initializer" for keyword in node.keywords)
+                sets_device = any(name in ast.unparse(node) for name in ("._set_device", "._enter_thread"))
                 found[path.name] = found.get(path.name, 0) + (not sets_device)
     assert {name: count for name, count in found.items() if count} == EXEMPT
 
