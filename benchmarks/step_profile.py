@@ -13,6 +13,7 @@ import dataclasses
 import itertools
 import json
 import statistics
+import warnings
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -22,8 +23,8 @@ from msgspec.structs import replace
 from tp_plugins.adapter_table import AdapterTable, ModuleWeights
 from tp_plugins.batch import BLOCK_SIZE, ForwardBatch, Sequences
 from tp_plugins.cache import make_block_tables
+from tp_plugins.compilation import compiling
 from tp_plugins.contract import Plugin, Tensors
-from tp_plugins.launcher import compiling
 from tp_plugins.metadata import MetadataBuilder
 from tp_plugins.moe import FusedMoe
 from tp_plugins.tensors import dtype_of
@@ -85,7 +86,7 @@ class ShardRunner:
         )
 
     def compile(self, batches: list[ForwardBatch]) -> None:
-        with compiling(batches[0].launcher) as compiler:
+        with compiling(batches[0].launcher, warnings.warn) as compiler:
             for batch in batches:
                 self.body(dataclasses.replace(batch, launcher=compiler), batch.tokens)
 

@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import os
-import sys
-import threading
-from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
 
 MULTIPROCESSORS = 132  # the SMs of an H100, for which the kernels are tuned
-_SWITCH_SECONDS = 0.02  # between compiling threads, which a rank's short interval would have fight over the GIL
-_HEAD_START_SECONDS = 10  # the longest that they wait for all kernels to be asked for
 
 
 @functools.cache
@@ -84,49 +77,6 @@ class Compiler(Launcher):
 
     def meanwhile(self, work: Callable[[], None]) -> None:
         self.deferred.append(work)
-
-
-class _CompilerPool(ThreadPoolExecutor):
-    """Also builds each kernel's host code, for which Triton 3.6 would run the C compiler at its first launch."""
-
-    def submit(self, compile_kernel: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future[Any]:
-        from triton.runtime import driver
-
-        def compile_both() -> Any:
-            kernel = compile_kernel(*arguments, **keywords)
-            driver.active.launcher_cls(kernel.src, kernel.metadata)
-            return kernel
-
-        return super().submit(compile_both)
-
-
-@contextlib.contextmanager
-def compiling(launcher: Launcher) -> Iterator[Compiler]:
-    """What is launched with the result is compiled, on several cores, by the end of the block.
-
-    The threads begin when the block ends. They would starve it of the GIL, and have nothing left to do beside cuDNN.
-    """
-    from triton import AsyncCompileMode
-
-    compiler, asked = replace(Compiler(**launcher.settings()), compile_only=True), threading.Event()
-    with contextlib.ExitStack() as stack:
-        stack.callback(sys.setswitchinterval, sys.getswitchinterval())
-        sys.setswitchinterval(_SWITCH_SECONDS)
-        pool = _CompilerPool(min(16, len(os.sched_getaffinity(0))), initializer=lambda: asked.wait(_HEAD_START_SECONDS))
-        stack.enter_context(AsyncCompileMode(stack.enter_context(pool)))
-        try:
-            yield compiler
-        finally:
-            asked.set()
-        for work in compiler.deferred:
-            work()
-
-
-def report_compilations(report: Callable[[str], None]) -> None:
-    """From now on, pass on the name of each kernel that this process compiles or takes from the cache on disk."""
-    from triton import knobs
-
-    knobs.compilation.listener = lambda *, src, **_: report(src.name)
 
 
 def _specialisation(parameter: Any, value: Any) -> Any:

@@ -5,6 +5,7 @@ python -m tests.support.cross_compile MODEL [OPTIONS AS JSON], without TRITON_IN
 
 import dataclasses
 import json
+import pickle
 import sys
 import types
 from unittest import mock
@@ -23,6 +24,7 @@ from tp_plugins.adapter_table import GENERAL
 from tp_plugins.attention import PagedAttention, prefix
 from tp_plugins.batch import BLOCK_SIZE, FLAGS, Sequences
 from tp_plugins.cache import CacheGroup, KVCacheSpec
+from tp_plugins.compile_workers import Variant
 from tp_plugins.epilogue import Epilogue
 from tp_plugins.fp8_gemm import Fp8Gemm
 from tp_plugins.gemm import Gemm, gated
@@ -57,6 +59,9 @@ class Driver:
     def get_current_stream(self, device):
         return 0
 
+    def launcher_cls(self, source, metadata):
+        """The host code needs CUDA's library."""
+
 
 def compiler_for(capability, group):
     def report(*, src, metadata, metadata_group, **_):
@@ -65,7 +70,13 @@ def compiler_for(capability, group):
         found = {"name": metadata["name"], "shared": metadata["shared"], "ptx": files["ptx"], "cubin": files["cubin"]}
         print(json.dumps({"capability": capability, "group": group} | found))
 
+    def reaches_a_worker(**arguments):
+        variant = Variant.from_hook(**arguments)
+        assert pickle.loads(pickle.dumps(variant)).source().hash() == variant.source().hash()
+        assert variant.source().fn is arguments["fn"].jit_function
+
     triton.runtime.driver.set_active(Driver(capability))
+    triton.knobs.runtime.jit_cache_hook = reaches_a_worker
     triton.knobs.compilation.listener = report
     return Compiler(pdl=capability >= 90, roomy=capability in (90, 100), compile_only=True)
 

@@ -10,7 +10,8 @@ import torch
 import triton
 from typer.testing import CliRunner
 
-from tp_plugins.launcher import Launcher, compiling
+from tp_plugins.compilation import compiling
+from tp_plugins.launcher import Launcher
 from tp_runtime import ConfigError
 from tp_runtime.cli import app
 from tp_workers import distributed, requirements
@@ -84,7 +85,7 @@ def test_several_gpus_refuse_cupy_13(monkeypatch):
 )
 def test_only_cards_with_hoppers_shared_memory_get_its_deepest_pipelines(monkeypatch, capability, roomy):
     pretend(monkeypatch, capability=capability)
-    with compiling(Launcher.for_device(torch.device("cuda", 0))) as compiler:
+    with compiling(Launcher.for_device(torch.device("cuda", 0)), pytest.fail) as compiler:
         assert (compiler.roomy, compiler.pdl, compiler.multiprocessors) == (roomy, capability >= (9, 0), 100)
 
 

@@ -19,7 +19,7 @@ EXEMPT = {
     "channel.py": 1,  # the heartbeat
     "placement.py": 1,  # not in a rank
     "reading.py": 1,  # reads files into host memory
-    "launcher.py": 1,  # runs Triton's compiler, for a target that the rank's own thread has chosen
+    "compilation.py": 1,  # reads Triton's cache, for a target that the rank's own thread has chosen
 }
 
 
@@ -27,9 +27,7 @@ def test_every_thread_sets_its_device_or_never_calls_cuda():
     found = {}
     for path in (*ROOT.glob("workers/**/*.py"), *ROOT.glob("plugins/**/*.py")):
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(
-                ("Thread", "ThreadPoolExecutor", "_CompilerPool")
-            ):
+            if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("Thread", "ThreadPoolExecutor")):
                 sets_device = any(name in ast.unparse(node) for name in ("._set_device", "._enter_thread"))
                 found[path.name] = found.get(path.name, 0) + (not sets_device)
     assert {name: count for name, count in found.items() if count} == EXEMPT

@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 import torch
 
 from tp_plugins.errors import TpRuntimeError
-from tp_plugins.launcher import report_compilations
 from tp_plugins.tensors import dtype_of
 from tp_workers import backends, distributed
 from tp_workers.distributed import Communicator, Group, Store
@@ -117,6 +116,8 @@ class Worker:
             case messages.InitializeCache():
                 self._channel.send(messages.CacheInitialized(self._model_runner.initialize_cache(command)))
                 if self._context.device.type == "cuda":
+                    from tp_plugins.compilation import report_compilations  # a CPU rank may lack Triton
+
                     report_compilations(lambda name: self._notify(f"a step waited for the kernel {name} to compile"))
 
     def _load_model(self, command: messages.LoadModel) -> None:
@@ -129,7 +130,7 @@ class Worker:
         context = Context(self._context.device, self._context.files, communicators, peers.buffers if peers else None)
         runner = invariant.RUNNERS[command.engine] if command.batch_invariant else ModelRunner
         self._model_runner = runner(command, self._context.rank, context, self._progress)
-        loaded = self._model_runner.profile_num_blocks()
+        loaded = self._model_runner.profile_num_blocks(self._notify)
         if peers and command.peer_timeout:
             peers.verifier()()
             peers.buffers.set_timeout(command.peer_timeout)

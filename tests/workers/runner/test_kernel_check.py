@@ -207,7 +207,7 @@ def test_an_8b_rank_passes_as_it_starts(options, caplog):
     """With `-s`, this prints the check's duration and its worst error."""
     runner = model_runner(LLAMA_8B, torch.device("cuda", 0), load_format="dummy", **options)
     with caplog.at_level(logging.DEBUG, "tp_runtime"):
-        assert runner.profile_num_blocks().num_blocks > 0
+        assert runner.profile_num_blocks(pytest.fail).num_blocks > 0
     print(*caplog.messages)
     gc.collect()
     allocated = torch.cuda.memory_allocated()

@@ -93,10 +93,10 @@ class ModelRunner:
         self._sampled: SamplerOutput
         self._offload: Offload | None = None  # from the first sleep on
 
-    def profile_num_blocks(self) -> ModelLoaded:
+    def profile_num_blocks(self, warn: Callable[[str], None]) -> ModelLoaded:
         """The blocks that fit. On a GPU this first runs the largest step, whose memory then stays reserved."""
         if self._cuda_graphs:
-            self._warm_up(self._cuda_graphs)
+            self._warm_up(self._cuda_graphs, warn)
         room, block_bytes = memory.room(self._device, self._config.memory_share), self._pool[0].nbytes
         return ModelLoaded(max(0, room if self._cuda_graphs else room // 2) // block_bytes, block_bytes)
 
@@ -218,10 +218,10 @@ class ModelRunner:
             return [logits]
         return self._lm_head.compute_logits(hidden, sequences, rows)
 
-    def _warm_up(self, cuda_graphs: CudaGraphRunner) -> None:
+    def _warm_up(self, cuda_graphs: CudaGraphRunner, warn: Callable[[str], None]) -> None:
         builder, hidden = self._metadata_builder, self._dummy_hidden_states()
         runs = itertools.chain(self._body_runs(cuda_graphs), sampling_runs(self._lm_head, hidden))
-        compile_kernels(builder.launcher, runs)
+        compile_kernels(builder.launcher, runs, warn)
         self.check_kernels(cuda_graphs.capacities)
         torch.cuda.empty_cache()
         largest = dataclasses.replace(dummy_batch(builder, cuda_graphs.largest_step), rank_limit=GENERAL)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
 from tp_plugins.batch import ForwardBatch, Sequences
-from tp_plugins.launcher import Launcher, compiling
+from tp_plugins.launcher import Launcher
 from tp_plugins.sampling import TopKTopPSample
 from tp_workers.backends import Program
 from tp_workers.protocol.messages import MAX_LOGITS_ROWS
@@ -26,9 +26,11 @@ class DummyRun(NamedTuple):
     rank_limits: Sequence[int]
 
 
-def compile_kernels(launcher: Launcher, runs: Iterable[DummyRun]) -> None:
+def compile_kernels(launcher: Launcher, runs: Iterable[DummyRun], warn: Callable[[str], None]) -> None:
     """Compile what each run would launch, with the adapter kernels of each of its rank limits."""
-    with compiling(launcher) as compiler:
+    from tp_plugins.compilation import compiling  # a CPU rank may lack Triton
+
+    with compiling(launcher, warn) as compiler:
         for run in runs:
             for rank_limit in run.rank_limits:
                 run.program(dataclasses.replace(run.batch, rank_limit=rank_limit, launcher=compiler), run.input)
