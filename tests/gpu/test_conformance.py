@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support.conformance import ADAPTERS, MOE_ADAPTERS, Conformance
+from tests.support.expert_files import write_block_fp8, write_mxfp4
 from tests.support.models import ALL_FAMILIES, FAMILIES, MOE_FAMILIES, random_model, tiny_config
 
 pytestmark = pytest.mark.gpu
@@ -17,11 +18,10 @@ PUBLISHED_HEADS = {
 }
 
 
-def _check(model, folder, engine, ranks):
-    adapters = MOE_ADAPTERS if model.name in MOE_FAMILIES else ADAPTERS
+def _check(model, folder, engine, ranks, adapters=ADAPTERS, served=None):
     conformance = Conformance(model, folder, adapters)
     shared = torch.cuda.device_count() < ranks
-    conformance.run(ranks, kill=False, engine=engine, dtype="bfloat16", share_gpus=shared)
+    conformance.run(ranks, kill=False, served=served, engine=engine, dtype="bfloat16", share_gpus=shared)
     errors = []
     for name in (None, *adapters):
         (exact, _), (rounded, _) = (conformance.theirs(name, dtype) for dtype in (torch.float32, torch.bfloat16))
@@ -36,7 +36,14 @@ def _check(model, folder, engine, ranks):
 )
 @pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_at_most_twice_the_error_of_peft(ray_session, zoo, tmp_path, family, engine, ranks):
-    _check(zoo.model(family), tmp_path, engine, ranks)
+    _check(zoo.model(family), tmp_path, engine, ranks, MOE_ADAPTERS if family in MOE_FAMILIES else ADAPTERS)
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.nccl)])
+@pytest.mark.parametrize("write", [write_block_fp8, write_mxfp4])
+def test_quantised_experts_against_peft_on_the_dequantised_weights(ray_session, tmp_path, write, ranks):
+    quantised, plain = write(tmp_path)
+    _check(plain, tmp_path, "cuda", ranks, MOE_ADAPTERS, quantised)
 
 
 @pytest.mark.parametrize("family", PUBLISHED_HEADS)

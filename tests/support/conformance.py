@@ -24,13 +24,13 @@ class Conformance:
         self._adapters = {name: write_variant(model, folder / name, name) for name in adapters}
         self._answers = []
 
-    def run(self, ranks, kill=True, **options):
-        """Through chunked prefill, pre-emption, a killed rank and a prefix hit."""
+    def run(self, ranks, kill=True, served=None, **options):
+        """Through chunked prefill, pre-emption, a killed rank and a prefix hit. `served` is the model quantised."""
         options |= dict(max_model_len=_MAX_MODEL_LEN, max_num_batched_tokens=_CHUNK, max_num_seqs=8, max_lora_rank=16)
         scored = SamplingParams(max_tokens=_GENERATED, temperature=0, ignore_eos=True, prompt_logprobs=0)
         names = [None, *self._adapters, self._dora]
         prompts = [variant_prompt(name, max(length, 8))[-length:] for name, length in zip(names, _LENGTHS, strict=True)]
-        with LLM(self._model, ranks, num_gpu_blocks_override=_MAX_MODEL_LEN // BLOCK_SIZE, **options) as llm:
+        with LLM(served or self._model, ranks, num_gpu_blocks_override=_MAX_MODEL_LEN // BLOCK_SIZE, **options) as llm:
             for name, folder in self._adapters.items():
                 llm.load_adapter(name, folder, pin=True)
             core = llm._engine.core_client.cores[0]

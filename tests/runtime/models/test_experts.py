@@ -1,23 +1,18 @@
 """Mixtures of experts in this process: the forms of their checkpoints and adapters, routing and quantisation."""
 
 import functools
-import json
-import re
-import shutil
 
 import pytest
 import torch
 import transformers
 from peft import PeftModel
-from safetensors.torch import load_file, save_file
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+from safetensors.torch import load_file
 
 from tests.support import quantized as q
+from tests.support.expert_files import WEIGHTS, edited, write_block_fp8, write_mxfp4, written
 from tests.support.models import (
-    MOE_FAMILIES,
     all_logprobs,
     load,
-    random_model,
     random_prompts,
     reference,
     tiny_config,
@@ -39,7 +34,6 @@ from tp_workers.weights.loaders import Context
 from tp_workers.weights.sources import Files
 
 (TOKENS,) = random_prompts([30])
-WEIGHTS, ADAPTER = "model.safetensors", "adapter_model.safetensors"
 LAYER = "base_model.model.model.layers.1.mlp.experts"
 
 
@@ -50,24 +44,6 @@ def variant(zoo, tmp_path_factory):
 
 def _assert_matches(ours, theirs):
     torch.testing.assert_close(ours, all_logprobs(theirs, TOKENS), atol=1e-3, rtol=0)
-
-
-def _edited(source, folder, edit=None, **config):
-    """A copy of a model or an adapter, with `edit` applied to its tensors and these fields in its configuration."""
-    shutil.copytree(source, folder, dirs_exist_ok=True)
-    weights, settings = (WEIGHTS, "config.json") if (folder / WEIGHTS).exists() else (ADAPTER, "adapter_config.json")
-    if edit:
-        save_file(
-            {key: value.contiguous() for key, value in edit(load_file(source / weights)).items()}, folder / weights
-        )
-    (folder / settings).write_text(json.dumps(json.loads((source / settings).read_text()) | config))
-    return folder
-
-
-def _written(family, folder, fused=False, **changes):
-    kind, settings = MOE_FAMILIES[family]
-    random_model(tiny_config(kind, **settings | changes)).save_pretrained(folder, save_original_format=not fused)
-    return folder
 
 
 def _assert_ranks_hold(model, expected, **options):
@@ -97,7 +73,7 @@ def test_the_fused_kernels_give_the_references_answer(kernel_device, zoo, varian
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
 def test_a_checkpoint_with_fused_tensors(zoo, tmp_path, family):
     assert any(".experts.0." in key for key in load_file(zoo.model(family) / WEIGHTS))
-    assert "model.layers.1.mlp.experts.gate_up_proj" in load_file(_written(family, tmp_path, fused=True) / WEIGHTS)
+    assert "model.layers.1.mlp.experts.gate_up_proj" in load_file(written(family, tmp_path, fused=True) / WEIGHTS)
     _assert_matches(score(tmp_path, TOKENS), zoo.reference(family))
     _assert_ranks_hold(tmp_path, unfuse(load(tmp_path)))
 
@@ -110,7 +86,7 @@ def test_every_token_on_one_expert_and_the_others_idle(kernel_device, zoo, varia
         }
 
     model, adapter = (
-        _edited(zoo.model("gpt_oss"), tmp_path, favour, num_experts_per_tok=1),
+        edited(zoo.model("gpt_oss"), tmp_path, favour, num_experts_per_tok=1),
         variant("gpt_oss", "parameters"),
     )
     for engine in ("cpu", "cuda"):
@@ -149,7 +125,7 @@ def test_an_older_mixtral_adapter_is_what_peft_converts_it_to(zoo, tmp_path):
     (shard,) = describe_shards(Checkpoint.open(model), Options(), "cpu")
     write_random_adapter(tmp_path / "new", shard.targets, seed=0, rank=4, dora=False)
     targets = ["q_proj", "k_proj", "v_proj", "o_proj", "gate", "w1", "w2", "w3"]
-    adapter = _edited(tmp_path / "new", tmp_path / "old", rename, target_modules=targets, lora_alpha=200)
+    adapter = edited(tmp_path / "new", tmp_path / "old", rename, target_modules=targets, lora_alpha=200)
     _assert_matches(score(model, TOKENS, adapter), reference(model, adapter))
     assert q.distance(score(model, TOKENS, adapter), score(model, TOKENS)) > 0.02
 
@@ -197,7 +173,7 @@ def _with(key, *shape):
     ],
 )
 def test_adapters_that_are_refused(zoo, variant, tmp_path, name, edit, config, named):
-    adapter = _edited(variant("qwen3_moe", name), tmp_path, edit, **config)
+    adapter = edited(variant("qwen3_moe", name), tmp_path, edit, **config)
     with pytest.raises(AdapterError, match=named), read_adapter(zoo.model("qwen3_moe"), adapter):
         pass
 
@@ -213,37 +189,14 @@ def test_fp8_at_load(zoo):
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_block_scaled_fp8_files_with_dora(tmp_path, fused):
-    def in_blocks(tensors):
-        for key in [key for key in tensors if ".experts." in key]:
-            *experts, rows, columns = tensors[key].shape
-            scales = (1 + torch.rand(*experts, -(-rows // 128), -(-columns // 128))) / 200
-            each = scales.repeat_interleave(128, -2).repeat_interleave(128, -1)[..., :rows, :columns]
-            codes = (tensors[key] / each).to(torch.float8_e4m3fn)
-            tensors[key], tensors[f"{key}_scale_inv"], real[key] = codes, scales, codes.float() * each
-        return tensors
-
-    real, source = {}, _written("qwen3_moe", tmp_path / "source", fused, hidden_size=144, moe_intermediate_size=280)
-    settings = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-    model = _edited(source, tmp_path / "fp8", in_blocks, quantization_config=settings)
-    rounded = _edited(source, tmp_path / "rounded", lambda tensors: tensors | real)
+    model, rounded = write_block_fp8(tmp_path, fused)
     _assert_ranks_hold(model, unfuse(load(rounded)))
     adapter = write_variant(rounded, tmp_path / "adapter", "each-expert-dora")
     _assert_matches(score(model, TOKENS, adapter), variant_reference(rounded, adapter, "each-expert-dora"))
 
 
 def test_mxfp4_is_what_transformers_unpacks(tmp_path):
-    def pack(tensors):
-        for key in [key for key in tensors if re.search(r"experts\.\w+_proj$", key)]:
-            experts, inputs, outputs = tensors.pop(key).shape
-            blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
-            scales = torch.randint(120, 124, blocks.shape[:3], dtype=torch.uint8)
-            tensors[f"{key}_blocks"], tensors[f"{key}_scales"] = blocks, scales
-            real[key] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
-        return tensors
-
-    real, source = {}, _written("gpt_oss", tmp_path / "source", intermediate_size=128)
-    model = _edited(source, tmp_path / "mxfp4", pack, quantization_config={"quant_method": "mxfp4"})
-    unpacked = _edited(source, tmp_path / "unpacked", lambda tensors: tensors | real)
+    model, unpacked = write_mxfp4(tmp_path)
     _assert_ranks_hold(model, unfuse(load(unpacked)))
     adapter = write_variant(unpacked, tmp_path / "adapter", "parameters")
     _assert_matches(score(model, TOKENS, adapter), PeftModel.from_pretrained(load(unpacked), adapter))
