@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -38,7 +39,7 @@ def write_random_adapter(
     noise = torch.from_numpy(random.standard_normal(2 * longest, np.float32) * 0.01).bfloat16()
 
     def draw(*shape: int) -> torch.Tensor:
-        return noise[random.integers(longest) :][: np.prod(shape)].view(shape).clone()
+        return noise[random.integers(longest) :][: math.prod(shape)].view(shape).clone()
 
     tensors = {}
     for target in targets:
@@ -56,12 +57,14 @@ def write_random_adapter(
 
 def load_random_adapters(llm: LLM, count: int, rank: int, dora: bool) -> list[str]:
     names = [f"{'dora' if dora else 'lora'}-{rank}-{index}" for index in range(count)]
+    targets = llm._engine.executor_config.ranks[0].shard.targets
 
     def load(seed: int, name: str) -> None:
         with tempfile.TemporaryDirectory(prefix="tp-runtime-") as folder:
-            write_random_adapter(Path(folder), llm._engine.executor_config.ranks[0].shard.targets, seed, rank, dora)
+            write_random_adapter(Path(folder), targets, seed, rank, dora)
             llm.load_adapter(name, folder)
 
-    with ThreadPoolExecutor(8) as pool:
+    # With experts there are so many small tensors that threads would only fight over the GIL.
+    with ThreadPoolExecutor(1 if any(target.experts for target in targets) else 8) as pool:
         list(pool.map(load, range(count), names))
     return names
