@@ -52,7 +52,6 @@ class _CompileInWorkers(AsyncCompileMode):
 @contextlib.contextmanager
 def compiling(launcher: Launcher, warn: Callable[[str], None]) -> Iterator[Compiler]:
     """What is launched with the result is compiled by the end of the block."""
-    compiler = replace(Compiler(**launcher.settings()), compile_only=True)
     count = min(_MAX_WORKERS, len(os.sched_getaffinity(0)))
     with contextlib.ExitStack() as stack:
         stack.callback(sys.setswitchinterval, sys.getswitchinterval())
@@ -61,9 +60,7 @@ def compiling(launcher: Launcher, warn: Callable[[str], None]) -> Iterator[Compi
         mode = stack.enter_context(_CompileInWorkers(stack.enter_context(ThreadPoolExecutor(count)), workers))
         stack.callback(setattr, knobs.runtime, "jit_cache_hook", knobs.runtime.jit_cache_hook)
         knobs.runtime.jit_cache_hook = mode.describe
-        yield compiler
-        for work in compiler.deferred:
-            work()
+        yield replace(Compiler(**launcher.settings()), compile_only=True)
     if mode.failures:
         warn(f"start-up was slow, since compile workers failed on {len(mode.failures)} kernels ({mode.failures[0]})")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -57,26 +57,18 @@ class Launcher:
         """For a kernel that does not read the output of the GEMM before it, and so may run at the same time."""
         return self
 
-    def meanwhile(self, work: Callable[[], None]) -> None:
-        """Run a library's own compilation on this thread: at once, or within `compiling` while Triton compiles."""
-        work()
-
 
 @dataclass(frozen=True)
 class Compiler(Launcher):
     """Asks for each variant of a kernel once. While one compiles, Triton is slow to see that it has been asked for."""
 
     _seen: set[tuple[Any, ...]] = field(default_factory=set)
-    deferred: list[Callable[[], None]] = field(default_factory=list)
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         variant = id(kernel), self.pdl, *map(_specialisation, kernel.params, arguments), *constants.items()
         if 0 not in grid and variant not in self._seen:
             self._seen.add(variant)
             super().__call__(kernel, grid, *arguments, **constants)
-
-    def meanwhile(self, work: Callable[[], None]) -> None:
-        self.deferred.append(work)
 
 
 def _specialisation(parameter: Any, value: Any) -> Any:

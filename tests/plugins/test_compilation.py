@@ -4,14 +4,10 @@ import json
 import os
 import subprocess
 import sys
-import threading
 
 import psutil
-import pytest
 
 from tests.support.sandbox import ROOT
-from tp_plugins.compilation import compiling
-from tp_plugins.launcher import Launcher
 
 
 def start(case, cache):
@@ -48,17 +44,3 @@ def test_workers_end_with_a_killed_rank(tmp_path):
         process for process in psutil.process_iter(["cmdline"]) if process.pid in pids and process.info["cmdline"]
     ]
     assert len(pids) > 1 and not running
-
-
-def test_a_librarys_own_compilation_waits_until_every_kernel_is_asked_for():
-    threads = []
-    with compiling(Launcher(), pytest.fail) as compiler:
-        compiler.meanwhile(lambda: threads.append(threading.current_thread()))
-        assert not threads
-    assert threads == [threading.current_thread()]
-
-
-def test_other_launchers_do_that_work_at_once():
-    done = []
-    Launcher().meanwhile(lambda: done.append(True))
-    assert done

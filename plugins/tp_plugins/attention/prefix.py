@@ -7,7 +7,7 @@ causal call.
 
 import itertools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -64,29 +64,27 @@ def warm_up(batch: ForwardBatch, inputs: Tensors, config: AttentionConfig) -> Pa
     _gather(batch, inputs, config, 0, BLOCK_SIZE)
     longest = min(MAX_KEYS, (batch.max_context - 1) // PREFIX_TILE * PREFIX_TILE)
     causal = min(len(q), batch.max_context, MAX_CAUSAL_TILES * PREFIX_TILE) // PREFIX_TILE * PREFIX_TILE
-    shapes = [(PREFIX_TILE, count, False) for count in range(PREFIX_TILE, longest + 1, PREFIX_TILE)]
-    shapes += [(count, count, True) for count in range(MIN_CAUSAL_TILES * PREFIX_TILE, causal + 1, PREFIX_TILE)]
-    done = vars(_warm).setdefault("done", {}).setdefault((config, q.dtype), set())
-    if q.is_cuda and (missing := [shape for shape in shapes if shape not in done]):
-        done.update(missing)
+    if (
+        q.is_cuda
+        and longest
+        and (key := (config, q.dtype, longest, causal)) not in vars(_warm).setdefault("done", set())
+    ):
+        _warm.done.add(key)
         rows = q.new_empty(causal, heads, config.head_dim).normal_()
         k, v = q.new_empty(2, max(longest, causal), config.kv_heads, config.head_dim).normal_()
-        cases = [(rows[:queries], k[:keys], v[:keys], config.scale, masked) for queries, keys, masked in missing]
-        calls = [_cudnn_call(*case) for case in cases]
-
-        def compile_and_check() -> None:
-            # Each operator, and each tensor that is freed, gives the GIL to Triton's threads. So only cuDNN's go first.
-            results = [call() for call in calls]
-            for case, result in zip(cases, results, strict=True):
-                _check(_partial(*result), *case)
-
-        batch.launcher.meanwhile(compile_and_check)
+        for count in range(PREFIX_TILE, longest + 1, PREFIX_TILE):
+            _check(rows[:PREFIX_TILE], k[:count], v[:count], config.scale, False)
+        for count in range(MIN_CAUSAL_TILES * PREFIX_TILE, causal + 1, PREFIX_TILE):
+            _check(rows[:count], k[:count], v[:count], config.scale, True)
     return Partial(q, q.new_empty(heads, PREFIX_TILE, dtype=torch.float32))
 
 
 def attend_dense(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Partial:
     """Each is [tokens, heads, head_dim]."""
-    return _partial(*_cudnn_call(q, k, v, scale, causal)())
+    out, log_sums, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
+        *(x[None].transpose(1, 2) for x in (q, k, v)), None, True, is_causal=causal, scale=scale
+    )
+    return Partial(out[0].transpose(0, 1).contiguous(), log_sums.reshape(q.shape[1], len(q)))
 
 
 def attend_dense_reference(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool = False) -> Partial:
@@ -98,17 +96,8 @@ def attend_dense_reference(q: Tensor, k: Tensor, v: Tensor, scale: float, causal
     return Partial(out.flatten(1, 2).to(q.dtype).contiguous(), scores.logsumexp(3).flatten(0, 1))
 
 
-def _cudnn_call(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Callable[[], tuple[Tensor, ...]]:
-    views = [x[None].transpose(1, 2) for x in (q, k, v)]
-    return lambda: torch.ops.aten._scaled_dot_product_cudnn_attention(*views, None, True, is_causal=causal, scale=scale)
-
-
-def _partial(out: Tensor, log_sums: Tensor, *_: Tensor) -> Partial:
-    return Partial(out[0].transpose(0, 1).contiguous(), log_sums.reshape(out.shape[1:3]))
-
-
-def _check(partial: Partial, q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> None:
-    expected = attend_dense_reference(q[-8:], k, v, scale, causal)
+def _check(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> None:
+    partial, expected = attend_dense(q, k, v, scale, causal), attend_dense_reference(q[-8:], k, v, scale, causal)
     error = (partial.out[-8:] - expected.out).float().norm() / expected.out.float().norm()
     if not max(error, (partial.log_sums[:, -8:] - expected.log_sums).abs().max()) < 0.05:
         raise ConfigError(

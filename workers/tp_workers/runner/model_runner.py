@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tp_plugins.adapter_table import GENERAL
+from tp_plugins.batch import PREFIX_TILE
 from tp_plugins.cache import blocks_per_sequence
 from tp_plugins.errors import ConfigError
 from tp_plugins.fp8_gemm import has_fp8
@@ -235,7 +236,9 @@ class ModelRunner:
     def _body_runs(self, cuda_graphs: CudaGraphRunner) -> Iterator[DummyRun]:
         """Between them, these launch every kernel that any batch can need."""
         eager = [*(self._long_steps.fronts if self._long_steps else ()), self._body]
-        runs = [(self._body, capacity) for capacity in cuda_graphs.capacities]
+        # cuDNN compiles on this thread, so its sizes come last, when Triton has other work to do meanwhile.
+        capacities = sorted(cuda_graphs.capacities, key=lambda capacity: capacity.tokens >= PREFIX_TILE)
+        runs = [(self._body, capacity) for capacity in capacities]
         for program, capacity in runs + [(program, cuda_graphs.largest_step) for program in eager]:
             batch = dummy_batch(self._metadata_builder, capacity)
             yield DummyRun(program, batch, batch.tokens, self.adapters.table.possible_rank_limits)
