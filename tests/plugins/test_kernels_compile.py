@@ -68,6 +68,14 @@ def test_no_gemm_computes_its_next_weights_while_a_wgmma_still_reads_the_last_fr
     assert {"_grouped_gemm", "_w4a16_gemm", "_qserve_gemm", "_fp8_gemm"} <= checked
 
 
+def test_no_mma_is_shallower_than_the_layout_of_its_operands(variants):
+    """Four threads hold kWidth inputs each. With fewer inputs than that, Triton 3.6 counts each of them twice."""
+    operand = re.compile(r"tt\.dot .*? : tensor<(?:\d+x)*(\d+)x\w+, #ttg.dot_op<{[^}]*kWidth = (\d+)")
+    found = {(one["name"], *pair) for one in variants for pair in operand.findall(Path(one["ttgir"]).read_text())}
+    assert "_direct_gemm" in {name for name, _, _ in found}
+    assert not [(name, depth, width) for name, depth, width in found if int(depth) < 4 * int(width)]
+
+
 @pytest.mark.parametrize("name", ["_gated_gemm", "_prefill"])
 def test_ptxas_does_not_serialise_the_wgmmas_of_prefill(variants, name):
     (cubin,) = (one["cubin"] for one in variants if (one["group"], one["name"]) == ("prefill", name))

@@ -34,6 +34,13 @@ def test_quantized_weights(kernel_device, shape, scheme):
     check(FusedMoe(0, top_k=2, scale_group=32), batch, **inputs)
 
 
+@pytest.mark.parametrize("inner", [32, 64])
+@pytest.mark.parametrize("shape", ["usual-few", "usual-mixed"])
+def test_mxfp4_where_a_ranks_part_is_a_single_short_step(kernel_device, shape, inner):
+    batch, inputs = case(kernel_device, shape, "mxfp4", inner, padded=False)
+    check(FusedMoe(0, top_k=2), batch, **inputs)
+
+
 @pytest.mark.parametrize("shape", ["usual-few", "decode"])
 @pytest.mark.parametrize("activation", ["gelu_tanh", "clamped_swiglu"])
 def test_every_optional_input(kernel_device, shape, activation):

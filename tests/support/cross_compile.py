@@ -67,7 +67,9 @@ def compiler_for(capability, group):
     def report(*, src, metadata, metadata_group, **_):
         assert set(src.fn.do_not_specialize) <= set(src.fn.arg_names), src.name  # Triton ignores a misspelt name
         files = {name.rpartition(".")[2]: path for name, path in metadata_group.items()}
-        found = {"name": metadata["name"], "shared": metadata["shared"], "ptx": files["ptx"], "cubin": files["cubin"]}
+        found = {key: metadata[key] for key in ("name", "shared")} | {
+            key: files[key] for key in ("ttgir", "ptx", "cubin")
+        }
         print(json.dumps({"capability": capability, "group": group} | found))
 
     def reaches_a_worker(**arguments):

@@ -55,7 +55,8 @@ class ProductConfig(NamedTuple):
         elif scales.dtype == torch.uint8:
             if x.dtype == torch.float32:
                 raise ConfigError("MXFP4 experts need the dtype bfloat16 or float16 on a GPU")
-            scheme, block_k = "mxfp4", max(block_k, 64)
+            # Triton 3.6 would count each input of a single step of 64 twice.
+            scheme, block_k = "mxfp4", max(block_k, 64 if depth > 64 else 128)
         elif scales.shape[2] == 1:
             scheme = "fp8"
         else:
