@@ -1,20 +1,14 @@
 """Start-up's compilation, in a process without Triton's interpreter."""
 
 import json
-import os
-import subprocess
-import sys
 
 import psutil
 
-from tests.support.sandbox import ROOT
+from tests.support.sandbox import run_without_interpreter
 
 
 def start(case, cache):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.support.compile_ahead", case]
-    environment["TRITON_CACHE_DIR"] = str(cache)
-    done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
+    done = run_without_interpreter("tests.support.compile_ahead", case, TRITON_CACHE_DIR=str(cache))
     assert not done.stderr  # the workers share that pipe, so by now they have ended or closed it
     return json.loads(done.stdout)
 

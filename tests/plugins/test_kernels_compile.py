@@ -1,14 +1,14 @@
 """The interpreter runs no assembly and knows no card, so the kernels are also compiled, in a process without it."""
 
 import json
-import os
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import triton
+
+from tests.support.sandbox import run_without_interpreter
 
 pytestmark = pytest.mark.timeout(1800)  # with an empty cache, on a slow machine
 SHARED_MEMORY = {90: 227 << 10, 89: 99 << 10, 86: 99 << 10, 120: 99 << 10}
@@ -21,10 +21,8 @@ INSTRUCTIONS = {
 
 @pytest.fixture(scope="module")
 def variants(zoo):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment["TRITON_DISABLE_LINE_INFO"] = "1"  # which only costs time here
-    command = [sys.executable, "-m", "tests.support.cross_compile", str(zoo.model("qwen3"))]
-    done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    # Line information only costs time here.
+    done = run_without_interpreter("tests.support.cross_compile", zoo.model("qwen3"), TRITON_DISABLE_LINE_INFO="1")
     assert done.returncode == 0, done.stderr
     return [json.loads(line) for line in done.stdout.splitlines()]
 

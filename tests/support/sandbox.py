@@ -24,6 +24,13 @@ QUIET_RAY = {
 _AS_ROOT = [] if os.geteuid() == 0 else ["--map-root-user"]
 
 
+def run_without_interpreter(module, argument, **variables):
+    """Run a module in a process where Triton really compiles, with these variables in its environment."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | variables
+    command = [sys.executable, "-m", module, argument]
+    return subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
+
+
 def need(*programs):
     if missing := [program for program in programs if not shutil.which(program, path=PATH)]:
         pytest.skip(f"needs {', '.join(missing)}; run .ci/system-packages")
