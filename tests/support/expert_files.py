@@ -66,3 +66,18 @@ def write_mxfp4(folder):
     model = edited(source, folder / "mxfp4", pack, quantization_config={"quant_method": "mxfp4"})
     unpacked = edited(source, folder / "unpacked", lambda tensors: tensors | real)
     return model, unpacked
+
+
+def write_one_busy_expert(family, folder):
+    """Every embedding shares a large first value, and the routers send each sign of it to an expert of its own."""
+
+    def steer(tensors):
+        tensors["model.embed_tokens.weight"][:, 0] = 10
+        for key in tensors:
+            if re.search(r"\.(gate|router|router\.proj)\.weight$", key):
+                tensors[key][3, 0], tensors[key][1, 0] = 100, -100
+        return tensors
+
+    top_k = dict.fromkeys(MOE_FAMILIES[family][1].keys() & {"num_experts_per_tok", "top_k_experts"}, 1)
+    source = written(family, folder / "source", tie_word_embeddings=False, **top_k)  # or Gemma's logits saturate
+    return edited(source, folder / "steered", steer)
